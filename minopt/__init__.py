@@ -1,0 +1,116 @@
+"""Optimizers for people who write their own JAX training loop."""
+
+from ._core.lift import optimizer
+from ._core.state import JoinPoint, OptimizerState, pack_optimizer_state, unpack_optimizer_state
+from ._core.triple import Optimizer
+from ._core.types import InitFn, Params, ParamsFn, Schedule, State, Step, UpdateFn, Updates
+from ._norms import clip_grads, l2_norm
+from ._rules.adafactor import adafactor
+from ._rules.adagrad import adagrad, sm3
+from ._rules.adam import adam, adamax, adamw
+from ._rules.lion import lion
+from ._rules.muon import muon
+from ._rules.rmsprop import rmsprop, rmsprop_momentum
+from ._rules.schedule_free import schedule_free_adamw
+from ._rules.sgd import momentum, nesterov, sgd
+from ._rules.soap import soap
+from ._schedules import (
+    constant,
+    cosine_decay,
+    exponential_decay,
+    inverse_time_decay,
+    join_schedules,
+    make_schedule,
+    piecewise_constant,
+    polynomial_decay,
+    warmup,
+)
+from ._serialization.checkpoint import load, save
+from ._serialization.config import from_config, get_config
+from ._serialization.state_dict import load_state_dict, state_dict
+from ._sharding import state_shardings
+from ._slots import counters, eval_params, get_slot, set_params, slot_names
+from ._training import make_step
+from ._wrappers.accumulate import accumulate, has_updated
+from ._wrappers.gradients import all_reduce, clipped
+from ._wrappers.lookahead import lookahead
+from ._wrappers.partition import frozen, partition, unfused
+from ._wrappers.skip import skip_large_updates, skip_not_finite
+from ._wrappers.smoothing import average_params, ema, trace
+
+# isort: split
+# These two are built on the names above.
+from . import interop, meta
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "InitFn",
+    "JoinPoint",
+    "Optimizer",
+    "OptimizerState",
+    "Params",
+    "ParamsFn",
+    "Schedule",
+    "State",
+    "Step",
+    "UpdateFn",
+    "Updates",
+    "accumulate",
+    "adafactor",
+    "adagrad",
+    "adam",
+    "adamax",
+    "adamw",
+    "all_reduce",
+    "average_params",
+    "clip_grads",
+    "clipped",
+    "constant",
+    "cosine_decay",
+    "counters",
+    "ema",
+    "eval_params",
+    "exponential_decay",
+    "from_config",
+    "frozen",
+    "get_config",
+    "get_slot",
+    "has_updated",
+    "interop",
+    "inverse_time_decay",
+    "join_schedules",
+    "l2_norm",
+    "lion",
+    "load",
+    "load_state_dict",
+    "lookahead",
+    "make_schedule",
+    "make_step",
+    "meta",
+    "momentum",
+    "muon",
+    "nesterov",
+    "optimizer",
+    "pack_optimizer_state",
+    "partition",
+    "piecewise_constant",
+    "polynomial_decay",
+    "rmsprop",
+    "rmsprop_momentum",
+    "save",
+    "schedule_free_adamw",
+    "set_params",
+    "sgd",
+    "skip_large_updates",
+    "skip_not_finite",
+    "slot_names",
+    "sm3",
+    "soap",
+    "state_dict",
+    "state_shardings",
+    "trace",
+    "unfused",
+    "unpack_optimizer_state",
+    "warmup",
+]

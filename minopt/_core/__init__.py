@@ -1,0 +1,1 @@
+"""Everything that is done once for all rules: pytrees, dtypes, buffers, jit."""

@@ -1,0 +1,122 @@
+"""Questions about an array's type, and casts."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from .types import Array
+
+NUMERIC = (int, float, complex, np.number, np.bool_, np.ndarray, jax.Array)
+
+
+def is_traced(value: Any) -> bool:
+    return isinstance(value, jax.core.Tracer)
+
+
+def is_inexact(dtype: Any) -> bool:
+    return bool(jnp.issubdtype(dtype, jnp.inexact))
+
+
+def is_key(value: Any) -> bool:
+    return hasattr(value, "dtype") and jnp.issubdtype(value.dtype, jax.dtypes.prng_key)
+
+
+def is_narrow(dtype: Any) -> bool:
+    """Whether this is a float of fewer than 32 bits."""
+    return is_inexact(dtype) and jnp.dtype(dtype).itemsize < 4
+
+
+def real_dtype(dtype: Any) -> Any:
+    return jnp.finfo(dtype).dtype
+
+
+def cast(x: Array, dtype: Any) -> Array:
+    """`x` with exactly this dtype, never weakly typed."""
+    if x.dtype == dtype and not jax.typeof(x).weak_type:
+        return x
+    return jax.lax.convert_element_type(x, dtype)
+
+
+def wide_dtype(dtype: Any) -> Any:
+    """The precision that optimizers compute in: float32 at least."""
+    return jnp.float32 if is_narrow(dtype) else dtype
+
+
+def widen(x: Array) -> Array:
+    return cast(x, wide_dtype(x.dtype))
+
+
+def square(x: Array) -> Array:
+    """The squared modulus."""
+    return x.real * x.real + x.imag * x.imag if jnp.iscomplexobj(x) else x * x
+
+
+@jax.custom_jvp
+def sqrt(x: Array) -> Array:
+    """The square root, with derivative 0 at 0, where JAX's makes NaN."""
+    return jnp.sqrt(x)
+
+
+@sqrt.defjvp
+def _sqrt_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    root = sqrt(*primals)
+    return root, tangents[0] * ratio(0.5, root)
+
+
+def ratio(a: Any, b: Array) -> Array:
+    """`a / b`, but 0 where `b` is 0, with finite derivatives there."""
+    return jnp.where(b == 0, 0, a / jnp.where(b == 0, 1, b))
+
+
+def varying_axes(x: Any) -> frozenset[Any]:
+    """The `shard_map` axes along which `x` may differ."""
+    kind: Any = jax.typeof(x)
+    if hasattr(kind, "manual_axis_type"):
+        return frozenset(kind.manual_axis_type.varying)
+    return frozenset(kind.vma)  # Its name before JAX 0.10.
+
+
+def is_split(x: Any) -> bool:
+    """Whether the type of `x` says that it is sharded (an explicit mesh)."""
+    return any(axis is not None for axis in jax.typeof(x).sharding.spec)
+
+
+def conform(new: Any, old: Any) -> Any:
+    """The tree `new` with the dtypes of `old`, so that a state's types never change."""
+
+    def one(a: Any, b: Any) -> Any:
+        if a is b or not isinstance(b, jax.Array | np.ndarray) or is_key(b):
+            return a
+        if jnp.shape(a) != b.shape:
+            raise TypeError(
+                f"an update changed an array of its state from shape {b.shape} to {jnp.shape(a)}"
+            )
+        kind = jax.typeof(b)
+        return a if kind.weak_type else cast(jnp.asarray(a), kind.dtype)
+
+    return jax.tree.map(one, new, old)
+
+
+def unshared(tree: Any, others: Any) -> Any:
+    """`tree` with a copy wherever an array repeats or is in `others`: safe to donate."""
+    seen = {id(x) for x in jax.tree.leaves(others)}
+
+    def one(x: Any) -> Any:
+        if isinstance(x, jax.Array) and id(x) in seen:
+            return x.copy()
+        seen.add(id(x))
+        return x
+
+    return jax.tree.map(one, tree)
+
+
+def abstract(tree: Any) -> Any:
+    """`tree` with each leaf's shape and dtype in its place."""
+
+    def one(x: Any) -> Any:
+        kind = x if hasattr(x, "dtype") else jax.typeof(x)
+        return jax.ShapeDtypeStruct(kind.shape, kind.dtype)
+
+    return jax.tree.map(one, tree)

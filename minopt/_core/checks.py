@@ -1,0 +1,80 @@
+"""Checks of arguments. A traced value has its type checked, but not its range."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from .arrays import NUMERIC, is_traced
+from .types import Step
+
+
+def describe(value: Any) -> str:
+    if isinstance(value, np.ndarray | jax.Array):
+        return f"an array of type {value.dtype}{list(value.shape)}"
+    if value is None or isinstance(value, int | float | complex | str | np.generic):
+        return repr(value)
+    return f"a value of type {type(value).__name__}"
+
+
+def is_real(value: Any) -> bool:
+    """Whether this is a real number or an array of them."""
+    if not isinstance(value, NUMERIC):
+        return False
+    dtype = getattr(value, "dtype", type(value))
+    return jnp.issubdtype(dtype, jnp.floating) or jnp.issubdtype(dtype, jnp.integer)
+
+
+def _checker(expected: str, test: Callable[[float], bool]) -> Callable[..., None]:
+    def check(**arguments: Any) -> None:
+        for name, value in arguments.items():
+            if not is_real(value) or np.ndim(value) != 0:
+                raise TypeError(f"{name} must be {expected}, got {describe(value)}")
+            if not is_traced(value) and not test(float(value)):
+                raise ValueError(f"{name} must be {expected}, got {value}")
+
+    return check
+
+
+check_number = _checker("a number", lambda x: not math.isnan(x))
+check_fraction = _checker("a number in [0, 1)", lambda x: 0 <= x < 1)
+check_nonnegative = _checker("a number, 0 or more", lambda x: x >= 0)
+check_positive = _checker("a number above 0", lambda x: x > 0)
+check_count = _checker("a whole number, 1 or more", lambda x: x >= 1 and x % 1 == 0)
+
+
+def as_scalar(name: str, value: Any) -> Any:
+    """A Python number or a JAX scalar, from anything that holds one real number."""
+    if not is_real(value) or np.size(value) != 1:
+        raise TypeError(f"{name} must be one real number, got {describe(value)}")
+    return value.reshape(()) if isinstance(value, jax.Array) else np.asarray(value).item()
+
+
+def widen_step(i: Step) -> Step:
+    """The step in a type that has room for arithmetic."""
+    if isinstance(i, np.generic):
+        return i.item()
+    if isinstance(i, jax.Array | np.ndarray) and i.dtype.itemsize < 4:
+        return i.astype("int32" if jnp.issubdtype(i.dtype, jnp.integer) else "float32")
+    return i
+
+
+def as_step(i: Step) -> Step:
+    """The first argument of an update, as None, a Python number or a JAX scalar."""
+    if i is None or (type(i) is int and i >= 0):
+        return i
+    i = widen_step(as_scalar("the step i in opt_update(i, grads, state)", i))
+    if not is_traced(i) and not float(i) >= 0:
+        raise ValueError(f"the step i must be 0 or more, got {i}")
+    return i
+
+
+def real_step(i: Step) -> Any:
+    """The step as a weakly typed float: it neither overflows nor promotes weights."""
+    if i is None:
+        raise TypeError("the step i is None, but this optimizer or schedule reads it")
+    with jax.numpy_dtype_promotion("standard"):
+        return widen_step(i) + 0.0

@@ -1,0 +1,62 @@
+"""Copies of arrays on the host, for pickles, files and comparisons."""
+
+from typing import Any
+
+import jax
+import numpy as np
+
+from .arrays import is_key, is_traced
+
+# Every pickle starts with this number. Pickles name their loading functions, `Node` and
+# `Hint` by module, so those stay importable where they are.
+PICKLE_VERSION = 1
+
+
+def check_pickle_version(version: int) -> None:
+    if version > PICKLE_VERSION:
+        raise ValueError(
+            f"this pickle has format {version}, and this minopt reads up to "
+            f"{PICKLE_VERSION}: upgrade minopt"
+        )
+
+
+def require_whole(x: Any) -> None:
+    if is_traced(x):
+        raise TypeError("a state has no values inside jit: store or compare it outside")
+    if isinstance(x, jax.Array) and not (x.is_fully_addressable or x.is_fully_replicated):
+        raise ValueError("this process holds only a part of the state: checkpoint it with Orbax")
+
+
+def to_numpy(x: Any) -> np.ndarray:
+    """An array's value, or a PRNG key's data."""
+    require_whole(x)
+    if is_key(x):
+        x = jax.random.key_data(x)
+    if isinstance(x, jax.Array) and [device.platform for device in x.devices()] != ["cpu"]:
+        if not x.is_fully_addressable:  # Replicated, and a copy would need every process.
+            return to_numpy(x.addressable_data(0))
+        x = x.copy()  # JAX keeps the host copy for as long as the array lives.
+    return np.asarray(x)
+
+
+def load_key(data: np.ndarray, implementation: str) -> jax.Array:
+    return jax.random.wrap_key_data(jax.numpy.asarray(data), impl=implementation)
+
+
+class _PickledKey:
+    def __init__(self, key: jax.Array) -> None:
+        self.arguments = to_numpy(key), str(jax.random.key_impl(key))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return load_key, self.arguments
+
+
+def picklable(tree: Any) -> Any:
+    """`tree` without JAX's classes, whose pickles need not outlive an upgrade."""
+
+    def one(x: Any) -> Any:
+        if not isinstance(x, jax.Array):
+            return x
+        return _PickledKey(x) if is_key(x) else to_numpy(x)
+
+    return jax.tree.map(one, tree)

@@ -1,0 +1,144 @@
+"""Which leaves of a parameter tree share a buffer."""
+
+import hashlib
+import math
+from collections import Counter
+from collections.abc import Hashable, Sequence
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import jax
+from jax.tree_util import PyTreeDef
+
+from . import flat
+from .arrays import is_inexact, is_split, varying_axes
+from .paths import leaf_paths
+from .types import Array, Buffers
+
+# Chosen with benchmarks/sweep.py. Above it, copying a leaf in and out of a buffer costs
+# more than launching its own kernels.
+SHARE_LIMIT = 4096
+
+
+class Leaf(NamedTuple):
+    """What is known of a parameter. A bare rule's parameters have all three None."""
+
+    shape: Any = None
+    dtype: str | None = None  # The user's dtype, if it is a float or complex one.
+    group: Hashable = None  # Leaves of one group share a buffer; None stays alone.
+
+
+def sharing_key(x: Array) -> Hashable:
+    """Equal for arrays that may share a buffer, None for one that may not.
+
+    It reads the type alone, so that eager, jitted and abstract inits agree. Joining a
+    varying array with an invariant one would drop a `psum` from the gradient.
+    """
+    if not is_inexact(x.dtype) or is_split(x):
+        return None
+    return x.dtype, varying_axes(x)
+
+
+def plan(tree_def: PyTreeDef, arrays: list[Array], tags: Sequence[Hashable]) -> "Layout":
+    """Groups the small leaves that have equal types and equal tags other than None."""
+    leaves = []
+    for x, tag in zip(arrays, tags, strict=True):
+        key = sharing_key(x) if tag is not None and 0 < x.size <= SHARE_LIMIT else None
+        dtype = x.dtype.name if is_inexact(x.dtype) else None
+        leaves.append(Leaf(x.shape, dtype, key and (tag, key)))
+    return Layout(tree_def, leaves)
+
+
+class Layout:
+    """The static part of a state: maps between leaves and buffers."""
+
+    def __init__(self, tree_def: PyTreeDef, leaves: Sequence[Leaf]) -> None:
+        sizes = Counter(leaf.group for leaf in leaves if leaf.group is not None)
+        numbers = {group: n for n, group in enumerate(g for g in sizes if sizes[g] > 1)}
+        self.tree_def = tree_def
+        self.leaves = tuple(Leaf(*leaf[:2], numbers.get(leaf.group)) for leaf in leaves)
+        self._hash = hash((tree_def, self.leaves))
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        return self is other or (
+            isinstance(other, Layout)
+            and (self.tree_def, self.leaves) == (other.tree_def, other.leaves)
+        )
+
+    def __repr__(self) -> str:
+        return f"Layout({self.tree_def}, buffers={list(self.members)})"
+
+    @cached_property
+    def paths(self) -> list[str]:
+        return leaf_paths(self.tree_def)
+
+    @cached_property
+    def members(self) -> dict[str, list[int]]:
+        """The positions of the leaves in each buffer, by the buffer's key.
+
+        A lone leaf's key is its path. A shared buffer's is a digest of its paths and
+        shapes, so that a tool which restores by key notices a rename.
+        """
+        groups: dict[Hashable, list[int]] = {}
+        for n, leaf in enumerate(self.leaves):
+            groups.setdefault((n,) if leaf.group is None else leaf.group, []).append(n)
+
+        def key(group: list[int]) -> str:
+            if len(group) == 1:
+                return self.paths[group[0]]
+            text = repr([(self.paths[n], self.leaves[n].shape) for n in group])
+            return "shared-" + hashlib.sha256(text.encode()).hexdigest()[:16]
+
+        return {key(group): group for group in groups.values()}
+
+    def leaf(self, key: str) -> Leaf:
+        """The first leaf of a buffer; the others have its dtype."""
+        return self.leaves[self.members[key][0]]
+
+    def sizes(self, key: str) -> list[int]:
+        return [math.prod(shape) for shape in self.shapes(key)]
+
+    def shapes(self, key: str) -> tuple[flat.Shape, ...]:
+        return tuple(self.leaves[n].shape for n in self.members[key])
+
+    def join(self, values: Sequence[Any]) -> Buffers:
+        """Buffers from one tree of arrays per leaf. None stands for no entry."""
+        buffers = {}
+        for key, group in self.members.items():
+            if values[group[0]] is None:
+                continue
+            if len(group) == 1:
+                buffers[key] = values[group[0]]
+                continue
+            columns = zip(*(jax.tree.leaves(values[n]) for n in group), strict=True)
+            joined = [flat.join(column, self.shapes(key)) for column in columns]
+            buffers[key] = jax.tree.structure(values[group[0]]).unflatten(joined)
+        return buffers
+
+    def split(self, buffers: Buffers) -> list[Any]:
+        """The inverse of `join`."""
+        values: list[Any] = [None] * len(self.leaves)
+        for key, value in buffers.items():
+            group = self.members[key]
+            if len(group) == 1:
+                values[group[0]] = value
+                continue
+            arrays, structure = jax.tree.flatten(value)
+            columns = [flat.split(array, self.shapes(key)) for array in arrays]
+            for row, n in enumerate(group):
+                values[n] = structure.unflatten([column[row] for column in columns])
+        return values
+
+    def tree(self, buffers: Buffers) -> Any:
+        """The buffers as a tree shaped like the parameters."""
+        return self.tree_def.unflatten(self.split(buffers))
+
+    def narrow(self, buffers: Buffers) -> Buffers:
+        """Weights in the dtypes that the user gave them."""
+        return {
+            key: x.astype(dtype) if (dtype := self.leaf(key).dtype) else x
+            for key, x in buffers.items()
+        }

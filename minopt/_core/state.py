@@ -1,0 +1,222 @@
+"""`OptimizerState`, and its unpacked form."""
+
+import copy
+from collections.abc import Iterator, Sequence
+from typing import Any, NoReturn
+
+import jax
+import numpy as np
+from jax.tree_util import GetAttrKey, PyTreeDef
+
+from . import view
+from .arrays import is_key
+from .checks import describe
+from .host import PICKLE_VERSION, check_pickle_version, picklable, to_numpy
+from .layout import Layout
+from .node import Node, outline
+from .paths import leaf_paths, leaves_like
+
+
+class _ReadOnly(list[Any]):
+    """A list derived from a state, where a write would be lost without a word."""
+
+    def _refuse(self, *_: Any) -> NoReturn:
+        raise TypeError(
+            "packed_state is a copy and cannot be changed: use minopt.set_params(state, "
+            "params), or build a new OptimizerState"
+        )
+
+    __setitem__ = __delitem__ = append = extend = insert = pop = clear = _refuse
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return list, (list(self),)
+
+
+jax.tree_util.register_pytree_node(_ReadOnly, lambda xs: (xs, None), lambda _, xs: _ReadOnly(xs))
+
+
+class _SubtreeDefs(tuple[PyTreeDef, ...]):
+    hints: Sequence[view.Hint]
+
+
+class OptimizerState:
+    """The pytree that every rule and wrapper keeps.
+
+    It unpacks as, and is built from, `(packed_state, tree_def, subtree_defs)`: for each
+    parameter the list of its state's arrays, the parameters' structure, and the
+    structure of each parameter's state. States are equal by value, and pickle.
+    """
+
+    __slots__ = ("__weakref__", "_layout", "_root")
+    _layout: Layout
+    _root: Node  # Holds the weights that no rule moves, around the optimizer's node.
+
+    def __init__(
+        self,
+        packed_state: Sequence[Sequence[Any]],
+        tree_def: PyTreeDef,
+        subtree_defs: Sequence[PyTreeDef],
+    ) -> None:
+        if not len(packed_state) == len(subtree_defs) == tree_def.num_leaves:
+            raise ValueError(
+                f"tree_def has {tree_def.num_leaves} leaves, but there are "
+                f"{len(packed_state)} states and {len(subtree_defs)} subtree_defs"
+            )
+        subtrees = list(map(jax.tree.unflatten, subtree_defs, packed_state))
+        hints = getattr(subtree_defs, "hints", [view.Hint()] * len(subtrees))
+        self._layout, self._root = view.from_subtrees(tree_def, subtrees, hints)
+
+    def __iter__(self) -> Iterator[Any]:
+        pairs = view.to_subtrees(self._layout, self._root)
+        subtree_defs = _SubtreeDefs(jax.tree.structure(subtree) for subtree, _ in pairs)
+        subtree_defs.hints = [hint for _, hint in pairs]
+        packed = _ReadOnly(_ReadOnly(jax.tree.leaves(subtree)) for subtree, _ in pairs)
+        return iter((packed, self.tree_def, subtree_defs))
+
+    def __len__(self) -> int:
+        return 3
+
+    def __getitem__(self, index: Any) -> Any:
+        return tuple(self)[index]
+
+    @property
+    def packed_state(self) -> list[list[Any]]:
+        return self[0]
+
+    @property
+    def tree_def(self) -> PyTreeDef:
+        return self._layout.tree_def
+
+    @property
+    def subtree_defs(self) -> tuple[PyTreeDef, ...]:
+        return self[2]
+
+    def _replace(self, **fields: Any) -> "OptimizerState":
+        names = ("packed_state", "tree_def", "subtree_defs")
+        return OptimizerState(**dict(zip(names, self, strict=True)) | fields)
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, OptimizerState):
+            return NotImplemented
+        (mine, *my_defs), (theirs, *their_defs) = self, other
+        kinds = {self._root.inner.kind, other._root.inner.kind} - {None}
+        return (
+            len(kinds) <= 1
+            and my_defs == their_defs
+            and all(map(_same_array, jax.tree.leaves(mine), jax.tree.leaves(theirs)))
+        )
+
+    def __repr__(self) -> str:
+        rule = outline(self._root.inner)
+        return f"<OptimizerState of {rule} for {self.tree_def.num_leaves} parameters>"
+
+    def __copy__(self) -> "OptimizerState":
+        return make_state(self._layout, self._root)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "OptimizerState":
+        return make_state(self._layout, copy.deepcopy(self._root, memo))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        on_host = make_state(self._layout, picklable(self._root))
+        # With no parameters, no JoinPoint can carry the nodes.
+        root = None if self._layout.leaves else on_host._root
+        return load_state, (PICKLE_VERSION, unpack_optimizer_state(on_host), root)
+
+
+def make_state(layout: Layout, root: Node) -> OptimizerState:
+    state = object.__new__(OptimizerState)
+    state._layout, state._root = layout, root
+    return state
+
+
+jax.tree_util.register_pytree_with_keys(
+    OptimizerState,
+    lambda state: (((GetAttrKey("_root"), state._root),), state._layout),
+    lambda layout, children: make_state(layout, *children),
+    lambda state: ((state._root,), state._layout),
+)
+
+
+def open_state(state: Any) -> tuple[Layout, Node]:
+    """A state's two parts, or an error for anything else."""
+    if isinstance(state, OptimizerState):
+        return state._layout, state._root
+    if hasattr(state, "packed_state"):  # JAX's own class.
+        return open_state(OptimizerState(*state))
+    raise TypeError(
+        f"expected the OptimizerState that opt_init or opt_update returned, got {describe(state)}"
+    )
+
+
+def _same_array(a: Any, b: Any) -> bool:
+    if a is b:
+        return True
+    if is_key(a) != is_key(b):
+        return False
+    a, b = to_numpy(a), to_numpy(b)
+    return a.shape == b.shape and bool(np.all((a == b) | ((a != a) & (b != b))))
+
+
+class JoinPoint:
+    """Marks a parameter's place in an unpacked state; `subtree` is that parameter's state."""
+
+    _hint = view.Hint()
+
+    def __init__(self, subtree: Any) -> None:
+        self.subtree = subtree
+
+    def __iter__(self) -> Iterator[Any]:
+        yield self.subtree
+
+    def __repr__(self) -> str:
+        return f"JoinPoint({self.subtree!r})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return load_join_point, (PICKLE_VERSION, picklable(self.subtree), *self._hint)
+
+
+def load_join_point(version: int, subtree: Any, *hint: Any) -> JoinPoint:
+    check_pickle_version(version)
+    point = JoinPoint(subtree)
+    point._hint = view.Hint(*hint)
+    return point
+
+
+def load_state(version: int, marked: Any, root: Node | None) -> OptimizerState:
+    check_pickle_version(version)
+    state = pack_optimizer_state(marked)
+    return state if root is None else make_state(state._layout, root)
+
+
+def unpack_optimizer_state(opt_state: OptimizerState) -> Any:
+    """The parameter tree with a `JoinPoint` at each leaf.
+
+    >>> state = minopt.momentum(0.1, 0.9).init_fn({"w": jnp.ones(2)})
+    >>> x, velocity = minopt.unpack_optimizer_state(state)["w"].subtree
+    >>> print(x, velocity)
+    [1. 1.] [0. 0.]
+    """
+    layout, root = open_state(opt_state)
+    pairs = view.to_subtrees(layout, root)
+    points = [load_join_point(PICKLE_VERSION, subtree, *hint) for subtree, hint in pairs]
+    return layout.tree_def.unflatten(points)
+
+
+def pack_optimizer_state(marked_pytree: Any, like: OptimizerState | None = None) -> OptimizerState:
+    """The inverse of `unpack_optimizer_state`. It takes JAX's own `JoinPoint`s too.
+
+    `like`, a state of the same optimizer and parameters, gives the result its slot names
+    and shared buffers.
+    """
+    points, tree_def = jax.tree.flatten(marked_pytree)
+    for n, point in enumerate(points):
+        if not hasattr(point, "subtree"):
+            path = leaf_paths(tree_def)[n]
+            raise TypeError(f"expected a JoinPoint at {path}, got {describe(point)}")
+    subtrees = [point.subtree for point in points]
+    hints = [getattr(point, "_hint", view.Hint()) for point in points]
+    if like is None:
+        return make_state(*view.from_subtrees(tree_def, subtrees, hints))
+    layout, root = open_state(like)
+    leaves_like(layout.tree_def, marked_pytree, "marked_pytree")
+    return make_state(*view.from_subtrees_like(layout, root, subtrees, hints))

@@ -1,0 +1,112 @@
+"""The norm of a whole tree, and clipping by it."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from ._core.arrays import is_inexact, is_key, sqrt, square, varying_axes, widen
+from ._core.boundary import as_arrays
+from ._core.checks import check_nonnegative
+from ._core.paths import leaf_paths
+from ._core.types import Array, AxisName, Scalar, Updates
+
+
+def _total(sums: list[Array], axis_name: AxisName) -> Array:
+    """Adds sums over the leaves, and over the shards along `axis_name`."""
+    if axis_name is not None:
+        for axis in axis_name if isinstance(axis_name, tuple) else (axis_name,):
+            # `shard_map` knows which leaves are only replicated: those count once.
+            tracked = axis in varying_axes(lax.axis_index(axis))
+            split = [s for s in sums if not tracked or axis in varying_axes(s)]
+            whole = [s for s in sums if tracked and axis not in varying_axes(s)]
+            sums = [*lax.psum(split, axis), *whole]
+    return functools.reduce(jnp.add, sums)
+
+
+def sum_of_squares(leaves: list[Array], scale: Scalar = 1, axis_name: AxisName = None) -> Array:
+    sums = [jnp.sum(square(widen(x) * scale)) for x in leaves]
+    return _total(sums, axis_name) if sums else jnp.zeros((), jnp.float32)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
+def _scaled_squares(leaves: list[Array], axis_name: AxisName) -> tuple[Array, Array]:
+    """`(total, scale)`: the sum of squares of `leaves * scale`, safely within range.
+
+    The scale is 1 unless the plain sum overflows or underflows. The loop then runs a
+    second time, so the usual case reads the leaves once, and both share their code.
+    """
+    zero = jnp.zeros_like(sum_of_squares(leaves, 1, axis_name))
+    shift = 2.0 ** (jnp.finfo(zero.dtype).maxexp * 5 // 8)
+
+    def attempt(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        _, _, scale = carry
+        total = sum_of_squares(leaves, scale, axis_name)
+        retry = jnp.where(jnp.isinf(total), 1 / shift, jnp.where(total < 2**10 / shift, shift, 1))
+        return total, scale, jnp.where(scale == 1, retry, scale)
+
+    # The carry is the sum, the scale that it was made with, and the scale to try next.
+    total, scale, _ = lax.while_loop(lambda c: c[1] != c[2], attempt, (zero, zero, zero + 1))
+    return total, scale
+
+
+@_scaled_squares.defjvp
+def _scaled_squares_jvp(axis_name: AxisName, primals: Any, tangents: Any) -> Any:
+    total, scale = _scaled_squares(*primals, axis_name)
+    _, slope = jax.jvp(lambda xs: sum_of_squares(xs, scale, axis_name), primals, tangents)
+    return (total, scale), (slope, jnp.zeros_like(scale))
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _norm(leaves: list[Array], axis_name: AxisName) -> Array:
+    with jax.numpy_dtype_promotion("standard"):
+        floats = [x if is_inexact(x.dtype) else x.astype(jnp.float32) for x in leaves]
+        total, scale = _scaled_squares(floats, axis_name)
+        return sqrt(total) / scale
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def clip_leaves(leaves: list[Array], max_norm: Scalar, axis_name: AxisName = None) -> list[Array]:
+    with jax.numpy_dtype_promotion("standard"):
+        total, scale = _scaled_squares(leaves, axis_name)
+        root = sqrt(total)
+        over = root / scale > max_norm
+        # Two factors, since their product may be too small for a float.
+        scale = jnp.where(over, scale, 1)
+        factor = jnp.where(over, max_norm, 1) / jnp.where(over, root, 1)
+        scale, factor = lax.optimization_barrier((scale, factor))
+        return [(widen(x) * scale * factor).astype(x.dtype) for x in leaves]
+
+
+def _leaves(tree: Any) -> tuple[list[Array], Any]:
+    values, tree_def = jax.tree.flatten(tree)
+    return as_arrays(values, lambda: leaf_paths(tree_def), "the leaf"), tree_def
+
+
+def l2_norm(tree: Any, axis_name: AxisName = None) -> Array:
+    """The Euclidean norm of all the leaves together, in float32 at least.
+
+    Inside `shard_map` or `pmap`, `axis_name` adds up the shards along that axis.
+
+    >>> print(minopt.l2_norm({"a": 3e20, "b": 4e20}))
+    5e+20
+    """
+    leaves, _ = _leaves(tree)
+    return _norm([x for x in leaves if x.dtype != jax.dtypes.float0 and not is_key(x)], axis_name)
+
+
+def clip_grads(grad_tree: Updates, max_norm: Scalar, axis_name: AxisName = None) -> Updates:
+    """The tree scaled down to a norm of at most `max_norm`.
+
+    Each leaf keeps its dtype, integer leaves are passed over, and a gradient that is not
+    finite stays so. `axis_name` is as in `l2_norm`.
+
+    >>> print(minopt.clip_grads(jnp.array([6.0, 8.0]), 5.0))
+    [3. 4.]
+    """
+    check_nonnegative(max_norm=max_norm)
+    leaves, tree_def = _leaves(grad_tree)
+    clipped = iter(clip_leaves([x for x in leaves if is_inexact(x.dtype)], max_norm, axis_name))
+    return tree_def.unflatten(next(clipped) if is_inexact(x.dtype) else x for x in leaves)

@@ -1,0 +1,1 @@
+"""Update rules, one family a file, each on a single array."""

@@ -1,0 +1,61 @@
+"""Rules that divide by the root of all squared gradients so far."""
+
+import functools
+
+import jax.numpy as jnp
+
+from .._core.arrays import ratio, real_dtype, sqrt, square
+from .._core.checks import check_number
+from .._core.lift import optimizer
+from .._core.types import Array, ArrayTriple, Scalar, Slots, Step, StepSize
+from .._schedules import make_schedule
+from .common import average, first_slot, real_zeros
+
+
+@optimizer(elementwise=True, slots=("params", "v", "m"))
+def adagrad(step_size: StepSize, momentum: Scalar = 0.9) -> ArrayTriple:
+    """Adagrad (Duchi et al., 2011), with momentum.
+
+    `v += g²`, `m = momentum·m + (1 - momentum) g/√v`, then `x -= η m`.
+    """
+    check_number(momentum=momentum)
+    rate = make_schedule(step_size)
+
+    def init(x: Array) -> Slots:
+        return x, real_zeros(x), jnp.zeros_like(x)
+
+    def update(i: Step, g: Array, slots: Slots) -> Slots:
+        x, v, m = slots
+        v = v + square(g)
+        m = average(m, ratio(g, sqrt(v)), momentum)
+        return x - rate(i) * m, v, m
+
+    return init, update, first_slot
+
+
+@optimizer(slots=("params", "m", "v"))
+def sm3(step_size: StepSize, momentum: Scalar = 0.9) -> ArrayTriple:
+    """SM3 (Anil et al., 2019): Adagrad with one vector of sums for each axis.
+
+    `a = min over axes of v + g²` stands for Adagrad's `v`. Each vector then becomes the
+    maximum of `a` over the other axes.
+    """
+    check_number(momentum=momentum)
+    rate = make_schedule(step_size)
+
+    def init(x: Array) -> Slots:
+        v = [jnp.zeros(size, real_dtype(x.dtype)) for size in x.shape or (1,)]
+        return x, jnp.zeros_like(x), v
+
+    def update(i: Step, g: Array, slots: Slots) -> Slots:
+        x, m, v = slots
+        others = [tuple(b for b in range(len(v)) if b != a) for a in range(len(v))]
+        a = functools.reduce(jnp.minimum, map(jnp.expand_dims, v, others)) + square(g)
+        m = average(m, ratio(g, sqrt(a).reshape(g.shape)), momentum)
+        return x - rate(i) * m, m, [a.max(axes, initial=0) for axes in others]
+
+    def get_params(slots: Slots) -> Array:
+        # A state from JAX's module has the true shape last, and a scalar as shape (1,).
+        return slots[0].reshape(()) if slots[3:] == ((),) else slots[0]
+
+    return init, update, get_params

@@ -1,0 +1,50 @@
+"""Arithmetic that several rules use."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from .._core.arrays import real_dtype
+from .._core.checks import real_step
+from .._core.types import Array, Scalar, Slots, Step
+
+
+def first_slot(slots: Slots) -> Array:
+    return slots[0]
+
+
+def zeros(x: Array, dtype: Any = None) -> Array:
+    """Zeros like `x`, in the precision of `dtype` if given, and complex if `x` is."""
+    if dtype is not None and jnp.iscomplexobj(x):
+        dtype = jnp.promote_types(dtype, jnp.complex64)
+    return jnp.zeros_like(x, dtype)
+
+
+def real_zeros(x: Array) -> Array:
+    return jnp.zeros_like(x, real_dtype(x.dtype))
+
+
+def count(i: Step) -> Scalar:
+    """`t = i + 1` as a float, which cannot overflow."""
+    return real_step(i) + 1
+
+
+def average(old: Array, new: Array, decay: Scalar) -> Array:
+    """One step of an exponential moving average."""
+    return decay * old + (1 - decay) * new
+
+
+def bias(decay: Scalar, t: Scalar) -> Scalar:
+    """`1 - decay^t`, accurate when `decay` is near 1."""
+    if not isinstance(decay, jax.Array):
+        return -jnp.expm1(t * math.log(decay)) if decay > 0 else 1.0
+    # The logarithm has no finite derivative at 0.
+    near_one = -jnp.expm1(t * jnp.log(jnp.maximum(decay, 0.25)))
+    return jnp.where(decay > 0.5, near_one, 1 - decay**t)
+
+
+def decay_term(x: Array, weight_decay: Scalar, mask: Any) -> Array:
+    """`weight_decay · x` where the mask allows it."""
+    return weight_decay * x if mask is None else jnp.where(mask, weight_decay * x, 0)

@@ -1,0 +1,1 @@
+"""State dicts, checkpoint files and configs. None knows a particular rule."""

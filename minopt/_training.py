@@ -1,0 +1,38 @@
+"""A whole training step in one call."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from ._core.triple import Optimizer
+from ._core.types import State, Step
+
+
+def make_step(
+    opt: Optimizer, loss_fn: Callable[..., Any], has_aux: bool = False
+) -> Callable[..., tuple[Any, State]]:
+    """A jitted `step(i, state, *args) -> (loss, state)` for `loss_fn(params, *args)`.
+
+    The step donates `state`: use only the one that it returns. With `has_aux`, `loss_fn`
+    returns `(loss, aux)` and the step `((loss, aux), state)`. Gradients of complex
+    weights are conjugated, so that the step descends.
+
+    >>> opt = minopt.sgd(0.25)
+    >>> step = minopt.make_step(opt, lambda x, target: (x - target) ** 2)
+    >>> loss, state = step(0, opt.init_fn(0.0), 4.0)
+    >>> print(loss, opt.params_fn(state))
+    16.0 2.0
+    """
+    _, update, get_params = opt
+    value_and_grad = jax.value_and_grad(loss_fn, has_aux=has_aux, allow_int=True)
+
+    @functools.partial(jax.jit, donate_argnums=1)
+    def step(i: Step, state: State, *args: Any) -> tuple[Any, State]:
+        value, grads = value_and_grad(get_params(state), *args)
+        grads = jax.tree.map(lambda g: g.conj() if jnp.iscomplexobj(g) else g, grads)
+        return value, update(i, grads, state)
+
+    return step

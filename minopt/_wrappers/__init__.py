@@ -1,0 +1,1 @@
+"""Wrappers: each takes a triple and returns one."""

@@ -1,0 +1,30 @@
+"""Types and checks that the meta-optimization functions share."""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from .. import Params, Step, Updates
+
+LossFn = Callable[[Params, Step], jax.Array]
+ProblemFn = Callable[[jax.Array], tuple[Params, LossFn]]
+Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
+
+
+def whole(name: str, value: Any, least: int) -> int:
+    try:
+        number = operator.index(value)
+    except TypeError:
+        raise TypeError(f"{name} must be a whole number, got {value!r}") from None
+    if number < least:
+        raise ValueError(f"{name} must be {least} or more, got {number}")
+    return number
+
+
+def loss_and_gradient(loss_fun: LossFn, params: Params, step: Step) -> tuple[jax.Array, Updates]:
+    """The gradient is conjugated, so that complex weights descend too."""
+    loss, grads = jax.value_and_grad(loss_fun, allow_int=True)(params, step)
+    return loss, jax.tree.map(lambda g: g.conj() if jnp.iscomplexobj(g) else g, grads)

@@ -1,0 +1,62 @@
+"""Scores an optimizer on random problems."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from .. import Optimizer, Params, l2_norm
+from . import losses
+from ._common import Decorator, ProblemFn, whole
+from ._unroll import unroll_scan
+
+
+def build_metaobj(
+    problem_fun: ProblemFn,
+    optimizer_fun: Callable[[Params], Optimizer],
+    num_inner_steps: int,
+    meta_loss: Callable[[jax.Array], jax.Array] = losses.mean,
+    l2_penalty: Any = 0.0,
+    decorator: Decorator = jax.remat,
+) -> Callable[[Params, jax.Array], tuple[jax.Array, jax.Array]]:
+    """`objective(meta_params, prng_key) -> (value, losses)` for `outer_loop`.
+
+    It runs `optimizer_fun(meta_params)` on the key's problem, and
+    `value = meta_loss(losses) + l2_penalty · norm(meta_params)`. A batch of keys gives
+    the mean value and the stacked curves.
+    """
+    whole("num_inner_steps", num_inner_steps, 1)
+
+    def objective(meta_params: Params, prng_key: jax.Array) -> tuple[jax.Array, jax.Array]:
+        def run(key: jax.Array) -> tuple[jax.Array, jax.Array]:
+            typed = jnp.issubdtype(key.dtype, jax.dtypes.prng_key)
+            if key.ndim > (0 if typed else 1):
+                return jax.vmap(run)(key)
+            opt = optimizer_fun(meta_params)
+            _, curve = unroll_scan(*problem_fun(key), opt, num_inner_steps, decorator)
+            return meta_loss(curve), curve
+
+        values, curves = run(prng_key)
+        return jnp.mean(values) + l2_penalty * l2_norm(meta_params), curves
+
+    return objective
+
+
+def evaluate(
+    opt: Optimizer,
+    problem_fun: ProblemFn,
+    num_steps: int,
+    eval_key: jax.Array,
+    num_repeats: int = 64,
+) -> np.ndarray:
+    """Loss curves on `num_repeats` problems, in the shape `(num_repeats, num_steps)`.
+
+    >>> problem = minopt.meta.tasks.quad(4, -1, 0)
+    >>> minopt.meta.evaluate(minopt.sgd(0.5), problem, 10, jax.random.key(0), 3).shape
+    (3, 10)
+    """
+    keys = jax.random.split(eval_key, whole("num_repeats", num_repeats, 1))
+    curves = jax.jit(jax.vmap(lambda key: unroll_scan(*problem_fun(key), opt, num_steps)[1]))
+    return np.array(curves(keys))

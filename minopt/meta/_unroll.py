@@ -1,0 +1,87 @@
+"""Runs an optimizer on a loss."""
+
+import functools
+import math
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from .. import Optimizer, Params, State, Step, unpack_optimizer_state
+from ._common import Decorator, LossFn, loss_and_gradient, whole
+
+
+def unroll_scan(
+    initial_params: Params,
+    loss_fun: LossFn,
+    optimizer: Optimizer,
+    num_steps: int,
+    decorator: Decorator = jax.remat,
+) -> tuple[Params, jax.Array]:
+    """`(final_params, losses)` after `num_steps` updates, differentiable in both modes.
+
+    The steps run in about √num_steps blocks, and `decorator` wraps each step and each
+    block. With the default, reverse mode keeps about 2√num_steps states.
+
+    >>> def final(step_size):
+    ...     opt = minopt.sgd(step_size)
+    ...     return minopt.meta.unroll_scan(1.0, lambda x, step: x**2 / 2, opt, 2)[0]
+    >>> print(final(0.5), jax.grad(final)(0.5))
+    0.25 -1.0
+    """
+    num_steps = whole("num_steps", num_steps, 0)
+    init, update, get_params = optimizer
+
+    @decorator
+    def step(state: State, i: Step) -> tuple[State, jax.Array]:
+        loss, grads = loss_and_gradient(loss_fun, get_params(state), i)
+        return update(i, grads, state), loss
+
+    def block(state: State, steps: jax.Array) -> tuple[State, jax.Array]:
+        return jax.lax.scan(step, state, steps)
+
+    size = max(math.isqrt(num_steps), 1)
+    in_blocks = num_steps - num_steps % size
+    steps = jnp.arange(num_steps)
+    state, losses = jax.lax.scan(
+        decorator(block), init(initial_params), steps[:in_blocks].reshape(-1, size)
+    )
+    losses = losses.reshape(in_blocks)
+    if in_blocks < num_steps:
+        state, rest = decorator(block)(state, steps[in_blocks:])
+        losses = jnp.concatenate([losses, rest])
+    return get_params(state), losses
+
+
+def unroll_for(
+    initial_params: Params,
+    loss_fun: LossFn,
+    optimizer: Optimizer,
+    extract_state: Callable[[Any], Any],
+    steps: Iterable[Step],
+) -> dict[str, list[Any]]:
+    """Trains in a Python loop, and records each step on the host before its update.
+
+    Returns lists under `loss`, `params`, `gradient` and `state`. An entry of `state` is
+    the list of `extract_state` of each parameter's own state, in the order of
+    `jax.tree.leaves`. A state that is no `OptimizerState` counts as one parameter's.
+    """
+    init, update, get_params = optimizer
+    differentiate = jax.jit(functools.partial(loss_and_gradient, loss_fun))
+    store: dict[str, list[Any]] = {"loss": [], "params": [], "state": [], "gradient": []}
+    state = init(initial_params)
+    for i in steps:
+        params = get_params(state)
+        loss, grads = differentiate(params, i)
+        extracted = [extract_state(own) for own in _own_states(state)]
+        for record, value in zip(store.values(), (loss, params, extracted, grads), strict=True):
+            record.append(jax.device_get(value))
+        state = update(i, grads, state)
+    return store
+
+
+def _own_states(state: State) -> list[Any]:
+    if not hasattr(state, "tree_def"):
+        return [state]
+    return [point.subtree for point in jax.tree.leaves(unpack_optimizer_state(state))]
