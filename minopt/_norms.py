@@ -26,8 +26,18 @@ def _total(sums: list[Array], axis_name: AxisName) -> Array:
     return functools.reduce(jnp.add, sums)
 
 
+@jax.jit  # Traced once for each shape.
+def _leaf_squares(x: Array, scale: Scalar) -> Array:
+    return jnp.sum(square(widen(x) * scale))
+
+
+@jax.jit
+def _rescale(x: Array, scale: Array, factor: Array) -> Array:
+    return (widen(x) * scale * factor).astype(x.dtype)
+
+
 def sum_of_squares(leaves: list[Array], scale: Scalar = 1, axis_name: AxisName = None) -> Array:
-    sums = [jnp.sum(square(widen(x) * scale)) for x in leaves]
+    sums = [_leaf_squares(x, scale) for x in leaves]
     return _total(sums, axis_name) if sums else jnp.zeros((), jnp.float32)
 
 
@@ -76,8 +86,7 @@ def clip_leaves(leaves: list[Array], max_norm: Scalar, axis_name: AxisName = Non
         # Two factors, since their product may be too small for a float.
         scale = jnp.where(over, scale, 1)
         factor = jnp.where(over, max_norm, 1) / jnp.where(over, root, 1)
-        scale, factor = lax.optimization_barrier((scale, factor))
-        return [(widen(x) * scale * factor).astype(x.dtype) for x in leaves]
+        return [_rescale(x, scale, factor) for x in leaves]
 
 
 def _leaves(tree: Any) -> tuple[list[Array], Any]:

@@ -27,6 +27,8 @@ def _fenced(function: Callable[..., Any], *operands: Any) -> Any:
     no longer share one and compiling takes several times as long. A barrier alone is
     removed before fusion; a branch on a value that the barrier hides is not.
     """
+    if jax.default_backend() != "cpu":  # On an accelerator, a branch waits for the device.
+        return function(*operands)
 
     def never(*operands: Any) -> Any:
         return jax.tree.map(jnp.zeros_like, function(*operands))

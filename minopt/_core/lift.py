@@ -68,17 +68,17 @@ def _bare(function: Callable[P, ArrayTriple]) -> Callable[P, Optimizer]:
             }
             return write_cells(node, new)
 
-        return _stage(recipe, init_all, update_all, get_params, lambda x: False)
+        def params(node: Node) -> Buffers:
+            return {key: get_params(cell) for key, cell in read_cells(node).items()}
+
+        return _stage(recipe, init_all, update_all, params, lambda x: False)
 
     return Maker(function, build, present, bare=True).public
 
 
-def _stage(recipe: Recipe, init: Any, update: Any, get_params: Any, shares: Any) -> Stage:
-    def params(node: Node) -> Buffers:
-        return {key: get_params(cell) for key, cell in read_cells(node).items()}
-
-    def tags(params: Params) -> list[Hashable]:
-        return [True if shares(x) else None for x in jax.tree.leaves(params)]
+def _stage(recipe: Recipe, init: Any, update: Any, params: Any, shares: Any) -> Stage:
+    def tags(tree: Params) -> list[Hashable]:
+        return [True if shares(x) else None for x in jax.tree.leaves(tree)]
 
     return signed(recipe.maker.name, Stage(init, update, params, tags), takes_unnamed=True)
 
@@ -106,8 +106,9 @@ def rule(
 
     def build(recipe: Recipe) -> Stage:
         lifted = _Compiled(recipe, names, elementwise is True, mask, evaluate)
+        lifted.functions()  # Checks the arguments.
         shares = elementwise if callable(elementwise) else lambda x: elementwise
-        return _stage(recipe, lifted.init, lifted.update, lifted.functions()[2], shares)
+        return _stage(recipe, lifted.init, lifted.update, lifted.params, shares)
 
     return lambda function: Maker(function, build, present, peeks=peeks).public
 
@@ -171,7 +172,10 @@ class _Compiled:
         @jax.jit  # Traced once for each shape, however many buffers have it.
         def update_one(g: Array, cell: Slots, mask: dict[str, Any]) -> Slots:
             init, update, _ = self.functions(scope.age, real_dtype(g.dtype), **mask)
-            cell = self._as_made(jax.eval_shape(init, g), cell)
+            made = jax.eval_shape(init, g)
+            cell = self._in_container(made, cell)
+            if jax.tree.structure(cell) != jax.tree.structure(made):
+                raise TypeError(f"{node.kind} was given a state made with other arguments")
             wide = jax.tree.map(lambda x: x if is_key(x) else widen(x), cell)
 
             def step(g: Array, wide: Slots) -> Slots:
@@ -189,13 +193,20 @@ class _Compiled:
         cells = read_cells(node).items()
         return write_cells(node, {k: update_one(grads[k], c, masks.get(k, {})) for k, c in cells})
 
-    def _as_made(self, made: Slots, cell: Slots) -> Slots:
-        """The cell in the containers that the rule's own `init` uses."""
-        leaves, structure = jax.tree.leaves(cell), jax.tree.structure(made)
-        if len(leaves) != structure.num_leaves:
-            name = self.recipe.maker.name
-            raise TypeError(f"{name} was given a state made with other arguments of {name}")
-        return structure.unflatten(leaves)
+    def params(self, node: Node) -> Buffers:
+        init, _, get_params = self.functions()
+        cells = read_cells(node)
+        if cells and isinstance(node.form, tuple):
+            made = jax.eval_shape(init, next(iter(node.slots["params"].values())))
+            cells = {key: self._in_container(made, cell) for key, cell in cells.items()}
+        return {key: get_params(cell) for key, cell in cells.items()}
+
+    def _in_container(self, made: Slots, cell: Slots) -> Slots:
+        """Named slots in the kind of tuple or list that the rule's own `init` returns."""
+        if not self.names or not isinstance(made, tuple | list):
+            return cell
+        parts = cell if len(self.names) > 1 else (cell,)
+        return type(made)(*parts) if hasattr(made, "_fields") else type(made)(parts)
 
 
 def _strong(x: Any) -> Array:

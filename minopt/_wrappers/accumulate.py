@@ -17,6 +17,10 @@ from .._rules.common import zeros
 from .skip import SkipFn, judge
 
 
+def _zeros_like(buffers: Buffers) -> Buffers:
+    return jax.tree.map(jnp.zeros_like, buffers)
+
+
 @wrapper(step_counter="gradient_step")
 def accumulate(
     inner: Optimizer,
@@ -72,7 +76,6 @@ def accumulate(
             wide = {key: total[key].astype(g.dtype) for key, g in grads.items()}
             return node.put(
                 stage.update(scope._replace(step=step, age=age), wide, node.inner),
-                accumulator=jax.tree.map(jnp.zeros_like, total),
                 mini_step=jnp.zeros_like(n),
                 gradient_step=increment(step),
                 age=increment(age),
@@ -83,7 +86,11 @@ def accumulate(
             node.inner, accumulator=total, mini_step=jnp.where(skipped, n, n + 1), **verdict
         )
         full = n + 1 >= (every(step) if callable(every) else every)
-        return when(full & jnp.logical_not(skipped), finish, node)
+        finished = when(full & jnp.logical_not(skipped), finish, node)
+        # Cleared in a branch of its own, which waits for the first: in one branch with the
+        # update that reads it, XLA would copy the accumulator at every step.
+        clear = finished.counters["mini_step"] != node.counters["mini_step"]
+        return finished.put(finished.inner, accumulator=when(clear, _zeros_like, total))
 
     return around(stage, init, update)
 

@@ -1,0 +1,120 @@
+"""Step time, first-call time and temporary memory beside the peers.
+
+Give the names of groups to run only those: adam, large, wrappers, svi.
+"""
+
+import functools
+import importlib.util
+import sys
+from typing import Any
+
+import harness
+import jax
+import jax.numpy as jnp
+import models
+import numpy as np
+import optax
+from harness import Contender, race, report
+from jax.example_libraries import optimizers
+from peers import contender, in_place_add, optax_triple, torch_adam
+
+import minopt
+
+HAS_TORCH = importlib.util.find_spec("torch") is not None
+
+
+def adams(params: Any, loss: Any = None, jit: bool = True) -> dict[str, Any]:
+    triples = {
+        "minopt": minopt.adam(1e-3),
+        "JAX's module": optimizers.adam(1e-3),
+        "optax": optax_triple(optax.adam(1e-3)),
+        "optax.flatten": optax_triple(optax.flatten(optax.adam(1e-3))),
+    }
+    if not jit:  # With a Python int as its step, JAX's module compiles a power at every step.
+        init, update, get_params = optimizers.adam(1e-3)
+        triples["JAX's module"] = init, lambda i, *rest: update(np.float32(i), *rest), get_params
+    makers = {k: functools.partial(contender, t, params, loss, jit) for k, t in triples.items()}
+    if HAS_TORCH and loss is None:
+        makers["torch, fused"] = functools.partial(torch_adam, params)
+    return makers
+
+
+def adam() -> None:
+    report("Update without jit, 6-leaf MLP", race(adams(models.mlp(), jit=False)))
+    report("Update, 1,000 leaves", race(adams(models.many_leaves()), first_calls=1))
+    report("Whole step, 200 tiny leaves", race(adams(*models.separable())))
+    report("Whole step, 50 residual layers", race(adams(*models.residual())))
+    report("Update, 40 leaves of 5,000", race(adams(models.mid_sized())))
+
+
+def large() -> None:
+    for work, make in (("transformer", models.transformer), ("two 4096×4096", models.two_large)):
+        params = make()
+        results = race(adams(params) | {"add": functools.partial(in_place_add, params)})
+        limit = results.pop("add").step * 7 / 6
+        report(f"Update, {work}", results)
+        ratio = f"{limit / results['minopt'].step:.2f}"
+        harness.row(
+            ["", "7 passes at an add's bandwidth", harness.seconds(limit), ratio, "", "", ""]
+        )
+
+
+def wrappers() -> None:
+    ours, theirs = minopt.adam(1e-3), optax.adam(1e-3)
+    pairs = {
+        "Accumulate 8": (minopt.accumulate(ours, 8), optax_triple(optax.MultiSteps(theirs, 8)), 8),
+        "Lookahead": (
+            minopt.lookahead(ours),
+            optax_triple(optax.lookahead(theirs, 6, 0.5), True),
+            6,
+        ),
+        "Clip by global norm": (
+            minopt.clipped(ours, global_norm=1.0),
+            optax_triple(optax.chain(optax.clip_by_global_norm(1.0), theirs)),
+            1,
+        ),
+    }
+    trees = {
+        "transformer": models.transformer(),
+        "1,000 leaves": models.many_leaves(),
+        "40 leaves of 5,000": models.mid_sized(),
+    }
+    for work, (mine, other, period) in pairs.items():
+        for name, params in trees.items():
+            makers = {
+                "minopt": functools.partial(contender, mine, params),
+                "optax": functools.partial(contender, other, params),
+            }
+            report(f"{work}, {name}", race(makers, period, 1 if len(params) > 500 else 3))
+
+
+def svi() -> None:
+    import numpyro
+    from numpyro import distributions, infer
+
+    def model(data: np.ndarray) -> None:
+        for n, observed in enumerate(data):
+            mean = numpyro.sample(f"mean{n}", distributions.Normal())
+            numpyro.sample(f"data{n}", distributions.Normal(mean), obs=observed)
+
+    def make(optim: Any) -> Contender:
+        data = np.ones((100, 8), "float32")
+        run = infer.SVI(model, infer.autoguide.AutoNormal(model), optim, infer.Trace_ELBO())
+        step = jax.jit(lambda i, state: run.update(state, data)[0], donate_argnums=1)
+        return Contender(step, jax.tree.map(jnp.copy, run.init(jax.random.key(0), data)))
+
+    makers = {
+        "minopt": lambda: make(minopt.interop.to_numpyro(minopt.adam(1e-2))),
+        "numpyro.optim.Adam": lambda: make(numpyro.optim.Adam(1e-2)),
+    }
+    report("SVI step, 100 latent sites", race(makers, first_calls=2))
+
+
+if __name__ == "__main__":
+    groups = {group.__name__: group for group in (adam, large, wrappers, svi)}
+    if unknown := set(sys.argv[1:]) - set(groups):
+        sys.exit(f"unknown groups {sorted(unknown)}; choose from {list(groups)}")
+    harness.print_machine("optax", "numpyro", *["torch"] * HAS_TORCH)
+    for name in sys.argv[1:] or groups:
+        harness.race_header()
+        groups[name]()

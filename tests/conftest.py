@@ -1,0 +1,41 @@
+import os
+
+# Set before JAX starts; processes that tests start inherit it. The tests' time goes into
+# compiling tiny programs, so their machine code is left unoptimized.
+os.environ["XLA_FLAGS"] = (
+    "--xla_force_host_platform_device_count=4 --xla_backend_optimization_level=0 "
+    "--xla_llvm_disable_expensive_passes=true --xla_cpu_use_fusion_emitters=false "
+    "--xla_cpu_parallel_codegen_split_count=1"
+)
+
+import jax  # noqa: E402
+import pytest  # noqa: E402
+
+pytest.register_assert_rewrite("catalog")
+
+
+@pytest.fixture
+def x64():
+    jax.config.update("jax_enable_x64", True)
+    yield
+    jax.config.update("jax_enable_x64", False)
+
+
+@pytest.fixture
+def compilations():
+    """A list that grows by one whenever XLA compiles."""
+    seen = []
+
+    def listen(event, duration, **details):
+        if event.endswith("backend_compile_duration"):
+            seen.append(details)
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    yield seen
+    jax.monitoring.clear_event_listeners()
+
+
+@pytest.fixture(autouse=True, scope="module")
+def free_compiled_code():
+    yield
+    jax.clear_caches()  # Thousands of live executables exhaust a process's memory maps.

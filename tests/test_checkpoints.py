@@ -1,0 +1,223 @@
+import io
+import json
+import os
+import sys
+import time
+import tracemalloc
+import zipfile
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from catalog import ALL, assert_same_bits, finish, mixed_tree, python, small_tree, train
+
+import minopt
+
+PARAMS = small_tree()
+ADAM = minopt.adam(0.1)
+
+
+@pytest.fixture
+def saved(tmp_path):
+    minopt.save(tmp_path / "run", train(ADAM, PARAMS, 1), 1)
+    return tmp_path / "run"
+
+
+def resume_all(folder):
+    """Runs in a new process."""
+    for name, make in ALL.items():
+        opt, params, file = make(minopt.cosine_decay(0.1, 9)), mixed_tree(), f"{folder}/{name}"
+        state, step = minopt.load(file, jax.eval_shape(opt.init_fn, params))
+        minopt.save(file, train(opt, params, 6, state, step), 6)
+
+
+def test_a_run_resumed_in_a_new_process_is_the_same_bit_for_bit(tmp_path):
+    ends = {}
+    for name, make in ALL.items():
+        opt = make(minopt.cosine_decay(0.1, 9))
+        state = train(opt, mixed_tree(), 3)  # In the middle of an accumulation window.
+        minopt.save(tmp_path / name, state, 3)
+        ends[name] = train(opt, mixed_tree(), 6, state, 3)
+    finish(python(__file__, "resume_all", tmp_path))
+    for name, end in ends.items():
+        assert_same_bits(minopt.load(tmp_path / name, end)[0], end)
+
+
+def test_a_file_does_not_depend_on_shared_buffers(tmp_path):
+    shared = minopt.lookahead(ADAM)
+    for writer, reader in [(shared, minopt.unfused(shared)), (minopt.unfused(shared), shared)]:
+        state, like = train(writer, mixed_tree(), 1), reader.init_fn(mixed_tree())
+        minopt.save(str(tmp_path / "run"), state, jnp.int32(1))
+        loaded, step = minopt.load(str(tmp_path / "run"), like)
+        assert step == 1 and jax.tree.structure(loaded) == jax.tree.structure(like)
+        assert_same_bits(minopt.state_dict(loaded), minopt.state_dict(state))
+
+
+def test_odd_keys_never_collide_and_numpy_opens_the_file(tmp_path):
+    keys = ["a/b", "a.b", "é", "e\u0301", "1", "a']['b", "../x", "\\", "\0", ""]
+    params = {key: float(n) for n, key in enumerate(keys)} | {
+        "a": {"b": 20.0},
+        "h": jnp.bfloat16(3),
+    }
+    opt, file = minopt.adamw(0.1, mu_dtype="bfloat16"), tmp_path / "ré.sumé"
+    state = train(opt, params, 1)
+    minopt.save(file, state, 0)
+    assert os.listdir(tmp_path) == [file.name]
+    assert_same_bits(minopt.load(file, state)[0], state)
+    with np.load(file) as arrays:
+        assert json.loads(arrays["manifest"].item())["optimizer"] == "adamw"
+        assert arrays["['é']/adamw/params"] == opt.params_fn(state)["é"]
+        rest = {name: arrays[name] for name in arrays if name != "manifest"}
+    assert len(rest) == 3 * len(params)
+    assert_same_bits(minopt.load_state_dict(state, rest), state)
+    with pytest.raises(ValueError, match=r"\['1'\]"):
+        minopt.load_state_dict(opt.init_fn({1: 0.0}), minopt.state_dict(opt.init_fn({"1": 0.0})))
+
+
+@pytest.mark.parametrize(
+    ("opt", "params", "message"),
+    [
+        (
+            ADAM,
+            {k.replace("w", "z"): x for k, x in PARAMS.items()},
+            r"(?s)missing: \['z'\].*unexpected: \['w'\]",
+        ),
+        (
+            ADAM,
+            PARAMS | {"w": jnp.ones(9)},
+            r"\['w'\]/adam/m is float32\[3, 3\], expected float32\[9\]",
+        ),
+        (ADAM, PARAMS | {"s": jnp.bfloat16(1)}, r"\['s'\]:bfloat16"),
+        (ADAM, PARAMS | {"s": 1j}, "complex64"),
+        (minopt.adagrad(0.1), PARAMS, "adagrad"),
+        (minopt.clipped(ADAM, value=1), PARAMS, "clipped"),
+    ],
+)
+def test_another_model_or_rule_is_refused(saved, opt, params, message):
+    with pytest.raises(ValueError, match=message):
+        minopt.load(saved, opt.init_fn(params))
+    with pytest.raises(ValueError, match=message):
+        minopt.load_state_dict(opt.init_fn(params), minopt.state_dict(ADAM.init_fn(PARAMS)))
+
+
+def test_damage_anywhere_is_refused(saved):
+    whole, like, rng = saved.read_bytes(), ADAM.init_fn(PARAMS), np.random.default_rng(0)
+    damaged = [whole[:n] for n in rng.integers(len(whole), size=40)] + [whole + b"x", whole[:-1]]
+    for n in [*rng.integers(len(whole), size=500), *range(-40, 40)]:
+        damaged.append(bytearray(whole))
+        damaged[-1][n] ^= 1 << rng.integers(8)
+    for content in damaged:
+        saved.write_bytes(content)
+        with pytest.raises(ValueError, match="cannot load .*run: it"):
+            minopt.load(saved, like)
+
+
+class Explosive:
+    def __reduce__(self):
+        return pytest.fail, ("load ran code from the file",)
+
+
+def npz(compressed=False, **arrays):
+    stream = io.BytesIO()
+    (np.savez_compressed if compressed else np.savez)(stream, **arrays)
+    return stream.getvalue()
+
+
+def manifest(**fields):
+    return np.array(json.dumps({"format": "minopt checkpoint"} | fields).encode())
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (lambda: b"", "empty"),
+        (lambda: b"step,loss\n", "no minopt checkpoint"),
+        (lambda: npz(x=np.ones(2))[:-30], "truncated"),
+        (lambda: npz(x=np.ones(2)), "no minopt checkpoint"),
+        (lambda: npz(manifest=np.array([Explosive()])), "damaged"),
+        (lambda: npz(manifest=np.array(b"[" * 10**5)), "damaged"),
+        (lambda: npz(manifest=manifest(version=2)), "version 2.*newer"),
+        (lambda: npz(manifest=np.zeros(2**25 + 2000, "uint8")), "larger than the limit"),
+        (lambda: npz(True, manifest=np.zeros(2**22)), "compressed"),
+    ],
+)
+def test_foreign_files_are_refused_with_the_cause(saved, content, cause):
+    saved.write_bytes(content())
+    with pytest.raises(ValueError, match=f"run: .*{cause}"):
+        minopt.load(saved, ADAM.init_fn(PARAMS))
+
+
+def peak_bytes(function):
+    tracemalloc.start()
+    try:
+        function()
+        return tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+
+
+def test_saving_and_refusing_take_little_memory(saved):
+    state = ADAM.init_fn([jnp.ones(2**20)] * 4)
+    assert peak_bytes(lambda: minopt.save(saved, state, 0)) < 4 * 2**20
+    like = ADAM.init_fn([jnp.ones(2)] * 4)
+    assert peak_bytes(lambda: pytest.raises(ValueError, minopt.load, saved, like)) < 2**20
+
+
+@pytest.mark.parametrize("nameless", [True, False])
+@pytest.mark.parametrize("broken", [(os, "fsync"), (os, "replace"), (zipfile.ZipFile, "open")])
+def test_a_failed_save_keeps_the_old_file_and_leaves_no_litter(
+    saved, monkeypatch, broken, nameless
+):
+    def fail(*args, **kwargs):
+        raise OSError("No space left on device")
+
+    before = saved.read_bytes()
+    monkeypatch.setattr(*broken, fail)
+    if not nameless:
+        monkeypatch.delattr(os, "O_TMPFILE", raising=False)
+    with pytest.raises(OSError, match="No space"):
+        minopt.save(saved, ADAM.init_fn(PARAMS), 2)
+    assert saved.read_bytes() == before and os.listdir(saved.parent) == ["run"]
+
+
+def test_the_file_then_its_folder_reach_the_disk(saved, monkeypatch):
+    events, fsync = [], os.fsync
+    like = ADAM.init_fn(PARAMS)
+    monkeypatch.setattr(
+        os, "fsync", lambda fd: (fsync(fd), events.append(minopt.load(saved, like)[1]))
+    )
+    minopt.save(saved, like, 2)
+    assert events == [1, 2]
+
+
+def test_links_and_permissions_survive(saved):
+    saved.chmod(0o640)
+    link = saved.with_name("latest")
+    link.symlink_to(saved)
+    minopt.save(link, ADAM.init_fn(PARAMS), 5)
+    assert link.is_symlink() and saved.stat().st_mode & 0o777 == 0o640
+    assert minopt.load(saved, ADAM.init_fn(PARAMS))[1] == 5
+    with pytest.raises(FileNotFoundError, match="no folder"):
+        minopt.save(saved.parent / "missing" / "run", ADAM.init_fn(PARAMS), 0)
+
+
+def keep_saving(file):
+    """Runs in a new process."""
+    for step in range(10_000):
+        minopt.save(file, ADAM.init_fn(np.full(2**20, step, "float32")), step)
+        print(step, flush=True)
+
+
+def test_a_killed_writer_leaves_the_last_good_file(tmp_path):
+    for delay in np.random.default_rng(0).uniform(0, 0.1, 4):
+        with python(__file__, "keep_saving", tmp_path / "run") as writer:
+            assert writer.stdout.readline(), writer.stderr.read()
+            time.sleep(delay)
+            writer.kill()
+        state, step = minopt.load(tmp_path / "run", ADAM.init_fn(jnp.zeros(2**20)))
+        assert np.all(ADAM.params_fn(state) == step)
+
+
+if __name__ == "__main__":
+    globals()[sys.argv[1]](sys.argv[2])

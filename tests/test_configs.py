@@ -1,0 +1,113 @@
+import copy
+import functools
+import json
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from catalog import ALL, CUSTOM, by_rank, heavy_ball
+
+import minopt
+
+SGD = minopt.sgd(0.1)
+
+
+@pytest.mark.parametrize(
+    "opt",
+    [
+        minopt.clipped(SGD, global_norm=np.inf),
+        minopt.adamw(
+            np.float32(0.1), jnp.float32(0.5), mu_dtype=jnp.bfloat16, mask={1: (True,), 2: [False]}
+        ),
+        minopt.sgd(minopt.piecewise_constant(np.array([1, 2]), (3, 2, 1))),
+        minopt.partition({0: minopt.frozen(), 1: tuple(SGD)}, {"name": 0, "tuple": 1}),
+        minopt.unfused(minopt.all_reduce(SGD, ("x", "y"))),
+    ],
+    ids=lambda opt: repr(opt).split("(")[0],
+)
+def test_any_argument_survives_strict_json(opt):
+    assert (
+        minopt.from_config(json.loads(json.dumps(minopt.get_config(opt), allow_nan=False))) == opt
+    )
+
+
+def test_equal_triples_are_one_static_argument():
+    assert minopt.adam(0.1, 0.9) == minopt.adam(step_size=0.1) != minopt.adamw(0.1)
+    traces = []
+    run = jax.jit(lambda opt: traces.append(opt), static_argnums=0)
+    for step_size in (0.1, 0.1, 0.2):
+        run(minopt.adam(step_size))
+    assert len(traces) == 2
+
+
+def test_your_own_objects_are_found_by_name_alone():
+    for opt in (heavy_ball(0.1), minopt.partition({"a": SGD}, by_rank)):
+        with pytest.raises(ValueError, match="custom_objects"):
+            minopt.from_config(minopt.get_config(opt))
+    with pytest.raises(ValueError, match="step_size is a lambda.*def my_name"):
+        minopt.get_config(minopt.sgd(lambda i: 0.1))
+
+    def adam(step_size):
+        return heavy_ball.__wrapped__(step_size)
+
+    mine = minopt.optimizer(adam)
+    assert minopt.from_config(minopt.get_config(mine(0.1)), {"adam": mine}) == mine(0.1)
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        ({"name": "os.system"}, "unknown name 'os.system'.*adam, adamax"),
+        ({"name": "sgd", "args": {"lr": 0.1}}, "unknown sgd argument 'lr'.*step_size"),
+        ({"name": "adam", "args": {"b1": 0.5}}, "step_size"),
+        ({"name": "sgd", "step_size": 0.1}, "unknown key 'step_size'.*args"),
+        ({"name": "sgd", "args": {"step_size": "1e-3"}}, "step_size.*'1e-3'"),
+        ({"name": "sgd", "version": 2}, "version 2"),
+        ({"name": "skip_not_finite"}, "no rule"),
+        ('{"name": "sgd"}', "json.loads"),
+    ],
+)
+def test_bad_configs_name_the_cause(config, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        minopt.from_config(config)
+
+
+def test_nesting_has_a_limit():
+    deep = functools.reduce(lambda opt, _: minopt.unfused(opt), range(30), SGD)
+    config = minopt.get_config(deep)
+    assert minopt.from_config(config) == deep
+    with pytest.raises(ValueError, match="32 levels"):
+        minopt.get_config(minopt.unfused(deep))
+    del config["version"]
+    for _ in range(5000):
+        config = {"name": "unfused", "args": {"opt": config}}
+    with pytest.raises(ValueError, match="32 levels"):
+        minopt.from_config(config)
+
+
+def test_a_mutated_config_gives_a_triple_or_a_plain_error():
+    junk = [None, True, -1, 10**400, 1e308, "", "adam", "f8,(", [], [[]], {}, {"float": "nan"}, {"name": []},
+            {"tuple": 1}, {"dict": [[[], 1]]}, {"dict": [1]}, {"array": [1, [2]], "dtype": "float32"},
+            {"array": 0, "dtype": "V999999999"}, {"function": {"name": "sgd"}}, {"name": "frozen"}]  # fmt: skip
+    configs = [
+        minopt.get_config(make(minopt.join_schedules([0.1, 0.2], [3]))) for make in ALL.values()
+    ]
+    rng, refused = np.random.default_rng(0), 0
+
+    def places(node):
+        for key in list(node) if isinstance(node, dict) else range(len(node)):
+            yield node, key
+            if isinstance(node[key], dict | list):
+                yield from places(node[key])
+
+    for _ in range(2000):
+        config = copy.deepcopy(configs[rng.integers(len(configs))])
+        found = list(places(config))
+        node, key = found[rng.integers(len(found))]
+        node[key] = junk[rng.integers(len(junk))]
+        try:
+            assert isinstance(minopt.from_config(config, CUSTOM), minopt.Optimizer)
+        except (TypeError, ValueError):
+            refused += 1
+    assert 1000 < refused < 2000

@@ -1,0 +1,196 @@
+"""The real client libraries: none is mocked or skipped."""
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro
+import optax
+import orbax.checkpoint as ocp
+import pytest
+from catalog import (
+    ALL,
+    assert_close,
+    assert_same_bits,
+    each_optimizer,
+    gradients,
+    path,
+    small_tree,
+    train,
+)
+from flax import linen, nnx
+from flax.training.train_state import TrainState
+from jax.example_libraries import optimizers
+from jax.sharding import AxisType, NamedSharding, PartitionSpec
+from numpyro import distributions, infer
+
+import minopt
+from minopt.interop import from_optax, to_numpyro, to_optax
+
+X = np.random.default_rng(0).normal(size=(16, 3)).astype("float32")
+Y = np.sin(X[:, :2])
+STEPS = 4
+
+
+def matrices(params):
+    return jax.tree.map(lambda x: x.ndim > 1, params)
+
+
+OURS = minopt.clipped(minopt.adamw(0.05, weight_decay=0.5, mask=matrices), global_norm=0.5)
+THEIRS = optax.chain(
+    optax.clip_by_global_norm(0.5), optax.adamw(0.05, weight_decay=0.5, mask=matrices)
+)
+
+
+def error(prediction):
+    return jnp.mean((prediction - Y) ** 2)
+
+
+def through_triple(opt, params, loss):
+    step, state = minopt.make_step(opt, loss), opt.init_fn(params)
+    for i in range(STEPS):
+        _, state = step(i, state)
+    return opt.params_fn(state)
+
+
+def test_linen():
+    model = linen.Sequential([linen.Dense(4), linen.tanh, linen.Dense(2)])
+    params = model.init(jax.random.key(0), X)
+
+    def loss(p):
+        return error(model.apply(p, X))
+
+    def through_train_state(tx):
+        state = TrainState.create(apply_fn=model.apply, params=params, tx=tx)
+        step = jax.jit(lambda state: state.apply_gradients(grads=jax.grad(loss)(state.params)))
+        for _ in range(STEPS):
+            state = step(state)
+        return state.params
+
+    want = through_train_state(THEIRS)
+    assert loss(want) < loss(params)
+    assert_close(
+        [through_train_state(to_optax(OURS)), through_triple(OURS, params, loss)], [want] * 2
+    )
+
+
+def test_nnx():
+    def new_model():
+        rngs = nnx.Rngs(0)
+        return nnx.Sequential(nnx.Linear(3, 4, rngs=rngs), nnx.Linear(4, 2, rngs=rngs))
+
+    @nnx.jit
+    def step(model, optimizer):
+        optimizer.update(model, nnx.grad(lambda model: error(model(X)))(model))
+
+    def through_optimizer(tx):
+        model = new_model()
+        optimizer = nnx.Optimizer(model, tx, wrt=nnx.Param)
+        for _ in range(STEPS):
+            step(model, optimizer)
+        return nnx.state(model)
+
+    graph, params = nnx.split(new_model())
+    direct = through_triple(OURS, params, lambda p: error(nnx.merge(graph, p)(X)))
+    assert_close([through_optimizer(to_optax(OURS)), direct], [through_optimizer(THEIRS)] * 2)
+
+
+def test_equinox():
+    params, rest = eqx.partition(eqx.nn.MLP(3, 2, 4, 1, key=jax.random.key(0)), eqx.is_array)
+
+    def loss(p):
+        return error(jax.vmap(eqx.combine(p, rest))(X))
+
+    # optax takes a callable model's mask for a function, so this test goes without one.
+    ours, theirs = minopt.adam(0.05), from_optax(optax.adam(0.05))
+    got = [through_triple(opt, params, loss) for opt in (ours, from_optax(to_optax(ours)))]
+    assert_close(got, [through_triple(theirs, params, loss)] * 2)
+
+
+@each_optimizer
+def test_to_optax_follows_the_triple(name):
+    opt, params = ALL[name](0.1), small_tree()
+    grads = [gradients(params, i) for i in range(4)]
+    assert_close(path(from_optax(to_optax(opt)), params, grads), path(opt, params, grads), 1e-4)
+
+
+def test_to_optax_honours_changed_parameters_and_keeps_a_master_copy():
+    tx = to_optax(minopt.adamw(1.0, weight_decay=0.5))
+    assert tx.update(0.0, tx.init(1.0), 8.0)[0] == -4
+    assert tx.update(0.0, tx.init(1.0))[0] == -0.5
+    slow = from_optax(to_optax(minopt.sgd(1e-3)))
+    assert path(slow, jnp.bfloat16(1), [1.0] * 100)[-1] == jnp.bfloat16(0.9)
+    with pytest.raises(TypeError, match="'b'"):
+        tx.update({"b": 1.0}, tx.init({"a": 1.0}))
+
+
+@pytest.mark.parametrize(
+    "opt",
+    [
+        minopt.adam(minopt.cosine_decay(0.05, 1500)),
+        minopt.sm3(0.3),
+        minopt.accumulate(
+            minopt.lookahead(minopt.adam(minopt.cosine_decay(0.1, 750))),
+            2,
+            skip=minopt.skip_not_finite,
+        ),
+    ],
+    ids=["adam", "sm3", "wrappers"],
+)
+def test_svi_recovers_a_known_posterior_with_one_trace(opt):
+    data = jnp.array([1.0, 2.0, 3.0])
+
+    def model():
+        mean = numpyro.sample("mean", distributions.Normal())
+        numpyro.sample("data", distributions.Normal(mean), obs=data)
+
+    svi = infer.SVI(model, infer.autoguide.AutoNormal(model), to_numpyro(opt), infer.Trace_ELBO(32))
+    state, traces = svi.init(jax.random.key(0)), []
+    step = jax.jit(lambda state: (traces.append(1), svi.stable_update(state)[0])[1])
+    for _ in range(1500):
+        state = step(state)
+    assert len(traces) == 1
+    assert_close(svi.get_params(state), {"mean_auto_loc": 1.5, "mean_auto_scale": 0.5}, 0.03)
+
+
+def abstract(state):
+    return jax.tree.map(ocp.utils.to_shape_dtype_struct, state)
+
+
+@pytest.mark.parametrize("renamed", ["large", "b"])
+def test_orbax_restores_a_sharded_state_and_refuses_a_rename(tmp_path, renamed):
+    mesh = jax.make_mesh((4,), ("d",), axis_types=(AxisType.Auto,))
+    opt = minopt.accumulate(
+        minopt.clipped(minopt.adam(0.1), value=1), 2, skip=minopt.skip_not_finite
+    )
+
+    def placed(params):
+        specs = jax.tree.map(
+            lambda x: NamedSharding(mesh, PartitionSpec(*["d"] * (x.size > 99))), params
+        )
+        state = train(opt, params, 3)
+        return jax.device_put(state, minopt.state_shardings(state, specs))
+
+    params = small_tree() | {"large": jnp.ones((400, 100)), "a/b.c": jnp.ones((400, 100))}
+    state = placed(params)
+    with ocp.StandardCheckpointer() as checkpointer:
+        checkpointer.save(tmp_path / "run", state)
+        restored = checkpointer.restore(tmp_path / "run", abstract(state))
+        assert_same_bits(restored, state)
+        assert [x.sharding for x in jax.tree.leaves(restored)] == [
+            x.sharding for x in jax.tree.leaves(state)
+        ]
+        params[renamed + "2"] = params.pop(renamed)
+        with pytest.raises(ValueError, match="do not match"):
+            checkpointer.restore(tmp_path / "run", abstract(placed(params)))
+
+
+def test_an_orbax_checkpoint_of_jaxs_state_comes_over(tmp_path):
+    params, old, new = small_tree(), optimizers.adam(0.1), minopt.adam(0.1)
+    with ocp.StandardCheckpointer() as checkpointer:
+        checkpointer.save(tmp_path / "run", train(old, params, 2))
+        restored = checkpointer.restore(tmp_path / "run", old.init_fn(params))
+    state = minopt.pack_optimizer_state(
+        optimizers.unpack_optimizer_state(restored), like=new.init_fn(params)
+    )
+    assert_close(train(new, params, 4, state, 2), train(new, params, 4))

@@ -1,0 +1,229 @@
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from catalog import RULES, WRAPPERS, assert_close
+from jax.example_libraries import optimizers
+from sklearn.datasets import load_digits
+
+import minopt
+from minopt import meta
+
+KEY = jax.random.key(0)
+QUAD = meta.tasks.quad(4, -1, 0)
+
+HYPERPARAMETERS = {
+    "sgd": {},
+    "momentum": {"mass": 0.8},
+    "nesterov": {"mass": 0.8},
+    "adagrad": {"momentum": 0.8},
+    "rmsprop": {"gamma": 0.8, "eps": 1e-2},
+    "rmsprop_momentum": {"gamma": 0.8, "momentum": 0.7},
+    "adam": {"b1": 0.4, "b2": 0.9, "eps": 1e-2},
+    "adamax": {"b1": 0.8, "b2": 0.9},
+    "sm3": {"momentum": 0.8},
+    "adamw": {"b1": 0.8, "b2": 0.9, "weight_decay": 0.1},
+    "lion": {"weight_decay": 0.1},
+    "adafactor": {"decay_rate": 0.7, "momentum": 0.5, "weight_decay_rate": 0.01},
+    "muon": {"beta": 0.8, "adam_b2": 0.9},
+    "schedule_free_adamw": {"b1": 0.8, "b2": 0.9},
+    "soap": {"b1": 0.8, "b2": 0.9, "eps": 1e-2},
+}
+
+
+def wrapped(name, step_size, b2):
+    return WRAPPERS[name](minopt.adam(step_size, b2=b2))
+
+
+def wrapper_settings(step_size, alpha, decay, limit):
+    inner = minopt.ema(minopt.trace(minopt.sgd(step_size), decay), decay)
+    return minopt.clipped(minopt.lookahead(inner, 2, alpha), global_norm=limit)
+
+
+def schedule_settings(step_size, steps, final, rate):
+    first, then = (
+        minopt.exponential_decay(step_size, steps, rate),
+        minopt.cosine_decay(step_size, steps, final),
+    )
+    return minopt.adam(minopt.join_schedules([first, then], [3]))
+
+
+CASES = (
+    {name: (make, HYPERPARAMETERS[name]) for name, make in RULES.items()}
+    | {name: (functools.partial(wrapped, name), {"b2": 0.9}) for name in WRAPPERS}
+    | {
+        "wrapper_settings": (wrapper_settings, {"alpha": 0.6, "decay": 0.5, "limit": 0.1}),
+        "schedule_settings": (schedule_settings, {"steps": 5.5, "final": 0.01, "rate": 0.5}),
+    }
+)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_meta_gradients_match_finite_differences_on_digits(name, x64):
+    images, labels = load_digits(return_X_y=True)
+    images, targets = images[:100] / 16, np.eye(10)[labels[:100]]
+    assert not images[:, 0].any()  # So some gradients are exactly 0.
+    params = {"w": np.random.default_rng(0).normal(size=(64, 10)) / 10, "b": np.zeros(10)}
+    make, settings = CASES[name]
+    point = {k: jnp.float64(v) for k, v in ({"step_size": 0.03} | settings).items()}
+
+    def loss(p, step):
+        return jnp.mean((jnp.tanh(images @ p["w"] + p["b"]) - targets) ** 2)
+
+    def final(point):
+        return meta.unroll_scan(params, loss, make(**point), 6)[1][-1]
+
+    forward = jax.jit(lambda point, direction: jax.jvp(final, (point,), (direction,)))
+    reverse = jax.jit(jax.grad(final))(point)
+    for key in point:
+        direction = {k: jnp.float64(k == key) for k in point}
+        above, below = (forward(point | {key: point[key] + h}, direction)[0] for h in (1e-7, -1e-7))
+        slopes = reverse[key], forward(point, direction)[1]
+        assert slopes[0] != 0
+        np.testing.assert_allclose(slopes, (above - below) / 2e-7, 1e-4, 1e-8, err_msg=key)
+
+
+@pytest.mark.parametrize("steps", [0, 1, 7, 9])
+def test_unrolls_agree_for_any_triple_and_count(steps):
+    def loss(x, step):
+        return jnp.sum((x["w"] - step) ** 2)
+
+    x = {"w": jnp.ones(2)}
+    store = meta.unroll_for(
+        x, loss, minopt.momentum(0.1, 0.5), lambda s: s[1], iter(range(steps + 1))
+    )
+    assert isinstance(store["params"][0]["w"], np.ndarray)
+    assert_close(store["gradient"][0], {"w": np.full(2, 2)})
+    assert steps == 0 or np.all(store["state"][1][0] == 2)
+    for opt in (
+        minopt.momentum(0.1, 0.5),
+        optimizers.momentum(0.1, 0.5),
+        minopt.interop.from_optax(optax.sgd(0.1, 0.5)),
+    ):
+        assert_close(
+            meta.unroll_scan(x, loss, opt, steps),
+            (store["params"][-1], np.array(store["loss"][:-1])),
+        )
+        assert_close(meta.unroll_for(x, loss, opt, len, range(steps))["loss"], store["loss"][:-1])
+
+
+def test_memory_grows_as_the_root_and_the_program_not_at_all():
+    def cost(derivative, steps):
+        def final(size):
+            return meta.unroll_scan(
+                jnp.ones(4000), lambda x, i: jnp.sum(jnp.cos(x)), minopt.adam(size), steps
+            )[1][-1]
+
+        lowered = jax.jit(derivative(final)).lower(0.1)
+        return lowered.compile().memory_analysis().temp_size_in_bytes, lowered.as_text().count("\n")
+
+    (small, lines), (large, more_lines) = cost(jax.grad, 107), cost(jax.grad, 10_007)  # Primes.
+    assert large < 12 * small and more_lines == lines
+    assert cost(jax.jacfwd, 10_007)[0] < 20 * 16_000 + 16 * 10_007
+
+
+def late_rate(opt):
+    curvatures = jnp.linspace(1, 10, 5)
+    curve = meta.unroll_scan(jnp.ones(5), lambda x, i: jnp.sum(curvatures * x**2) / 2, opt, 100)[1]
+    return jnp.log(curve[-10:].mean()) / 100
+
+
+def test_finds_the_best_step_size_and_polyaks_settings(x64):
+    def tune(rule, start):
+        outer = minopt.adam(minopt.cosine_decay(0.03, 500))
+        logs, _ = meta.outer_loop(
+            KEY,
+            np.log(start),
+            lambda p, keys: late_rate(rule(*jnp.exp(p))),
+            outer,
+            range(500),
+            mode="forward",
+        )
+        return np.exp(logs)
+
+    np.testing.assert_allclose(tune(minopt.sgd, [0.02]), 2 / 11, 0.01)
+    root = np.sqrt(10)
+    polyak = 4 / (root + 1) ** 2, ((root - 1) / (root + 1)) ** 2
+    np.testing.assert_allclose(tune(minopt.momentum, [0.02, 0.1]), polyak, 0.06)
+
+
+def test_the_objective_and_the_outer_loop_fit_together():
+    traces = []
+
+    def sgd(p):
+        traces.append(p)
+        return minopt.sgd(0.1 * jnp.exp(p["log"] + p["more"][0].sum()))
+
+    start = {"log": 0.0, "more": (jnp.zeros(2), jnp.zeros((1, 3)))}
+    objective = meta.build_metaobj(QUAD, sgd, 4, l2_penalty=0.01)
+    runs = [
+        meta.outer_loop(KEY, start, objective, minopt.sgd(1.0), iter(range(5)), 3, 2, 0.01, mode)
+        for mode in ("reverse", "forward")
+    ]
+    assert len(traces) == 2
+    assert_close(*runs)
+    params, store = runs[0]
+    assert_close((params["log"], store["step"], store["skipped"]), (0.05, np.array([0, 2, 4]), 0))
+    assert store["mgrad"]["more"][1].shape == (3, 1, 3) and store["mgrad"]["log"][0] < -0.01
+    keys = jax.random.split(jax.random.fold_in(KEY, 0), 3)
+    value, curves = jax.jit(objective)(start, jax.random.key_data(keys))
+    assert_close([value, store["mobj"][0]], [np.mean(curves / curves[:, :1])] * 2)
+    single, curve = jax.jit(objective)(params, keys[1])
+    assert_close(single, curve.mean() / curve[0] + 0.01 * minopt.l2_norm(params))
+
+
+@pytest.mark.parametrize("bad", [np.nan, np.inf, 1e30])
+def test_a_diverged_run_is_skipped_counted_and_announced(bad):
+    def objective(p, keys):
+        return p * jnp.where(keys[0] == jax.random.split(jax.random.fold_in(KEY, 2), 1)[0], bad, 1)
+
+    with pytest.warns(RuntimeWarning, match="skipped 1 "):
+        params, store = meta.outer_loop(KEY, 1.0, objective, minopt.adagrad(1.0, 0.0), range(3))
+    assert_close(params, -(0.5**0.5))
+    assert store["skipped"] == 1 and store["mobj"].shape == (0,)
+
+
+def test_the_outer_loop_fetches_nothing_until_it_ends(monkeypatch):
+    fetched = []
+
+    def steps():
+        yield 0
+        for name in ("_value", "block_until_ready", "__array__", "__bool__", "__float__"):
+            monkeypatch.setattr(type(jnp.zeros(1)), name, property(fetched.append))
+        yield from range(1, 4)
+        monkeypatch.undo()
+
+    params, _ = meta.outer_loop(KEY, 0.0, lambda p, keys: p, minopt.sgd(1.0), steps(), save_every=1)
+    assert fetched == [] and params == -4
+
+
+def test_clip_and_losses():
+    assert meta.clip(jnp.array([-np.inf, np.inf, 0.5]), 1).tolist() == [-1, 1, 0.5]
+    assert meta.clip(jnp.int32(16777217)) == 16777217
+    assert meta.clip(jnp.bfloat16(3), jnp.float32(2)).dtype == jnp.bfloat16
+    assert (meta.losses.mean([2.0, 8, 5]), meta.losses.final([2.0, 8, 5])) == (2.5, 2.5)
+    assert meta.losses.nanmin([2.0, 8, np.nan, 4]) == 2
+
+
+def test_quadratics_and_evaluate():
+    x, loss = meta.tasks.quad(40, -2, 1)(KEY)
+    hessian = np.asarray(jax.hessian(loss)(x, 0), float)
+    logs = np.log10(np.linalg.eigvalsh(hessian))
+    assert -2.01 < logs.min() < -1.5 and 0.5 < logs.max() < 1.01 and abs(hessian[0, 1]) > 0
+    assert loss(x - np.linalg.solve(hessian, jax.grad(loss)(x, 0)), 0) < 1e-6
+    curves = meta.evaluate(minopt.sgd(0.5), QUAD, 4, KEY, 3)
+    assert_close(
+        curves[2], meta.unroll_scan(*QUAD(jax.random.split(KEY, 3)[2]), minopt.sgd(0.5), 4)[1]
+    )
+
+
+@pytest.mark.parametrize(
+    "bad",
+    [{"steps": 5}, {"mode": "both"}, {"batch_size": 0}, {"save_every": 1.5}, {"clip_value": -1}],
+)
+def test_bad_arguments_are_named(bad):
+    with pytest.raises((TypeError, ValueError), match=next(iter(bad)).split("_")[0]):
+        meta.outer_loop(KEY, 0.0, lambda p, keys: p, minopt.sgd(1.0), **{"steps": [0]} | bad)
