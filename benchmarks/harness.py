@@ -12,8 +12,7 @@ from typing import Any
 
 import jax
 
-ROUNDS = 15
-ROUND_SECONDS = 0.15
+ROUND_SECONDS = 0.12
 
 
 @dataclasses.dataclass
@@ -24,19 +23,21 @@ class Contender:
     state: Any
     args: tuple[Any, ...] = ()
     i: int = 0
+    temporary_bytes: int | None = None
 
     def run(self, calls: int) -> float:
         """The mean seconds of a call."""
         start = time.perf_counter()
-        for self.i in range(self.i + 1, self.i + 1 + calls):  # noqa: B020
+        for _ in range(calls):
             self.state = self.step(self.i, self.state, *self.args)
+            self.i += 1
         jax.block_until_ready(self.state)
         return (time.perf_counter() - start) / calls
 
-    def temporary_bytes(self) -> int | None:
-        lower = getattr(self.step, "lower", None)
-        compiled = lower and lower(0, self.state, *self.args).compile()
-        return compiled and compiled.memory_analysis().temp_size_in_bytes
+
+def _temporary_bytes(contender: Contender) -> int:
+    compiled = contender.step.lower(0, contender.state, *contender.args).compile()
+    return compiled.memory_analysis().temp_size_in_bytes
 
 
 @dataclasses.dataclass
@@ -47,7 +48,10 @@ class Result:
 
 
 def race(
-    makers: dict[str, Callable[[], Contender]], period: int = 1, first_calls: int = 3
+    makers: dict[str, Callable[[], Contender]],
+    period: int = 1,
+    first_calls: int = 3,
+    rounds: int = 15,
 ) -> dict[str, Result]:
     """Medians over interleaved rounds, each a whole number of `period`s long.
 
@@ -57,21 +61,23 @@ def race(
     contenders = {}
     for _ in range(first_calls):
         for name, make in makers.items():
-            contenders[name] = make()
-            jax.block_until_ready(contenders[name].state)
+            contenders[name] = contender = make()
+            jax.block_until_ready(contender.state)
             jax.clear_caches()
-            first[name].append(contenders[name].run(1))
+            first[name].append(contender.run(1))
+            if hasattr(contender.step, "lower"):
+                contender.temporary_bytes = _temporary_bytes(contender)
     calls = {}
     for name, contender in contenders.items():
         contender.run(period)  # Compiles again, since the caches were cleared.
         calls[name] = period * max(1, round(ROUND_SECONDS / contender.run(2 * period) / period))
     times: dict[str, list[float]] = {name: [] for name in makers}
-    for _ in range(ROUNDS):
+    for _ in range(rounds):
         for name, contender in contenders.items():
             time.sleep(0.02)  # Lets the last contender's threads stop spinning.
             times[name].append(contender.run(calls[name]))
     return {
-        name: Result(statistics.median(times[name]), min(first[name]), c.temporary_bytes())
+        name: Result(statistics.median(times[name]), min(first[name]), c.temporary_bytes)
         for name, c in contenders.items()
     }
 

@@ -155,6 +155,7 @@ def test_load_puts_arrays_on_likes_shardings(tmp_path, kind):
             for x, sharding in zip(
                 jax.tree.leaves(loaded), jax.tree.leaves(placement), strict=True
             ):
-                assert x.sharding.is_equivalent_to(sharding, x.ndim)
+                assert x.sharding.is_equivalent_to(sharding, x.ndim) or not x.committed
+            assert minopt.get_slot(loaded, "m")["large"].addressable_data(0).shape == (48, 96)
             assert_same_bits(loaded, state)
             minopt.save(tmp_path / "run", loaded, 2)

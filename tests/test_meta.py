@@ -51,8 +51,14 @@ def schedule_settings(step_size, steps, final, rate):
     return minopt.adam(minopt.join_schedules([first, then], [3]))
 
 
+# Differences need a smooth function: no momentum rounded to float32, and no basis for the
+# pixels' axis, whose Gram matrix is singular, so that any basis of its null space would do.
+SMOOTH = {"adafactor": {"dtype_momentum": "float64"}, "soap": {"max_precond_dim": 10}}
 CASES = (
-    {name: (make, HYPERPARAMETERS[name]) for name, make in RULES.items()}
+    {
+        name: (functools.partial(make, **SMOOTH.get(name, {})), HYPERPARAMETERS[name])
+        for name, make in RULES.items()
+    }
     | {name: (functools.partial(wrapped, name), {"b2": 0.9}) for name in WRAPPERS}
     | {
         "wrapper_settings": (wrapper_settings, {"alpha": 0.6, "decay": 0.5, "limit": 0.1}),
@@ -127,7 +133,9 @@ def test_memory_grows_as_the_root_and_the_program_not_at_all():
 
 def late_rate(opt):
     curvatures = jnp.linspace(1, 10, 5)
-    curve = meta.unroll_scan(jnp.ones(5), lambda x, i: jnp.sum(curvatures * x**2) / 2, opt, 100)[1]
+    curve = meta.unroll_scan(1 / curvatures, lambda x, i: jnp.sum(curvatures * x**2) / 2, opt, 100)[
+        1
+    ]
     return jnp.log(curve[-10:].mean()) / 100
 
 

@@ -1,0 +1,38 @@
+PYTHON ?= python3
+OLDEST_JAX := 0.7.0
+BIN := .venv/bin
+
+.PHONY: demo test lint test-oldest bench bench-more
+
+demo: .venv/examples.installed
+	$(BIN)/python examples/digits.py
+
+test: .venv/test.installed
+	$(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal
+
+lint: .venv/lint.installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+# pip picks the client libraries' newest releases that accept this JAX.
+test-oldest:
+	$(PYTHON) -m venv .venv-oldest
+	.venv-oldest/bin/pip install -q -e ".[test]" jax==$(OLDEST_JAX) jaxlib==$(OLDEST_JAX)
+	.venv-oldest/bin/pytest -q -n auto --maxprocesses 8 --dist worksteal
+
+bench: .venv/test.installed
+	$(BIN)/python benchmarks/speed.py $(ONLY)
+
+bench-more: .venv/test.installed
+	$(BIN)/python benchmarks/sweep.py
+	$(BIN)/python benchmarks/growth.py
+	$(BIN)/python benchmarks/unroll.py
+	PYTHONPATH=examples $(BIN)/python benchmarks/rules.py
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/%.installed: setup.cfg | $(BIN)/python
+	$(BIN)/pip install -q -e ".[$*]"
+	touch $@

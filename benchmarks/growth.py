@@ -1,0 +1,113 @@
+"""How time and memory grow with the leaves and the weights, and checkpoints beside peers.
+
+Each size is measured in a process of its own. Peak memory is read from Linux's /proc.
+"""
+
+import concurrent.futures
+import functools
+import multiprocessing
+import os
+import pickle
+import statistics
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import harness
+import jax
+import models
+import orbax.checkpoint as ocp
+from peers import contender
+
+import minopt
+
+ADAM = minopt.adam(1e-3)
+
+
+def resident(field: str) -> int:
+    lines = Path("/proc/self/status").read_text().splitlines()
+    return 1024 * next(int(line.split()[1]) for line in lines if line.startswith(field))
+
+
+def measure(function: Callable[[], Any]) -> tuple[float, int]:
+    """Seconds, and how far the resident memory rose."""
+    Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
+    before, start = resident("VmRSS"), time.perf_counter()
+    jax.block_until_ready(function())
+    return time.perf_counter() - start, max(resident("VmHWM") - before, 0)
+
+
+def show(seconds: float, memory: int) -> str:
+    return f"{harness.seconds(seconds)}, {memory / 1e6:.0f} MB"
+
+
+def training(make: Callable[[int], Any], size: int) -> list[str]:
+    params = jax.block_until_ready(make(size))
+    init = measure(lambda: ADAM.init_fn(params))
+    run = contender(ADAM, params)
+    jax.block_until_ready(run.state)
+    first = measure(lambda: run.run(1))
+    step = statistics.median(run.run(5) for _ in range(9)), measure(lambda: run.run(5))[1]
+    trip = measure(lambda: minopt.pack_optimizer_state(minopt.unpack_optimizer_state(run.state)))
+    return [show(*cost) for cost in (init, first, step, trip)]
+
+
+def checkpoints(width: int) -> dict[str, list[str]]:
+    params = models.transformer(width)
+    state, orbax = ADAM.update_fn(0, params, ADAM.init_fn(params)), ocp.StandardCheckpointer()
+    jax.block_until_ready(state)
+
+    def save_pickle(path: Path) -> None:
+        with path.open("wb") as file:
+            pickle.dump(state, file, protocol=5)
+            file.flush()
+            os.fsync(file.fileno())
+
+    def load_pickle(path: Path) -> Any:
+        with path.open("rb") as file:
+            return pickle.load(file)
+
+    def save_orbax(path: Path) -> None:
+        orbax.save(path, state)
+        orbax.wait_until_finished()
+
+    tools = {
+        "minopt": (lambda path: minopt.save(path, state, 1), lambda path: minopt.load(path, state)),
+        "pickle": (save_pickle, load_pickle),
+        "Orbax": (save_orbax, lambda path: orbax.restore(path, state)),
+    }
+    costs: dict[str, list[Any]] = {name: [] for name in tools}
+    for _ in range(3):
+        for name, actions in tools.items():
+            with tempfile.TemporaryDirectory() as folder:
+                path = Path(folder, "run")
+                costs[name].append([measure(functools.partial(act, path)) for act in actions])
+    return {
+        name: [
+            show(statistics.median(s for s, _ in runs), max(memory for _, memory in runs))
+            for runs in zip(*rounds, strict=True)
+        ]
+        for name, rounds in costs.items()
+    }
+
+
+def alone(function: Callable[..., Any], *args: Any) -> Any:
+    context = multiprocessing.get_context("spawn")
+    with concurrent.futures.ProcessPoolExecutor(1, context) as pool:
+        return pool.submit(function, *args).result()
+
+
+if __name__ == "__main__":
+    harness.print_machine("orbax-checkpoint")
+    widths = {"11.7M weights": 256, "119M weights": 880}
+    harness.header("Tree", "Init", "First call", "Step", "Unpack and pack")
+    for count in (1000, 10_000):
+        harness.row([f"{count:,} leaves", *alone(training, models.many_leaves, count)])
+    for name, width in widths.items():
+        harness.row([name, *alone(training, models.transformer, width)])
+    harness.header("Tree", "Tool", "Save", "Load")
+    for name, width in widths.items():
+        for tool, cells in alone(checkpoints, width).items():
+            harness.row([name, tool, *cells])

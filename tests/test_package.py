@@ -1,0 +1,46 @@
+"""The package as users get it: its imports and its examples."""
+
+import ast
+import re
+import sys
+
+import pytest
+from catalog import ROOT, RULES, finish, python
+
+
+def test_imports_need_only_jax_and_numpy_and_nothing_private():
+    for file in (ROOT / "minopt").rglob("*.py"):
+        source = file.read_text()
+        assert "jax._src" not in source
+        assert "example_libraries" not in source or file.name == "interop.py"
+        for node in ast.parse(source).body:
+            if isinstance(node, ast.Import) or (
+                isinstance(node, ast.ImportFrom) and not node.level
+            ):
+                name = getattr(node, "module", None) or node.names[0].name
+                assert name.split(".")[0] in {"jax", "numpy", *sys.stdlib_module_names}, file
+        if file.parent.name == "meta" or file.name == "interop.py":
+            assert "._core" not in source
+
+
+def test_the_demo_offers_every_rule():
+    from digits import SETTINGS
+
+    assert set(SETTINGS) == set(RULES)
+
+
+@pytest.mark.parametrize(
+    ("name", "least_accuracy", "expected"),
+    [
+        ("digits", 96, "digits.png"),
+        ("custom_optimizer", 94, "'slow'"),
+        ("fine_tune", 94, "Skipped batch 500.*unchanged: True"),
+        ("sharded", 95, "holds 25%"),
+        ("resume", None, "Killed.*Resuming at step.*alone: True"),
+    ],
+)
+def test_examples(name, least_accuracy, expected, tmp_path):
+    output = finish(python(ROOT / "examples" / f"{name}.py", cwd=tmp_path, env={"XLA_FLAGS": ""}))
+    assert re.search(expected, output, re.DOTALL), output
+    if least_accuracy:
+        assert float(re.search(r"accuracy: ([\d.]+)%", output)[1]) >= least_accuracy
