@@ -23,8 +23,9 @@ def many_leaves(count: int = 1000) -> list[jax.Array]:
     return arrays([(32, 32), (32,), (32,), (32,)] * (count // 4))
 
 
-def mid_sized() -> list[jax.Array]:
-    return arrays([(50, 100)] * 40)
+def mid_sized() -> dict[str, list[jax.Array]]:
+    """Just under and just over the size up to which leaves share a buffer."""
+    return {f"40 leaves of {100 * rows:,}": arrays([(rows, 100)] * 40) for rows in (50, 100)}
 
 
 def two_large() -> list[jax.Array]:

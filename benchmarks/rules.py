@@ -15,7 +15,7 @@ import numpy as np
 
 import minopt
 
-STEPS, BATCH, SEEDS = 400, 16, (0, 1, 2)
+STEPS, BATCH, SEEDS = 800, 16, (0, 1, 2)
 SWEEP = (1e-3, 3e-3, 1e-2, 3e-2, 1e-1)
 TRAINING, HELD_OUT = char_model.load_text()
 HELD_OUT = char_model.windows(HELD_OUT, 128, seed=0)

@@ -44,7 +44,8 @@ def adam() -> None:
     report("Update, 1,000 leaves", race(adams(models.many_leaves()), first_calls=1))
     report("Whole step, 200 tiny leaves", race(adams(*models.separable())))
     report("Whole step, 50 residual layers", race(adams(*models.residual())))
-    report("Update, 40 leaves of 5,000", race(adams(models.mid_sized())))
+    for name, params in models.mid_sized().items():
+        report(f"Update, {name}", race(adams(params)))
 
 
 def large() -> None:
@@ -77,7 +78,7 @@ def wrappers() -> None:
     trees = {
         "transformer": models.transformer(),
         "1,000 leaves": models.many_leaves(),
-        "40 leaves of 5,000": models.mid_sized(),
+        **models.mid_sized(),
     }
     for work, (mine, other, period) in pairs.items():
         for name, params in trees.items():

@@ -15,7 +15,7 @@ def main():
     parser.add_argument(
         "--optimizer", nargs="+", choices=char_model.STEP_SIZES, default=["adamw", "muon", "soap"]
     )
-    parser.add_argument("--steps", type=int, default=600)
+    parser.add_argument("--steps", type=int, default=800)
     args = parser.parse_args()
     if args.steps < 1:
         parser.error("--steps must be 1 or more")

@@ -11,7 +11,7 @@ from jax.example_libraries import optimizers
 import minopt
 
 PARAMS = {"w": np.linspace(-1, 1, 6).reshape(2, 3), "b": np.ones(3), "s": np.array(0.5)}
-PARAMS = jax.tree.map(lambda x: x.astype("float32"), PARAMS | {"large": np.ones((65, 64))})
+PARAMS = jax.tree.map(lambda x: x.astype("float32"), PARAMS | {"large": np.ones((65, 128))})
 GRADS = [gradients(PARAMS, i) for i in range(5)]
 
 pytestmark = pytest.mark.parametrize("name", CLASSIC)

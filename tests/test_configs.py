@@ -87,9 +87,28 @@ def test_nesting_has_a_limit():
 
 
 def test_a_mutated_config_gives_a_triple_or_a_plain_error():
-    junk = [None, True, -1, 10**400, 1e308, "", "adam", "f8,(", [], [[]], {}, {"float": "nan"}, {"name": []},
-            {"tuple": 1}, {"dict": [[[], 1]]}, {"dict": [1]}, {"array": [1, [2]], "dtype": "float32"},
-            {"array": 0, "dtype": "V999999999"}, {"function": {"name": "sgd"}}, {"name": "frozen"}]  # fmt: skip
+    junk = [
+        None,
+        True,
+        -1,
+        10**400,
+        1e308,
+        "",
+        "adam",
+        "f8,(",
+        [],
+        [[]],
+        {},
+        {"float": "nan"},
+        {"name": []},
+        {"tuple": 1},
+        {"dict": [[[], 1]]},
+        {"dict": [1]},
+        {"array": [1, [2]], "dtype": "float32"},
+        {"array": 0, "dtype": "V999999999"},
+        {"function": {"name": "sgd"}},
+        {"name": "frozen"},
+    ]
     configs = [
         minopt.get_config(make(minopt.join_schedules([0.1, 0.2], [3]))) for make in ALL.values()
     ]

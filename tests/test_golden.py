@@ -9,6 +9,7 @@ import sys
 from pathlib import Path
 
 import jax
+import jax.numpy as jnp
 import pytest
 from catalog import assert_close, assert_same_bits, mixed_tree, train
 
@@ -22,11 +23,19 @@ OPT = minopt.accumulate(minopt.partition(GROUPS, LABELS), 2, skip=minopt.skip_no
 PLAIN = minopt.adam(0.1)
 
 
+def pytree_keys():
+    """Orbax stores a state under these."""
+    sizes = {"shared": jnp.ones(8192), "too": jnp.ones(2), "alone": jnp.ones(8193)}
+    states = [OPT.init_fn(mixed_tree()), PLAIN.init_fn(sizes)]
+    return [jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(states)]
+
+
 def write(folder):
     folder.mkdir()
     state = train(OPT, mixed_tree(), 5)
     minopt.save(folder / "checkpoint.npz", state, 5)
     (folder / "config.json").write_text(json.dumps(minopt.get_config(OPT), indent=1) + "\n")
+    (folder / "keys.txt").write_text("\n".join(pytree_keys()) + "\n")
     unpacked = minopt.unpack_optimizer_state(train(PLAIN, mixed_tree(), 5))
     for name, value in {"state": state, "unpacked": unpacked, "triple": OPT}.items():
         (folder / f"{name}.pickle").write_bytes(pickle.dumps(value))
@@ -44,6 +53,7 @@ def test_there_is_a_folder_for_the_current_version():
 def test_stored_files_open_and_resume(folder):
     assert minopt.from_config(json.loads((folder / "config.json").read_text())) == OPT
     assert unpickled(folder, "triple") == OPT
+    assert (folder / "keys.txt").read_text().splitlines() == pytree_keys()
     pickled = unpickled(folder, "state")
     loaded, step = minopt.load(folder / "checkpoint.npz", jax.eval_shape(OPT.init_fn, mixed_tree()))
     assert_same_bits(minopt.state_dict(loaded), minopt.state_dict(pickled))

@@ -138,7 +138,7 @@ def test_a_round_trip_keeps_a_scan_carry(name):
 
 @each_optimizer
 def test_no_buffer_is_shared_with_the_caller_or_within_a_state(name):
-    params = {"large": jnp.ones(5000), "w": jnp.ones((2, 2))}
+    params = {"large": jnp.ones(10_000), "w": jnp.ones((2, 2))}
     opt = ALL[name](0.1)
     fresh = opt.init_fn(params)
     for state in (fresh, minopt.set_params(fresh, params)):

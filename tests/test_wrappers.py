@@ -242,7 +242,7 @@ def test_shared_buffers_change_no_result(seed):
 
     def tree(depth):
         if depth == 0 or rng.random() < 0.2:
-            shape = (70, 70) if rng.random() < 0.1 else rng.integers(0, 5, rng.integers(0, 4))
+            shape = (91, 91) if rng.random() < 0.1 else rng.integers(0, 5, rng.integers(0, 4))
             return jnp.asarray(
                 rng.normal(size=shape), rng.choice(["float32", "float32", "bfloat16", "int32"])
             )

@@ -15,9 +15,9 @@ from .arrays import is_inexact, is_split, varying_axes
 from .paths import leaf_paths
 from .types import Array, Buffers
 
-# Chosen with benchmarks/sweep.py. Above it, copying a leaf in and out of a buffer costs
-# more than launching its own kernels.
-SHARE_LIMIT = 4096
+# Chosen with benchmarks/sweep.py: well above it, copying a leaf in and out of a buffer
+# costs more than launching its own kernels. Orbax checkpoints depend on this number.
+SHARE_LIMIT = 8192
 
 
 class Leaf(NamedTuple):
