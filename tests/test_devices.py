@@ -27,6 +27,7 @@ PARAMS = {name: np.ones(shape, "float32") for name, shape in SHAPES.items()}
 SPECS = {"large": P("d"), "b": P(), "c": P()}
 GRADS = stack([gradients(PARAMS, i) for i in range(4)])
 NOT_ELEMENTWISE = ("sm3", "adafactor", "muon", "soap")
+set_mesh = getattr(jax, "set_mesh", None) or jax.sharding.use_mesh  # Its name in JAX 0.7.0.
 
 
 def make_mesh(kind=AxisType.Auto):
@@ -52,7 +53,7 @@ def check(name, weights):
 def test_sharded_state(name, kind):
     mesh, opt = make_mesh(kind), ALL[name](0.01)
     shardings = on(mesh, SPECS)
-    with jax.set_mesh(mesh):
+    with set_mesh(mesh):
         state = opt.init_fn(jax.device_put(PARAMS, shardings))
         for x in jax.tree.leaves(state):
             assert x.shape != SHAPES["large"] or x.sharding.is_equivalent_to(shardings["large"], 2)
@@ -124,13 +125,13 @@ def test_norms_of_sharded_arrays():
     )
     assert_close(jax.pmap(clip, "d")(jnp.ones(4)), np.full(4, 0.5))
     assert_close(jax.pmap(lambda x: minopt.l2_norm(x, "d"), "d")(jnp.ones(4)), np.full(4, 2))
-    with jax.set_mesh(mesh := make_mesh(AxisType.Explicit)):
+    with set_mesh(mesh := make_mesh(AxisType.Explicit)):
         assert_close(minopt.clip_grads(jax.device_put(tree, on(mesh, specs)), 1.0), want)
 
 
 def test_on_an_explicit_mesh_types_survive_gradients_placed_otherwise():
     opt, params = minopt.adam(0.1), [jnp.ones(4)] * 3
-    with jax.set_mesh(make_mesh(AxisType.Explicit)):
+    with set_mesh(make_mesh(AxisType.Explicit)):
         state = opt.init_fn(jax.device_put(params, [P("d"), P(), P()]))
         new = opt.update_fn(0, jax.device_put(params, [P(), P("d"), P()]), state)
         assert list(map(jax.typeof, jax.tree.leaves(new))) == list(
@@ -144,7 +145,7 @@ def test_load_puts_arrays_on_likes_shardings(tmp_path, kind):
     mesh, opt = make_mesh(kind), minopt.lookahead(minopt.adam(0.1))
     state = train(opt, PARAMS, 2)
     minopt.save(tmp_path / "run", state, 2)
-    with jax.set_mesh(mesh):
+    with set_mesh(mesh):
         placement = minopt.state_shardings(state, on(mesh, SPECS))
         placed = jax.device_put(state, placement)
         likes = [placed, jax.jit(opt.init_fn, out_shardings=placement).eval_shape(PARAMS)]

@@ -95,6 +95,7 @@ def test_an_empty_tree_works(name):
     state = train(opt, {}, 2)
     assert opt.params_fn(state) == minopt.eval_params(state) == {}
     assert_same_bits(pickle.loads(pickle.dumps(state)), state)
+    assert opt.params_fn(train(opt, {}, 1, minopt.pack_optimizer_state({}))) == {}
 
 
 @each_optimizer

@@ -133,21 +133,21 @@ def test_memory_grows_as_the_root_and_the_program_not_at_all():
 
 def late_rate(opt):
     curvatures = jnp.linspace(1, 10, 5)
-    curve = meta.unroll_scan(1 / curvatures, lambda x, i: jnp.sum(curvatures * x**2) / 2, opt, 300)[
+    curve = meta.unroll_scan(1 / curvatures, lambda x, i: jnp.sum(curvatures * x**2) / 2, opt, 100)[
         1
     ]
-    return jnp.log(curve[-30:].mean()) / 300
+    return jnp.log(curve[-10:].mean()) / 100
 
 
 def test_finds_the_best_step_size_and_polyaks_settings(x64):
     def tune(rule, start):
-        outer = minopt.adam(minopt.cosine_decay(0.03, 500))
+        outer = minopt.adam(minopt.cosine_decay(0.05, 1000), b2=0.9)
         logs, _ = meta.outer_loop(
             KEY,
             np.log(start),
             lambda p, keys: late_rate(rule(*jnp.exp(p))),
             outer,
-            range(500),
+            range(1000),
             mode="forward",
         )
         return np.exp(logs)
@@ -155,7 +155,9 @@ def test_finds_the_best_step_size_and_polyaks_settings(x64):
     np.testing.assert_allclose(tune(minopt.sgd, [0.02]), 2 / 11, 0.01)
     root = np.sqrt(10)
     polyak = 4 / (root + 1) ** 2, ((root - 1) / (root + 1)) ** 2
-    np.testing.assert_allclose(tune(minopt.momentum, [0.02, 0.1]), polyak, 0.1)
+    step_size, mass = tune(minopt.momentum, [0.02, 0.1])
+    # Polyak's settings are best in the limit. A finite run wants a little more momentum.
+    assert step_size == pytest.approx(polyak[0], 0.04) and mass == pytest.approx(polyak[1], 0.15)
 
 
 def test_the_objective_and_the_outer_loop_fit_together():

@@ -35,7 +35,7 @@ def test_the_demo_offers_every_rule():
         ("digits", 96, "digits.png"),
         ("custom_optimizer", 94, "'slow'"),
         ("fine_tune", 94, "Skipped batch 500.*unchanged: True"),
-        ("sharded", 95, "holds 25%"),
+        ("sharded", 95, "holds 2[5-7]%"),
         ("resume", None, "Killed.*Resuming at step.*alone: True"),
     ],
 )

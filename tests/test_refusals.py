@@ -45,6 +45,7 @@ def relabelled(before, after):
     [
         (lambda: SGD.init_fn({"f": abs}), r"\['f'\] must be an array"),
         (lambda: SGD.update_fn(0, GRADS, PARAMS), "OptimizerState.*dict"),
+        (lambda: SGD.init_fn({"n": np.int64(2**40)}), r"\['n'\] needs 64-bit"),
         (lambda: SGD.params_fn(PARAMS), "OptimizerState"),
         (lambda: m.adam(0.1).update_fn(None, 1.0, m.adam(0.1).init_fn(1.0)), "step i is None"),
         (lambda: m.adam(np.nan), "step_size.*nan"),

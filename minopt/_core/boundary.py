@@ -22,11 +22,19 @@ def as_arrays(values: list[Any], paths: Any, what: str) -> list[Any]:
     for n, x in enumerate(values):
         if not isinstance(x, NUMERIC) or (isinstance(x, np.ndarray) and x.dtype.kind in "OSU"):
             raise TypeError(f"{what} {paths()[n]} must be an array, got {describe(x)}")
+        if not _is_ready(x) and _loses_digits(x):
+            raise ValueError(f"{what} {paths()[n]} needs 64-bit integers: set jax_enable_x64")
     return [x if _is_ready(x) else jnp.asarray(x) for x in values]
 
 
 def _is_ready(x: Any) -> bool:
     return isinstance(x, jax.Array) or getattr(x, "dtype", None) == jax.dtypes.float0
+
+
+def _loses_digits(x: Any) -> bool:
+    """Whether JAX would wrap this integer around without a word."""
+    x = np.asarray(x)
+    return x.dtype.kind in "iu" and bool(np.any(x.astype(jnp.result_type(x)) != x))
 
 
 def init(stage: Stage, params: Params, share: bool = True) -> OptimizerState:
@@ -83,6 +91,8 @@ def _placed_like(value: Array, x: Array) -> Array:
 def update(stage: Stage, i: Step, grads: Updates, state: OptimizerState) -> OptimizerState:
     layout, root = open_state(state)
     if root.inner.kind is None:
+        if not layout.leaves:
+            return state
         # Handing it back unnamed keeps the structure of a `scan` carry.
         packed, tree_def, subtree_defs = update(stage, i, grads, _named(stage, state))
         return OptimizerState(packed, tree_def, tuple(list(subtree_defs)))
