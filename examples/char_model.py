@@ -60,11 +60,11 @@ def loss(params, codes):
 
 # The best step size of each rule in benchmarks/rules.py.
 STEP_SIZES = {
-    "adamw": 1e-2,
+    "adamw": 3e-3,
     "lion": 1e-3,
     "adafactor": 3e-2,
-    "muon": 1e-2,
-    "schedule_free_adamw": 1e-2,
+    "muon": 3e-2,
+    "schedule_free_adamw": 3e-3,
     "soap": 1e-2,
 }
 

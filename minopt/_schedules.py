@@ -199,6 +199,10 @@ def join_schedules(schedules: Sequence[StepSize], boundaries: Sequence[Scalar]) 
     first, *rest = map(make_schedule, schedules)
 
     def formula(xp: Any, i: Step) -> Scalar:
+        real_step(i)
+        if xp is np and np.ndim(i) == 0:  # A schedule need not be defined outside its turn.
+            turn = sum(i >= start for start in boundaries)
+            return rest[turn - 1](_since(xp, i, boundaries[turn - 1])) if turn else first(i)
         value = first(i)
         for start, schedule in zip(boundaries, rest, strict=True):
             later = schedule(_since(xp, i, start))

@@ -27,7 +27,9 @@ def _boxed_like(state: OptimizerState, tree: Any) -> Any:
 
 def _difference(new: jax.Array, old: jax.Array) -> jax.Array:
     # `apply_updates` adds something to every leaf, and a leaf may be an integer.
-    return new - old if jnp.issubdtype(new.dtype, jnp.inexact) else jnp.zeros_like(new)
+    if not jnp.issubdtype(new.dtype, jnp.inexact):
+        return jnp.zeros_like(new)
+    return jnp.where(jnp.isinf(old) & (new == old), 0, new - old)  # A frozen mask, say.
 
 
 def to_optax(opt: Optimizer) -> Any:

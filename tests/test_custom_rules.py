@@ -1,9 +1,11 @@
 """`@optimizer`, bare and with keywords."""
 
+import pickle
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 from catalog import assert_close, gradients, heavy_ball, path, small_tree, train
 
@@ -109,3 +111,8 @@ def test_broken_promises_are_refused():
 
     with pytest.raises(TypeError, match="very i"):
         train(early(lambda i: 0.1), PARAMS, 1)
+
+
+def test_a_bare_rules_float64_state_survives_a_pickle():
+    state = heavy_ball(0.1).init_fn(np.array([0.1]))
+    assert heavy_ball(0.1).params_fn(pickle.loads(pickle.dumps(state))).item() == 0.1

@@ -27,6 +27,7 @@ def pytree_keys():
     """Orbax stores a state under these."""
     sizes = {"shared": jnp.ones(8192), "too": jnp.ones(2), "alone": jnp.ones(8193)}
     states = [OPT.init_fn(mixed_tree()), PLAIN.init_fn(sizes)]
+    states += [PLAIN.init_fn([1.0] * 300), PLAIN.init_fn([jnp.ones(8192)] * 40)]
     return [jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(states)]
 
 

@@ -194,3 +194,7 @@ def test_an_orbax_checkpoint_of_jaxs_state_comes_over(tmp_path):
         optimizers.unpack_optimizer_state(restored), like=new.init_fn(params)
     )
     assert_close(train(new, params, 4, state, 2), train(new, params, 4))
+
+
+def test_to_optax_keeps_a_frozen_infinity():
+    assert path(from_optax(to_optax(minopt.frozen())), -np.inf, [1.0]) == [-np.inf]

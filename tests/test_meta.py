@@ -237,3 +237,8 @@ def test_quadratics_and_evaluate():
 def test_bad_arguments_are_named(bad):
     with pytest.raises((TypeError, ValueError), match=next(iter(bad)).split("_")[0]):
         meta.outer_loop(KEY, 0.0, lambda p, keys: p, minopt.sgd(1.0), **{"steps": [0]} | bad)
+
+
+def test_complex_meta_parameters_descend():
+    z, _ = meta.outer_loop(KEY, 1 + 1j, lambda z, keys: jnp.abs(z) ** 2, minopt.sgd(0.1), [0])
+    assert_close(z, 0.8 + 0.8j)

@@ -131,3 +131,10 @@ def test_a_schedule_is_ordinary_python_without_jit():
     assert path(opt, 0.0, [1.0] * 2) == [-1, -1.5]
     sizes["late"] = 0.25
     assert path(opt, 0.0, [1.0] * 2) == [-1, -1.25]
+
+
+@each_rule
+def test_a_schedule_may_index_with_the_step(name):
+    table = jnp.full(3, 0.1)
+    got = after(RULES[name](lambda i: table[i]), 1.0, 1.0, jnp.int32(1))
+    assert_close(got, after(RULES[name](0.1), 1.0, 1.0, 1))

@@ -74,3 +74,8 @@ def test_make_schedule():
     for bad in ("0.1", None, [0.1], jnp.ones(2)):
         with pytest.raises(TypeError, match="step_size"):
             minopt.make_schedule(bad)
+
+
+def test_a_joined_schedule_is_called_only_in_its_turn():
+    schedule = minopt.join_schedules([[3, 2].__getitem__, [1].__getitem__, 0.5], [2, 3])
+    assert [schedule(i) for i in range(5)] == [3, 2, 1, 0.5, 0.5]

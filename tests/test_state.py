@@ -63,7 +63,7 @@ def test_jaxs_pickles_resume(name):
     assert jax.tree.structure(state) == jax.tree.structure(fresh)
 
 
-def test_a_state_from_jax_can_be_a_scan_carry():
+def test_a_state_from_jax_can_be_a_scan_carry(tmp_path):
     state = minopt.OptimizerState(*optimizers.adam(0.1).init_fn(PARAMS))
     steps = jnp.arange(3), stack([gradients(PARAMS, i) for i in range(3)])
     state, _ = jax.lax.scan(lambda s, x: (ADAM.update_fn(*x, s), None), state, steps)
@@ -71,6 +71,8 @@ def test_a_state_from_jax_can_be_a_scan_carry():
     assert minopt.slot_names(state) == ()
     with pytest.raises(TypeError, match="like="):
         minopt.set_params(state, PARAMS)
+    with pytest.raises(TypeError, match="like="):
+        minopt.save(tmp_path / "run", state, 3)
 
 
 def test_a_half_precision_state_from_jax_gains_a_master_copy():
@@ -101,9 +103,12 @@ def test_surgery_on_the_unpacked_form():
     assert minopt.slot_names(ADAM.update_fn(2, params, state)) == ("params", "m", "v")
 
 
-def test_a_half_precision_cell_unpacks():
+def test_opaque_cells_unpack():
     x, m, v = minopt.unpack_optimizer_state(ADAM.init_fn(jnp.bfloat16(2))).subtree
     assert (x, m, v, x.dtype) == (2, 0, 0, jnp.float32)
+    assert minopt.unpack_optimizer_state(minopt.lookahead(ADAM).init_fn(3.0)).subtree[0] == 3
+    with pytest.raises(TypeError, match="get_params"):
+        list(minopt.unpack_optimizer_state(ADAM.init_fn(7)).subtree)
 
 
 def test_like_refuses_what_does_not_fit():

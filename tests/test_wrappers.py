@@ -1,4 +1,6 @@
+import enum
 import functools
+from collections import OrderedDict
 
 import jax
 import jax.numpy as jnp
@@ -258,3 +260,29 @@ def test_shared_buffers_change_no_result(seed):
     params = [jnp.ones(2), jnp.ones(3), tree(2)]
     shared, alone = (minopt.state_dict(train(o, params, 7)) for o in (opt, minopt.unfused(opt)))
     assert_close(shared, alone, 1e-4)
+
+
+def test_a_reset_lets_schedule_frees_warmup_go_on():
+    opt = minopt.lookahead(minopt.schedule_free_adamw(0.1, jnp.int32(8)), 3, reset_state=True)
+    assert_close(minopt.counters(train(opt, 0.0, 10))["max_step_size"], 0.1)
+
+
+Group = enum.Enum("Group", "A B")
+
+
+@pytest.mark.parametrize(
+    ("keys", "labels"), [(Group, Group), ((0, "b"), (0, "b")), ((0, 1), (False, True))]
+)
+def test_any_labels_in_any_container(keys, labels):
+    params = OrderedDict(z=1.0, a=1.0)
+    groups = dict(zip(keys, [minopt.sgd(SCHEDULE), minopt.frozen()], strict=True))
+    opt = minopt.partition(groups, OrderedDict(zip(params, labels, strict=True)))
+    assert_close(path(opt, params, [params]), [OrderedDict(z=0.9, a=1.0)])
+
+
+def test_a_built_in_rule_beside_a_bare_one_compiles_once(compilations):
+    opt = minopt.partition({"a": heavy_ball(0.1), "b": minopt.adam(0.1)}, ["a", "b"])
+    state = train(opt, [1.0, 1.0], 2)
+    compilations.clear()
+    train(opt, [1.0, 1.0], 4, state, 2)
+    assert compilations == []

@@ -15,9 +15,12 @@ from .arrays import is_inexact, is_split, varying_axes
 from .paths import leaf_paths
 from .types import Array, Buffers
 
+# Orbax checkpoints depend on these three numbers.
 # Chosen with benchmarks/sweep.py: well above it, copying a leaf in and out of a buffer
-# costs more than launching its own kernels. Orbax checkpoints depend on this number.
+# costs more than launching its own kernels.
 SHARE_LIMIT = 8192
+# Compiling grows faster than the count of leaves in one buffer. Its size bounds the copies.
+MAX_LEAVES, MAX_ELEMENTS = 256, 2**18
 
 
 class Leaf(NamedTuple):
@@ -42,10 +45,15 @@ def sharing_key(x: Array) -> Hashable:
 def plan(tree_def: PyTreeDef, arrays: list[Array], tags: Sequence[Hashable]) -> "Layout":
     """Groups the small leaves that have equal types and equal tags other than None."""
     leaves = []
-    for x, tag in zip(arrays, tags, strict=True):
-        key = sharing_key(x) if tag is not None and 0 < x.size <= SHARE_LIMIT else None
-        dtype = x.dtype.name if is_inexact(x.dtype) else None
-        leaves.append(Leaf(x.shape, dtype, key and (tag, key)))
+    filling: dict[Hashable, tuple[int, int, int]] = {}  # First leaf, leaves, elements.
+    for n, (x, tag) in enumerate(zip(arrays, tags, strict=True)):
+        group = None
+        if tag is not None and 0 < x.size <= SHARE_LIMIT and (key := sharing_key(x)):
+            group, count, size = filling.get((tag, key), (n, 0, 0))
+            if count == MAX_LEAVES or size + x.size > MAX_ELEMENTS:
+                group, count, size = n, 0, 0
+            filling[tag, key] = group, count + 1, size + x.size
+        leaves.append(Leaf(x.shape, x.dtype.name if is_inexact(x.dtype) else None, group))
     return Layout(tree_def, leaves)
 
 

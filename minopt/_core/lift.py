@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .arrays import cast, conform, is_key, is_split, real_dtype, widen
+from .arrays import cast, conform, is_key, is_split, is_traced, real_dtype, widen
 from .cells import check_structure, new_node, read_cells, write_cells
 from .node import Node, find_form, to_entries
 from .paths import per_leaf
@@ -89,7 +89,7 @@ def rule(
     *,
     mask: str | None = None,
     evaluate: tuple[str, ...] = (),
-    peeks: bool = False,
+    **traits: Any,
 ) -> Callable[[Callable[P, ArrayTriple]], Callable[P, Optimizer]]:
     """`@optimizer` with keywords, and the options that only built-in rules need.
 
@@ -98,7 +98,7 @@ def rule(
         mask: names an argument that holds a boolean for each leaf. The rule gets the
             entry, or the row of entries, for the buffer at hand.
         evaluate: see `Node`.
-        peeks: see `Maker`.
+        traits: see `Maker`.
     """
     names = None if slots is None else tuple(slots)
     if names is not None and ("params" not in names or len(set(names)) < len(names)):
@@ -110,7 +110,7 @@ def rule(
         shares = elementwise if callable(elementwise) else lambda x: elementwise
         return _stage(recipe, lifted.init, lifted.update, lifted.params, shares)
 
-    return lambda function: Maker(function, build, present, peeks=peeks).public
+    return lambda function: Maker(function, build, present, **traits).public
 
 
 @dataclasses.dataclass
@@ -169,7 +169,6 @@ class _Compiled:
         if (node.form if isinstance(node.form, tuple) else None) != self.names:
             raise TypeError(f"{node.kind} was given a state made by another rule of its name")
 
-        @jax.jit  # Traced once for each shape, however many buffers have it.
         def update_one(g: Array, cell: Slots, mask: dict[str, Any]) -> Slots:
             init, update, _ = self.functions(scope.age, real_dtype(g.dtype), **mask)
             made = jax.eval_shape(init, g)
@@ -189,9 +188,10 @@ class _Compiled:
                 return jax.sharding.auto_axes(step, out_sharding=placed)(g, wide)
             return step(g, wide)
 
-        masks = self._masks(scope)
-        cells = read_cells(node).items()
-        return write_cells(node, {k: update_one(grads[k], c, masks.get(k, {})) for k, c in cells})
+        # Under jit, it is traced once for each shape, however many buffers have it.
+        apply = jax.jit(update_one) if any(map(is_traced, grads.values())) else update_one
+        masks, cells = self._masks(scope), read_cells(node).items()
+        return write_cells(node, {k: apply(grads[k], c, masks.get(k, {})) for k, c in cells})
 
     def params(self, node: Node) -> Buffers:
         init, _, get_params = self.functions()

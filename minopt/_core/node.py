@@ -47,11 +47,15 @@ class Node:
         return Node, tuple(getattr(self, f.name) for f in dataclasses.fields(self))
 
     def __iter__(self) -> Iterator[Any]:
-        # Lets `x, m, v = join_point.subtree` work for a half-precision parameter too.
-        rule = self.inner
-        if not isinstance(rule, Node) or rule.inner is not None:
-            raise TypeError("read the state of a wrapped optimizer with minopt.get_slot")
-        return iter(to_cell(rule.form, rule.slots | rule.counters))
+        """In one parameter's view, the rule's own entries: `x, m, v = point.subtree`."""
+        for rule in self.inner.walk():
+            if rule.slots.get("params") is not None:
+                cell = to_cell(rule.form, rule.slots | rule.counters)
+                return iter(cell if isinstance(cell, tuple | list) else [cell])
+        raise TypeError("no rule keeps slots for this leaf: read it with get_params(state)")
+
+    def __getitem__(self, index: Any) -> Any:
+        return tuple(self)[index]
 
     @property
     def children(self) -> dict[str, "Node"]:

@@ -8,12 +8,13 @@ from collections.abc import Hashable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from .arrays import is_traced
 from .checks import as_scalar, check_count, check_number, is_real, real_step
 from .node import Node
-from .recipe import NamedSchedule, Recipe
+from .recipe import Groups, Maker, NamedSchedule, Recipe
 from .types import Step
 
 
@@ -31,7 +32,7 @@ class Rate:
 
     def given_to_rule(self, i: Step, dtype: Any) -> Any:
         """A number or a schedule, as the user passed, in the precision of the weights."""
-        value = jax.numpy.asarray(self.value, dtype)
+        value = jnp.asarray(self.value, dtype)
 
         def schedule(j: Step) -> Any:
             if j is i:
@@ -41,7 +42,7 @@ class Rate:
                     "a compiled rule must call its schedule with the very i that its "
                     "update was given; shift the schedule itself, or use a bare @optimizer"
                 )
-            return jax.numpy.asarray(self.upcoming, dtype)
+            return jnp.asarray(self.upcoming, dtype)
 
         return schedule if self.scheduled else value
 
@@ -50,17 +51,22 @@ def _is_step_size(name: str) -> bool:
     return name.endswith(("step_size", "learning_rate")) or name == "lr"
 
 
-def _is_schedule(recipe: Recipe, name: str) -> bool:
-    value = recipe.arguments[name]
-    counts = name == "every" and recipe.maker.is_built_in
+def _is_schedule(maker: Maker, name: str, value: Any) -> bool:
+    counts = name == "every" and maker.is_built_in
     return isinstance(value, NamedSchedule) or (callable(value) and (counts or _is_step_size(name)))
 
 
 def has_schedule(recipe: Recipe) -> bool:
-    return not recipe.maker.bare and (
-        any(_is_schedule(recipe, name) for name in recipe.arguments)
+    maker = recipe.maker
+    return not maker.bare and (
+        any(_is_schedule(maker, *pair) for pair in maker.prepare(recipe.arguments).items())
         or any(map(has_schedule, recipe.inner))
     )
+
+
+def _following(step: Step) -> Step:
+    real_step(step)  # Refuses None.
+    return jnp.maximum(step, step + 1) if isinstance(step, jax.Array) else step + 1
 
 
 def _read(name: str, schedule: Any, step: Step) -> Any:
@@ -85,21 +91,22 @@ def at_step(recipe: Recipe, step: Step, node: Node | None, read: bool = True) ->
     def resolve(name: str, value: Any, label: str = "") -> Any:
         if isinstance(value, Recipe):
             return at_step(value, step, children.get(label), read)
-        if isinstance(value, dict) and recipe.inner:
-            return {key: resolve(name, entry, str(key)) for key, entry in value.items()}
-        if _is_schedule(recipe, name):
+        if isinstance(value, Groups):
+            return Groups((key, resolve(name, entry, str(key))) for key, entry in value.items())
+        if _is_schedule(maker, name, value):
             if not read:
                 return Rate(1.0, scheduled=True)
             now = _read(name, value, step)
             if name == "every" and not is_traced(now):
                 check_count(every=now)
-            upcoming = _read(name, value, real_step(step) + 1) if maker.peeks else None
+            upcoming = _read(name, value, _following(step)) if maker.peeks else None
             return Rate(now, upcoming, scheduled=True)
         if _is_step_size(name) and is_real(value) and not recipe.inner:
             return Rate(float(value) if isinstance(value, int) else value)
         return value
 
-    return Recipe(maker, {name: resolve(name, x) for name, x in recipe.arguments.items()})
+    arguments = maker.prepare(recipe.arguments)
+    return Recipe(maker, {name: resolve(name, x) for name, x in arguments.items()})
 
 
 class Skeleton:

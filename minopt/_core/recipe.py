@@ -31,6 +31,8 @@ class Maker:
     present: Callable[["Recipe"], Any]  # Gives what the user gets.
     bare: bool = False  # Neither compiled nor given other arguments than the user's.
     peeks: bool = False  # Reads its schedule one step ahead too.
+    # Folds other arguments into the step size, before that is read.
+    prepare: Callable[[dict[str, Any]], dict[str, Any]] = dict
     step_counter: str | None = None  # The counter that is the step of all inside it.
     has_node: bool = True
 
@@ -84,8 +86,24 @@ class Maker:
         if "dtype" in name and value is not None:
             return _float_name(name, value)
         if isinstance(value, Mapping) and any(map(recipe_of, value.values())):
-            return {key: recipe_of(entry) or entry for key, entry in value.items()}
+            return Groups(
+                (key, recipe_of(value[key]) or value[key]) for key in sorted(value, key=str)
+            )
         return recipe_of(value) or value
+
+
+class Groups(dict[Any, Any]):
+    """Recipes by label. JAX would sort a plain dict's keys, which not all labels allow."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (dict(self),)
+
+
+jax.tree_util.register_pytree_node(
+    Groups,
+    lambda groups: (groups.values(), tuple(groups)),
+    lambda labels, values: Groups(zip(labels, values, strict=True)),
+)
 
 
 def _float_name(name: str, dtype: Any) -> str:
@@ -128,7 +146,7 @@ class Recipe:
         values = [
             entry
             for value in self.arguments.values()
-            for entry in (value.values() if isinstance(value, dict) else [value])
+            for entry in (value.values() if isinstance(value, Groups) else [value])
         ]
         return [value for value in values if isinstance(value, Recipe)]
 

@@ -63,8 +63,9 @@ def from_views(
 
 
 def _on_device(x: Any) -> Any:
+    """A JAX array from a NumPy one, unless JAX would round it."""
     numeric = isinstance(x, np.ndarray | np.generic) and x.dtype.kind not in "OSU"
-    return jnp.asarray(x) if numeric else x
+    return jnp.asarray(x) if numeric and jnp.result_type(x) == x.dtype else x
 
 
 def _leaf(view: Node, group: Hashable) -> Leaf:

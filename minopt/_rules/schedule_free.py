@@ -13,11 +13,20 @@ from .adam import scaled
 from .common import average, count, first_slot, real_zeros, zeros
 
 
+def _with_warmup(arguments: dict[str, Any]) -> dict[str, Any]:
+    """Makes the warmup part of the schedule, so that it goes on after a lookahead reset."""
+    if arguments["warmup_steps"] is None:
+        return arguments
+    rate, ramp = make_schedule(arguments["step_size"]), warmup(1.0, arguments["warmup_steps"])
+    return arguments | {"step_size": lambda i: rate(i) * ramp(i)}
+
+
 @rule(
     ("params", "offset", "v", "max_step_size", "weight_sum"),
     elementwise=True,
     evaluate=("params", "offset"),
     peeks=True,
+    prepare=_with_warmup,
 )
 def schedule_free_adamw(
     step_size: StepSize = 0.0025,
@@ -45,8 +54,9 @@ def schedule_free_adamw(
     check_fraction(b1=b1, b2=b2)
     check_nonnegative(eps=eps, weight_lr_power=weight_lr_power)
     check_number(weight_decay=weight_decay)
+    if warmup_steps is not None:
+        check_nonnegative(warmup_steps=warmup_steps)
     rate = make_schedule(step_size)
-    ramp = warmup(1.0, warmup_steps or 0)
 
     def init(y: Array) -> Slots:
         return y, zeros(y, state_dtype), real_zeros(y), jnp.zeros(()), jnp.zeros(())
@@ -54,9 +64,9 @@ def schedule_free_adamw(
     def update(i: Step, g: Array, slots: Slots) -> Slots:
         (y, offset, v, peak, weight_sum), t = slots, count(i)
         v = average(v, square(g), b2)
-        dz = -rate(i) * ramp(i) * (scaled(t, g, v, b2, eps) + weight_decay * y)
+        dz = -rate(i) * (scaled(t, g, v, b2, eps) + weight_decay * y)
         # As in optax, a step's weight comes from the step size that follows it.
-        peak = jnp.maximum(peak, jnp.abs(rate(t) * ramp(t)))
+        peak = jnp.maximum(peak, jnp.abs(rate(t)))
         weight = peak**weight_lr_power
         weight_sum += weight
         dx = ratio(weight, weight_sum) * (dz - offset * (1 / (1 - b1)))  # From z - x.

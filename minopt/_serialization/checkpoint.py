@@ -36,6 +36,11 @@ def save(path: Path, state: OptimizerState, step: Step) -> None:
     The file is on disk when this returns. If it fails, an earlier file there is unchanged.
     """
     path, (_, root) = _as_path(path), open_state(state)
+    if root.inner.kind is None:
+        raise TypeError(
+            "this state does not know its rule, so it could not be loaded: pass "
+            "like=opt_init(params) to pack_optimizer_state"
+        )
     step = np.asarray(as_scalar("step", step)).item()
     check_nonnegative(step=step)
     for array in jax.tree.leaves(root):

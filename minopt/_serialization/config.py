@@ -12,7 +12,7 @@ import numpy as np
 
 from .._core.arrays import is_traced
 from .._core.checks import describe
-from .._core.recipe import BUILT_IN, NamedSchedule, Recipe, recipe_of
+from .._core.recipe import BUILT_IN, Groups, NamedSchedule, Recipe, recipe_of
 
 VERSION = 1
 DEPTH_LIMIT = 32
@@ -68,7 +68,7 @@ def _encode(value: Any, where: str, depth: int) -> Any:
         return [inner(x) for x in value]
     if type(value) is tuple:
         return {"tuple": [inner(x) for x in value]}
-    if type(value) is dict:
+    if type(value) in (dict, Groups):
         if all(type(key) is str for key in value):
             return {"dict": {key: inner(x) for key, x in value.items()}}
         return {"dict": [[inner(key), inner(x)] for key, x in value.items()]}

@@ -34,7 +34,9 @@ def partition(optimizers: Mapping[Any, Optimizer], labels: Any) -> Stage:
         raise ValueError(f"labels must differ as text and not be empty, got {list(optimizers)}")
 
     def labels_of(params: Params) -> list[Any]:
-        return per_leaf("labels", labels, params)
+        # True and 1 are one key, so a label is spelled as its key is.
+        keys = {label: label for label in optimizers}
+        return [keys.get(label, label) for label in per_leaf("labels", labels, params)]
 
     def divide(scope: Scope, buffers: Buffers) -> dict[str, Buffers]:
         found, layout = labels_of(scope.abstract_params()), scope.layout

@@ -22,6 +22,8 @@ def clip(x: Any, value: Any = math.inf) -> jax.Array:
     if not isinstance(value, jax.core.Tracer) and not np.all(np.asarray(value) >= 0):
         raise ValueError(f"the value to clip at must be 0 or more, got {value}")
     x = jnp.asarray(x)
+    if jnp.iscomplexobj(x):
+        return jax.lax.complex(clip(x.real, value), clip(x.imag, value))
     with jax.numpy_dtype_promotion("standard"):
         # Selecting leaves the other elements exact, even in an integer array.
         return jnp.where(jnp.abs(x) > value, jnp.clip(x, -value, value).astype(x.dtype), x)
@@ -72,7 +74,7 @@ def outer_loop(
     def advance(i: Step, state: State, skipped: jax.Array) -> Any:
         keys = jax.random.split(jax.random.fold_in(key, i), batch_size)
         grads, value = differentiate(get_params(state), keys)
-        new = update(i, jax.tree.map(lambda g: clip(g, clip_value), grads), state)
+        new = update(i, jax.tree.map(lambda g: clip(g.conj(), clip_value), grads), state)
         # A finite gradient can still overflow the optimizer's moments.
         good = _is_finite((value, grads, jax.tree.map(jnp.asarray, new)))
         state = jax.tree.map(lambda a, b: jnp.where(good, a, b), new, state)
