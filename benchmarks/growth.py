@@ -1,9 +1,10 @@
 """How time and memory grow with the leaves and the weights, and checkpoints beside peers.
 
-Each size is measured in a process of its own. Peak memory is read from Linux's /proc.
+Each size is measured in a process of its own. Reading memory needs Linux and glibc.
 """
 
 import concurrent.futures
+import ctypes
 import functools
 import multiprocessing
 import os
@@ -33,6 +34,7 @@ def resident(field: str) -> int:
 
 def measure(function: Callable[[], Any]) -> tuple[float, int]:
     """Seconds, and how far the resident memory rose."""
+    ctypes.CDLL(None).malloc_trim(0)  # Else freed memory is reused, and hides the rise.
     Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
     before, start = resident("VmRSS"), time.perf_counter()
     jax.block_until_ready(function())

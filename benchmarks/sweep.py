@@ -27,7 +27,7 @@ if __name__ == "__main__":
         model = models.residual(layers=20, width=width)
         limits = {"shared": math.inf, "alone": width}  # Vectors share a buffer in both.
         makers = {name: functools.partial(with_limit, x, model) for name, x in limits.items()}
-        shared, alone = (r.step for r in harness.race(makers, first_calls=1).values())
+        shared, alone = (r.step for r in harness.race(makers, first_calls=1, rounds=31).values())
         harness.row(
             [width**2, harness.seconds(shared), harness.seconds(alone), f"{alone / shared:.2f}"]
         )
