@@ -52,7 +52,7 @@ def main():
         curve = np.mean(
             meta.evaluate(adam(meta_params), problem, INNER_STEPS, jax.random.key(1), 32), 0
         )
-        label = f"{name}: " + ", ".join(f"{k}={v:.4g}" for k, v in settings(meta_params).items())
+        label = f"{name}: " + ", ".join(f"{k}={v:.6g}" for k, v in settings(meta_params).items())
         print(f"{label}; loss over the last 20 steps {curve[-20:].mean():.3f}")
         axes.plot(curve, label=label)
     save_plot(axes, "tune_adam.png")
