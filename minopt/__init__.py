@@ -34,9 +34,10 @@ from ._training import make_step
 from ._wrappers.accumulate import accumulate, has_updated
 from ._wrappers.gradients import all_reduce, clipped
 from ._wrappers.lookahead import lookahead
-from ._wrappers.partition import frozen, partition, unfused
+from ._wrappers.partition import frozen, partition
 from ._wrappers.skip import skip_large_updates, skip_not_finite
 from ._wrappers.smoothing import average_params, ema, trace
+from ._wrappers.unfused import unfused
 
 # isort: split
 # These two are built on the names above.

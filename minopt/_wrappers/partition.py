@@ -1,4 +1,4 @@
-"""Parameter groups, and the choice of which leaves share a buffer."""
+"""Parameter groups."""
 
 from collections.abc import Hashable, Mapping
 from typing import Any
@@ -96,9 +96,3 @@ def frozen() -> Stage:
         return [True] * len(jax.tree.leaves(params))
 
     return Stage(lambda scope, params: Node(), update, lambda node: {}, tags)
-
-
-@wrapper(has_node=False)
-def unfused(opt: Optimizer) -> Stage:
-    """The same optimizer, whose `opt_init` gives each leaf buffers of its own."""
-    return stage_of(opt)._replace(tags=lambda params: [None] * len(jax.tree.leaves(params)))
