@@ -19,6 +19,7 @@ from ._core.checks import (
     describe,
     is_real,
     real_step,
+    require_step,
     widen_step,
 )
 from ._core.recipe import Maker, NamedSchedule, Recipe
@@ -155,7 +156,7 @@ def piecewise_constant(boundaries: Sequence[Scalar], values: Sequence[Scalar]) -
         check_number(values=value)
 
     def formula(xp: Any, i: Step) -> Scalar:
-        real_step(i)  # Refuses None. Comparing `i` itself is exact for any integer.
+        require_step(i)  # Comparing `i` itself is exact for any integer.
         passed = xp.sum(xp.asarray(i)[..., None] > xp.asarray(boundaries), axis=-1)
         return xp.asarray(values)[passed]
 
@@ -164,7 +165,7 @@ def piecewise_constant(boundaries: Sequence[Scalar], values: Sequence[Scalar]) -
 
 def _since(xp: Any, i: Step, start: Scalar) -> Step:
     """The steps since `start`, and 0 before it, without wrapping around."""
-    real_step(i)
+    require_step(i)
     return widen_step(xp.maximum(i, start) - start)
 
 
@@ -199,7 +200,7 @@ def join_schedules(schedules: Sequence[StepSize], boundaries: Sequence[Scalar]) 
     first, *rest = map(make_schedule, schedules)
 
     def formula(xp: Any, i: Step) -> Scalar:
-        real_step(i)
+        require_step(i)
         if xp is np and np.ndim(i) == 0:  # A schedule need not be defined outside its turn.
             turn = sum(i >= start for start in boundaries)
             return rest[turn - 1](_since(xp, i, boundaries[turn - 1])) if turn else first(i)

@@ -72,9 +72,13 @@ def as_step(i: Step) -> Step:
     return i
 
 
-def real_step(i: Step) -> Any:
-    """The step as a weakly typed float: it neither overflows nor promotes weights."""
+def require_step(i: Step) -> None:
     if i is None:
         raise TypeError("the step i is None, but this optimizer or schedule reads it")
+
+
+def real_step(i: Step) -> Any:
+    """The step as a weakly typed float: it neither overflows nor promotes weights."""
+    require_step(i)
     with jax.numpy_dtype_promotion("standard"):
         return widen_step(i) + 0.0

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from .arrays import is_traced
-from .checks import as_scalar, check_count, check_number, is_real, real_step
+from .checks import as_scalar, check_count, check_number, is_real, require_step
 from .node import Node
 from .recipe import Groups, Maker, NamedSchedule, Recipe
 from .types import Step
@@ -65,7 +65,7 @@ def has_schedule(recipe: Recipe) -> bool:
 
 
 def _following(step: Step) -> Step:
-    real_step(step)  # Refuses None.
+    require_step(step)
     return jnp.maximum(step, step + 1) if isinstance(step, jax.Array) else step + 1
 
 
