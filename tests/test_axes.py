@@ -2,11 +2,13 @@
 
 import jax
 import jax.numpy as jnp
-import optax
 import pytest
 from catalog import assert_close, gradients, path
+from clients import client
 
 import minopt
+
+optax = client("optax")
 
 # Square, so that the first gradient alone decides SOAP's bases.
 STACK = {"w": jnp.ones((3, 4, 4)), "b": jnp.ones((3, 4))}

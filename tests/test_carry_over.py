@@ -3,7 +3,6 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 import pytest
 from catalog import (
     ALL,
@@ -14,8 +13,11 @@ from catalog import (
     small_tree,
     train,
 )
+from clients import client
 
 import minopt
+
+optax = client("optax")
 
 PARAMS = small_tree()
 SCHEDULE = minopt.exponential_decay(0.1, 2, 0.5)

@@ -7,11 +7,13 @@ import pkgutil
 import re
 import sys
 import types
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
 import pytest
 from catalog import ROOT, set_mesh
+from clients import CLIENTS, require
 
 import minopt
 
@@ -34,11 +36,15 @@ FUNCTIONS = {name: value for name, value in PUBLIC.items() if inspect.isfunction
 REFERENCE = (ROOT / "docs" / "reference.md").read_text()
 
 
-def test_docstrings(tmp_path, monkeypatch):
+@pytest.mark.parametrize("module", MODULES)
+def test_docstrings(module, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = {"jax": jax, "jnp": jnp, "minopt": minopt, "__name__": "example"}
-    results = [doctest.testmod(importlib.import_module(name), globs=names) for name in MODULES]
-    assert sum(r.failed for r in results) == 0 < sum(r.attempted for r in results)
+    if module.endswith("interop"):
+        require("optax")
+    module = importlib.import_module(module)
+    failed, attempted = doctest.testmod(module, globs=names)
+    assert (failed, attempted) == (0, Path(module.__file__).read_text().count(">>> "))
 
 
 @pytest.mark.parametrize("name", FUNCTIONS)
@@ -64,6 +70,14 @@ def test_the_reference_has_the_true_signature(name):
     assert f"`{written(name)}`" in REFERENCE
 
 
+def imported(block):
+    """The client modules that a block imports."""
+    names = re.findall(r"^(?:import|from) ([\w.]+)", block, re.MULTILINE)
+    for parts in re.findall(r"^from flax import (.*)", block, re.MULTILINE):
+        names += [f"flax.{part}" for part in parts.split(", ")]
+    return [name for name in names if name.split(".")[0] in CLIENTS]
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_pages(page, tmp_path, monkeypatch):
     """A page's blocks run in order as one program, with their own assertions."""
@@ -72,6 +86,8 @@ def test_pages(page, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "page", module)
     monkeypatch.setattr(jax, "set_mesh", set_mesh, raising=False)
     for block in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
+        for name in imported(block):
+            require(name)  # The rest of the page may need what this block makes.
         exec(compile(block, page.name, "exec"), vars(module))
 
 

@@ -3,7 +3,6 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 import pytest
 from catalog import (
     ALL,
@@ -16,13 +15,16 @@ from catalog import (
     set_mesh,
     train,
 )
-from flax import linen, nnx, serialization
-from flax.training.train_state import TrainState
+from clients import client
 from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
 import minopt
 from minopt.interop import from_optax, to_optax
+
+optax = client("optax")
+linen, nnx, serialization = map(client, ("flax.linen", "flax.nnx", "flax.serialization"))
+train_state = client("flax.training.train_state")
 
 X = np.random.default_rng(0).normal(size=(8, 128)).astype("float32")
 
@@ -41,7 +43,9 @@ def train_linen(tx):
     )
 
     def create():
-        return TrainState.create(apply_fn=None, params=model.init(jax.random.key(0), X), tx=tx)
+        return train_state.TrainState.create(
+            apply_fn=None, params=model.init(jax.random.key(0), X), tx=tx
+        )
 
     def step(state):
         grads = jax.grad(lambda params: jnp.mean(jnp.sin(model.apply(params, X))))(state.params)

@@ -3,12 +3,14 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 import pytest
 from catalog import RULES, assert_close, gradients, path, small_tree, train
+from clients import client
 
 import minopt
 from minopt import adjustable, per_leaf, product
+
+optax = client("optax")
 
 PARAMS = small_tree()
 GRADS = [gradients(PARAMS, i) for i in range(4)]

@@ -1,12 +1,8 @@
-"""The real client libraries: none is mocked or skipped."""
+"""The real client libraries: none is mocked."""
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-import numpyro
-import optax
-import orbax.checkpoint as ocp
 import pytest
 from catalog import (
     ALL,
@@ -18,15 +14,21 @@ from catalog import (
     small_tree,
     train,
 )
-from flax import linen, nnx, serialization
-from flax.training.train_state import TrainState
+from clients import client
 from jax.example_libraries import optimizers
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
-from numpyro import distributions, infer
-from numpyro.contrib.einstein import RBFKernel, SteinVI
 
 import minopt
 from minopt.interop import from_optax, to_numpyro, to_optax
+
+optax = client("optax")
+ocp = client("orbax.checkpoint")
+eqx = client("equinox")
+numpyro = client("numpyro")
+linen, nnx, serialization = map(client, ("flax.linen", "flax.nnx", "flax.serialization"))
+train_state = client("flax.training.train_state")
+distributions, infer = client("numpyro.distributions"), client("numpyro.infer")
+einstein = client("numpyro.contrib.einstein")
 
 X = np.random.default_rng(0).normal(size=(16, 3)).astype("float32")
 Y = np.sin(X[:, :2])
@@ -62,7 +64,7 @@ def test_linen():
         return error(model.apply(p, X))
 
     def through_train_state(tx):
-        state = TrainState.create(apply_fn=model.apply, params=params, tx=tx)
+        state = train_state.TrainState.create(apply_fn=model.apply, params=params, tx=tx)
         step = jax.jit(lambda state: state.apply_gradients(grads=jax.grad(loss)(state.params)))
         for _ in range(STEPS):
             state = step(state)
@@ -227,7 +229,7 @@ def test_stein_vi_follows_numpyros_own_optimizer():
 
     def run(optim):
         guide = infer.autoguide.AutoNormal(model)
-        stein = SteinVI(model, guide, optim, RBFKernel(), num_stein_particles=3)
+        stein = einstein.SteinVI(model, guide, optim, einstein.RBFKernel(), num_stein_particles=3)
         return stein.run(jax.random.key(0), 5, progress_bar=False).params
 
     assert_close(run(to_numpyro(minopt.adam(0.1))), run(numpyro.optim.Adam(0.1)), 1e-4)

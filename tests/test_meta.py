@@ -3,14 +3,16 @@ import functools
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 import pytest
 from catalog import RULES, WRAPPERS, assert_close
+from clients import client
 from jax.example_libraries import optimizers
 from sklearn.datasets import load_digits
 
 import minopt
 from minopt import meta
+
+optax = client("optax")
 
 KEY = jax.random.key(0)
 QUAD = meta.tasks.quad(4, -1, 0)

@@ -5,12 +5,14 @@ import inspect
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 import pytest
 import reference
 from catalog import assert_close, gradients, path, small_tree, stack, train
+from clients import client
 
 import minopt
+
+optax = client("optax")
 
 pytestmark = pytest.mark.filterwarnings("ignore:muon gives AdamW")
 

@@ -5,13 +5,15 @@ import gc
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 import pytest
 from catalog import assert_close
+from clients import client
 from jax.example_libraries import optimizers
 
 import minopt
 from minopt import meta
+
+optax = client("optax")
 
 KEY = jax.random.key(0)
 ESTIMATORS = ["persistent", "truncated"]

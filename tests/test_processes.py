@@ -7,12 +7,14 @@ from pathlib import Path
 import jax
 import jax.numpy as jnp
 import numpy as np
-import orbax.checkpoint as ocp
 import pytest
 from catalog import assert_close, finish, python
+from clients import client
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 import minopt
+
+ocp = client("orbax.checkpoint")
 
 OPT = minopt.accumulate(minopt.clipped(minopt.adam(0.01), global_norm=1.0), 2)
 PARAMS = {

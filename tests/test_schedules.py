@@ -3,12 +3,14 @@ import pickle
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 import pytest
 from catalog import assert_close
+from clients import client
 from jax.example_libraries import optimizers
 
 import minopt
+
+optax = client("optax")
 
 STEPS = [0, 1, 3, 4, 5, 9, 10, 11, 41, 82]
 

@@ -5,7 +5,6 @@ from collections import OrderedDict
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 import pytest
 from catalog import (
     RULES,
@@ -19,9 +18,12 @@ from catalog import (
     small_tree,
     train,
 )
+from clients import client
 from lookahead_variance import predicted_variance, simulated_variance
 
 import minopt
+
+optax = client("optax")
 
 PARAMS = small_tree()
 GRADS = [gradients(PARAMS, i) for i in range(9)]
