@@ -1,6 +1,7 @@
 """Files that a release wrote, which every later one must open. Never rewrite them.
 
-For a new format version, add a folder with `python tests/test_golden.py FOLDER`.
+A release that stores anything new gets a module of cases and a line in `RELEASES`. Write its
+folder with `python tests/test_golden.py NAME`.
 """
 
 import functools
@@ -13,29 +14,35 @@ import sys
 import zipfile
 from pathlib import Path
 
+import golden_additions
 import golden_cases
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from catalog import assert_close, assert_same_bits, mixed_tree, train
-from golden_cases import CUSTOM, END, MAKERS, SAVED_AT
+from clients import require
+from golden_cases import END, MAKERS, SAVED_AT
 
 import minopt
 
-FOLDERS = sorted(Path(__file__).with_name("golden").glob("v*"))
+GOLDEN = Path(__file__).with_name("golden")
+RELEASES = {"v1": golden_cases, "v1-additions": golden_additions}
+FIRST, SECOND = FOLDERS = [GOLDEN / name for name in RELEASES]
+CUSTOM = golden_cases.CUSTOM | golden_additions.CUSTOM
 SCHEDULE = minopt.warmup(minopt.cosine_decay(0.1, 10), 1)
 GROUPS = {"a": minopt.lookahead(minopt.adam(SCHEDULE), 2), "b": minopt.frozen()}
 LABELS = {name: "b" if name == "cube" else "a" for name in mixed_tree()}
 OPT = minopt.accumulate(minopt.partition(GROUPS, LABELS), 2, skip=minopt.skip_not_finite)
 PLAIN = minopt.adam(0.1)
-CASES, SCHEDULES = golden_cases.cases(), golden_cases.schedules()
+CASES = {GOLDEN / name: module.cases() for name, module in RELEASES.items()}
 
 # Where results have been corrected since the release, a resumed run is compared only in
 # the entries that match, and within this tolerance.
 CORRECTED = {
     "soap": (r"\['rest'\]|/m$|/gram", 1e-5),  # When the bases are found.
     "schedule_free_warmup": ("/v$", 1e-5),  # Which step size weights a step.
+    "lbfgs": ("params|^\\[.(live|eval)|loss|steps", 1e-4),  # Near the minimum, the rest is noise.
     # How a narrow slot is rounded.
     "adamw_narrow": ("", 1e-2),
     "schedule_free_narrow": ("", 1e-2),
@@ -43,7 +50,10 @@ CORRECTED = {
 }
 
 each_folder = pytest.mark.parametrize("folder", FOLDERS, ids=lambda folder: folder.name)
-each_case = pytest.mark.parametrize("name", CASES)
+each_case = pytest.mark.parametrize(
+    ("folder", "name"),
+    [pytest.param(f, name, id=f"{f.name}-{name}") for f in FOLDERS for name in CASES[f]],
+)
 
 
 def keys_of(tree):
@@ -81,24 +91,53 @@ def parameters(function):
     return [f"{p.name}: {p.kind.name}{default(p.default)}" for p in found]
 
 
-def signatures():
+def public():
     modules = minopt, minopt.meta, minopt.meta.losses, minopt.meta.tasks, minopt.interop
-    public = {f"{m.__name__}.{name}": getattr(m, name) for m in modules for name in m.__all__}
-    return {name: parameters(value) for name, value in (public | PLAIN._asdict()).items()}
+    return {f"{m.__name__}.{name}": getattr(m, name) for m in modules for name in m.__all__}
+
+
+def signatures():
+    return {name: parameters(value) for name, value in (public() | PLAIN._asdict()).items()}
+
+
+def pickled_names():
+    """Each public function and class, as a pickle that holds it names it."""
+    found = {k: x for k, x in public().items() if inspect.isfunction(x) or type(x) is type}
+    return {name: pickle.dumps(x, 0).decode() for name, x in found.items()}
+
+
+def summary(x):
+    """An array's values, or for a large one the mean of each column."""
+    return x.astype(float).mean(0) if x.size > 100 else x.astype(float)
+
+
+def through_optax(case, state, start, end):
+    """`(params, state)` of `to_optax(like_params=True)`, after the case's gradients."""
+    tx = minopt.interop.to_optax(case.opt, like_params=True)
+
+    def update(i, grads, both):
+        changes, inner = tx.update(grads, both[1], both[0])
+        return jax.tree.map(jnp.add, both[0], changes), inner
+
+    return case.train(state or (case.params(), tx.init(case.params())), start, end, update)
 
 
 def functions():
     names = [*MAKERS, "skip_not_finite", "skip_large_updates"]
-    return {name: getattr(minopt, name) for name in names} | CUSTOM
+    return {name: getattr(minopt, name) for name in names} | golden_cases.CUSTOM
 
 
-def write_cases(folder):
-    members = {"functions.pickle": functions(), "schedules.pickle": SCHEDULES}
+def write(folder):
+    folder.mkdir()
+    module = RELEASES[folder.name]
+    members = {"schedules.pickle": module.schedules()}
     members["schedules.json"] = {
         name: {"config": minopt.get_config(f), "values": [float(f(i)) for i in range(12)]}
-        for name, f in SCHEDULES.items()
+        for name, f in module.schedules().items()
     }
-    for name, case in CASES.items():
+    for name, case in module.like_params().items():
+        members[f"{name}/like_params.pickle"] = jax.device_get(through_optax(case, None, 0, 2)[1])
+    for name, case in CASES[folder].items():
         state = case.train(case.opt.init_fn(case.params()), 0, SAVED_AT)
         minopt.save(folder / "draft", state, SAVED_AT)
         end = outcome(case.opt, case.train(state, SAVED_AT, END))
@@ -110,9 +149,7 @@ def write_cases(folder):
             f"{name}/functions.pickle": tuple(case.opt),
             f"{name}/config.json": minopt.get_config(case.opt),
             f"{name}/keys.json": keys_of(state),
-            f"{name}/end.json": {
-                k: [x.dtype.name, x.astype(float).tolist()] for k, x in end.items()
-            },
+            f"{name}/end.json": {k: [x.dtype.name, summary(x).tolist()] for k, x in end.items()},
         }
     (folder / "draft").unlink()
     encode = {".npz": bytes, ".json": json.dumps, ".pickle": pickle.dumps}
@@ -120,18 +157,7 @@ def write_cases(folder):
         for name, value in members.items():
             archive.writestr(name, encode[Path(name).suffix](value))
     (folder / "signatures.json").write_text(json.dumps(signatures(), indent=1) + "\n")
-
-
-def write(folder):
-    folder.mkdir()
-    state = train(OPT, mixed_tree(), 5)
-    minopt.save(folder / "checkpoint.npz", state, 5)
-    (folder / "config.json").write_text(json.dumps(minopt.get_config(OPT), indent=1) + "\n")
-    (folder / "keys.txt").write_text("\n".join(pytree_keys()) + "\n")
-    unpacked = minopt.unpack_optimizer_state(train(PLAIN, mixed_tree(), 5))
-    for name, value in {"state": state, "unpacked": unpacked, "triple": OPT}.items():
-        (folder / f"{name}.pickle").write_bytes(pickle.dumps(value))
-    write_cases(folder)
+    (folder / "names.json").write_text(json.dumps(pickled_names(), indent=1) + "\n")
 
 
 @functools.cache
@@ -147,7 +173,7 @@ def stored(folder, member):
 
 def stored_states(folder, name, tmp_path):
     """The same state from its checkpoint, its pickle and its unpacked form's pickle."""
-    file, case = tmp_path / "checkpoint.npz", CASES[name]
+    file, case = tmp_path / "checkpoint.npz", CASES[folder][name]
     file.write_bytes(stored(folder, f"{name}/checkpoint.npz"))
     loaded, step = minopt.load(file, jax.eval_shape(case.opt.init_fn, case.params()))
     assert step == SAVED_AT
@@ -170,8 +196,7 @@ def test_there_is_a_folder_for_the_current_version():
     assert f"v{minopt.get_config(OPT)['version']}" in [folder.name for folder in FOLDERS]
 
 
-@each_folder
-def test_stored_files_open_and_resume(folder):
+def test_stored_files_open_and_resume(folder=FIRST):
     assert minopt.from_config(json.loads((folder / "config.json").read_text())) == OPT
     assert unpickled(folder, "triple") == OPT
     assert (folder / "keys.txt").read_text().splitlines() == pytree_keys()
@@ -184,7 +209,6 @@ def test_stored_files_open_and_resume(folder):
         assert_close(minopt.state_dict(resumed), minopt.state_dict(train(opt, mixed_tree(), 8)))
 
 
-@each_folder
 @each_case
 def test_stored_states_open_bit_for_bit_and_are_written_alike(folder, name, tmp_path):
     manifest, raw = contents(io.BytesIO(stored(folder, f"{name}/checkpoint.npz")))
@@ -197,28 +221,27 @@ def test_stored_states_open_bit_for_bit_and_are_written_alike(folder, name, tmp_
         assert contents(tmp_path / "again") == (manifest, raw)
 
 
-@each_folder
 @each_case
 def test_stored_triples_and_configs_equal_new_ones(folder, name):
-    opt, config = CASES[name].opt, stored(folder, f"{name}/config.json")
+    opt, config = CASES[folder][name].opt, stored(folder, f"{name}/config.json")
     assert minopt.get_config(opt) == config
     assert minopt.from_config(config, CUSTOM) == opt
     assert stored(folder, f"{name}/triple.pickle") == opt
     assert minopt.Optimizer(*stored(folder, f"{name}/functions.pickle")) == opt
 
 
-@each_folder
 @each_case
 def test_a_resumed_run_ends_where_the_release_did(folder, name, tmp_path):
-    case, (loaded, *others) = CASES[name], stored_states(folder, name, tmp_path)
-    assert {jax.tree.structure(state) for state in others} == {jax.tree.structure(loaded)}
+    case, (loaded, *others) = CASES[folder][name], stored_states(folder, name, tmp_path)
+    fresh = jax.tree.structure(jax.eval_shape(case.opt.init_fn, case.params()))
+    assert {jax.tree.structure(state) for state in (loaded, *others)} == {fresh}
     got = outcome(case.opt, case.train(loaded, SAVED_AT, END))
     want = stored(folder, f"{name}/end.json")
     assert got.keys() == want.keys()
     pattern, tolerance = CORRECTED.get(name, ("", 1e-5))
     assert any(re.search(pattern, key) for key in want)
     for key, (dtype, values) in want.items():
-        x = got[key].astype(float)
+        x = summary(got[key])
         assert (got[key].dtype.name, x.shape) == (dtype, np.shape(values)), key
         assert np.isfinite(x).all(), key
         if re.search(pattern, key):
@@ -227,22 +250,41 @@ def test_a_resumed_run_ends_where_the_release_did(folder, name, tmp_path):
             np.testing.assert_allclose(x, values, limit, limit, err_msg=key)
 
 
-@each_folder
 @pytest.mark.parametrize("name", ["adam", "bare_rule"])
-def test_a_stored_update_fn_runs_on_a_stored_state(folder, name):
-    case, state = CASES[name], stored(folder, f"{name}/state.pickle")
+def test_a_stored_update_fn_runs_on_a_stored_state(name, folder=FIRST):
+    case, state = CASES[folder][name], stored(folder, f"{name}/state.pickle")
     _, update, _ = stored(folder, f"{name}/functions.pickle")
     assert_same_bits(case.train(state, SAVED_AT, END, update), case.train(state, SAVED_AT, END))
 
 
+@pytest.mark.parametrize("name", golden_additions.like_params())
+def test_a_stored_state_like_the_parameters_has_todays_keys_and_goes_on(name):
+    require("optax")
+    case, old = CASES[SECOND][name], stored(SECOND, f"{name}/like_params.pickle")
+    params, new = through_optax(case, None, 0, 2)
+    assert jax.tree.structure(old) == jax.tree.structure(new)
+    assert_same_bits(jax.tree.map(jnp.zeros_like, old), jax.tree.map(jnp.zeros_like, new))
+    got, want = (through_optax(case, (params, state), 2, 3)[0] for state in (old, new))
+    assert_close(got, want, 0.05 if "compact" in name else 1e-5)
+
+
+def test_stored_makers_open():
+    assert stored(FIRST, "functions.pickle") == functions()
+
+
+@pytest.mark.parametrize("folder", [SECOND], ids=lambda folder: folder.name)
+def test_a_pickle_of_any_public_function_or_class_opens(folder):
+    for name, text in json.loads((folder / "names.json").read_text()).items():
+        assert pickle.loads(text.encode()) is public()[name]
+
+
 @each_folder
-def test_stored_makers_and_schedules_open(folder):
-    assert stored(folder, "functions.pickle") == functions()
-    pickled = stored(folder, "schedules.pickle")
-    assert pickled == SCHEDULES
+def test_stored_schedules_open(folder):
+    pickled, schedules = stored(folder, "schedules.pickle"), RELEASES[folder.name].schedules()
+    assert pickled == schedules
     for name, record in stored(folder, "schedules.json").items():
-        assert minopt.get_config(SCHEDULES[name]) == record["config"]
-        assert minopt.from_config(record["config"], CUSTOM) == SCHEDULES[name]
+        assert minopt.get_config(schedules[name]) == record["config"]
+        assert minopt.from_config(record["config"], CUSTOM) == schedules[name]
         assert [pickled[name](i) for i in range(12)] == pytest.approx(record["values"])
 
 
@@ -257,4 +299,4 @@ def test_released_calls_keep_their_meaning(folder):
 
 
 if __name__ == "__main__":
-    write(Path(sys.argv[1]))
+    write(GOLDEN / sys.argv[1])
