@@ -30,24 +30,24 @@ test-newest:
 	.venv-newest/bin/pytest -q -n auto --maxprocesses 8 --dist worksteal
 
 bench: .venv/test.installed
-	PYTHONPATH=examples $(BIN)/python benchmarks/speed.py $(ONLY)
+	$(BIN)/python benchmarks/speed.py $(ONLY)
 
 bench-more: .venv/test.installed
 	$(BIN)/python benchmarks/sweep.py
 	$(BIN)/python benchmarks/growth.py
 	$(BIN)/python benchmarks/unroll.py
 	$(BIN)/python benchmarks/online_memory.py
-	PYTHONPATH=examples $(BIN)/python benchmarks/memory.py
-	PYTHONPATH=examples $(BIN)/python benchmarks/rules.py
-	PYTHONPATH=examples $(BIN)/python benchmarks/quality.py
+	$(BIN)/python benchmarks/memory.py
+	$(BIN)/python benchmarks/rules.py
+	$(BIN)/python benchmarks/quality.py
 
 # The TPU compiler would ask the network about its host, so it gets none.
 accelerators: .venv-accelerators/installed
-	PYTHONPATH=. unshare --map-root-user -n .venv-accelerators/bin/python benchmarks/accelerators.py $(ONLY)
+	unshare --map-root-user -n .venv-accelerators/bin/python benchmarks/accelerators.py $(ONLY)
 
 .venv-accelerators/installed: benchmarks/accelerator_requirements.txt
 	$(PYTHON) -m venv .venv-accelerators
-	.venv-accelerators/bin/pip install -q -r $<
+	.venv-accelerators/bin/pip install -q -r $< -e .
 	touch $@
 
 $(BIN)/python:

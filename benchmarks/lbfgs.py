@@ -10,7 +10,6 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-import differential_equation
 import harness
 import jax
 import jax.numpy as jnp
@@ -21,6 +20,7 @@ import scipy.optimize
 from jax.flatten_util import ravel_pytree
 
 import minopt
+from examples import differential_equation
 
 # A compiled run, which returns the steps that it took, and its temporary bytes.
 Run = tuple[Callable[[], Any], int | None]

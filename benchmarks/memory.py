@@ -1,4 +1,4 @@
-"""Bytes for each weight under AdamW, as XLA counts them. It needs `PYTHONPATH=examples`.
+"""Bytes for each weight under AdamW, as XLA counts them.
 
 Nothing is run: the steps are compiled for this machine's backend, with the state donated.
 """
@@ -6,7 +6,6 @@ Nothing is run: the steps are compiled for this machine's backend, with the stat
 import functools
 from typing import Any
 
-import gpt2
 import harness
 import jax
 import jax.numpy as jnp
@@ -15,6 +14,7 @@ import optax
 from peers import optax_triple
 
 import minopt
+from examples import gpt2
 
 ADAMW = minopt.adamw(1e-3)
 # Each triple, and the dtype of its weights.

@@ -1,6 +1,6 @@
 """The final held-out loss with compact states, on bfloat16 weights, over three seeds.
 
-Give `characters` or `gpt2` to run only that. Run it with `examples` on the Python path.
+Give `characters` or `gpt2` to run only that.
 """
 
 import functools
@@ -9,9 +9,6 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-import char_model
-import fine_tune_gpt2 as example
-import gpt2
 import harness
 import jax
 import jax.numpy as jnp
@@ -19,6 +16,8 @@ import optax
 from peers import optax_triple
 
 import minopt
+from examples import char_model, gpt2
+from examples import fine_tune_gpt2 as example
 
 SEEDS = (0, 1, 2)
 STORES = {"float32 state": lambda rule: rule} | {

@@ -1,20 +1,19 @@
 """Steps and seconds to tuned AdamW's final held-out loss, on the example's transformer.
 
 Each rule runs at the example's step size, at a third of it and at three times it on one seed,
-and the best of these runs on three. Run it
-with `examples` on the Python path.
+and the best of these runs on three.
 """
 
 import functools
 import statistics
 from typing import Any
 
-import char_model
 import harness
 import jax
 import numpy as np
 
 import minopt
+from examples import char_model
 
 STEPS, BATCH, SEEDS = 800, 16, (0, 1, 2)
 SWEEP = (1 / 3, 1, 3)

@@ -1,7 +1,7 @@
 """Step time, first-call time and temporary memory beside the peers.
 
 Give the names of groups to run only those: adam, schedules, large, compact, wrappers,
-like_params, svi, lbfgs. It needs `PYTHONPATH=examples`.
+like_params, svi, lbfgs.
 """
 
 import functools

@@ -12,7 +12,7 @@ import models
 from peers import contender
 
 import minopt
-from minopt._core import layout
+from minopt._state import layout
 
 
 def with_limit(limit: float, model: models.Model) -> Any:

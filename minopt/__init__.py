@@ -1,11 +1,11 @@
 """Optimizers for people who write their own JAX training loop."""
 
+from . import _released
+from ._base.norms import clip_grads, l2_norm
 from ._base.types import InitFn, Params, ParamsFn, Schedule, State, Step, UpdateFn, Updates
-from ._core.decorators import optimizer, wrapper
-from ._core.state import JoinPoint, OptimizerState, pack_optimizer_state, unpack_optimizer_state
-from ._core.triple import Optimizer
 from ._hyperparams import adjustable, per_leaf, product
-from ._norms import clip_grads, l2_norm
+from ._lift.decorators import optimizer, wrapper
+from ._lift.triple import Optimizer
 from ._rules.adafactor import adafactor
 from ._rules.adagrad import adagrad, sm3
 from ._rules.adam import adam, adamax, adamw
@@ -32,6 +32,7 @@ from ._schedules import (
 from ._serialization.checkpoint import load, save
 from ._serialization.config import from_config, get_config
 from ._serialization.state_dict import load_state_dict, state_dict
+from ._state.state import JoinPoint, OptimizerState, pack_optimizer_state, unpack_optimizer_state
 from ._tools.carry_over import carry_over
 from ._tools.hyperparams import adjust, hyperparams
 from ._tools.minimize import minimize
@@ -144,3 +145,7 @@ __all__ = [
     "warmup",
     "wrapper",
 ]
+
+_released.keep_paths({name: globals()[name] for name in __all__})
+_released.publish(globals())
+_released.publish(vars(meta))

@@ -10,13 +10,13 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from ._base import checks
-from ._core.decorators import maker_of, tried, wrapper
-from ._core.hyperparams import Hyperparam, LeafOption
-from ._core.recipe import Kind, Recipe, built_in
-from ._core.rule import ArrayRule
-from ._core.stage import Stage
-from ._core.triple import Optimizer
-from ._core.wrapper import TreeRule
+from ._lift.decorators import maker_of, tried, wrapper
+from ._lift.rule import ArrayRule
+from ._lift.triple import Optimizer
+from ._lift.wrapper import TreeRule
+from ._recipes.hyperparams import Hyperparam, LeafOption
+from ._recipes.recipe import Kind, Recipe, built_in
+from ._recipes.stage import Stage
 
 Decorator = Callable[[Callable[..., Any]], Callable[..., Optimizer]]
 

@@ -5,8 +5,8 @@ from typing import Any
 
 from ._base.checks import check_number, describe
 from ._base.types import Scalar
-from ._core.hyperparams import Factors, Product, factors_of
-from ._core.recipe import Maker, Recipe, built_in
+from ._recipes.hyperparams import Factors, Product, factors_of
+from ._recipes.recipe import Maker, Recipe, built_in
 
 
 def _value(function: Callable[..., Factors]) -> Callable[..., Any]:

@@ -26,8 +26,8 @@ from ._base.checks import (
     widen_step,
 )
 from ._base.types import Scalar, Schedule, Step, StepSize
-from ._core.hyperparams import Product
-from ._core.recipe import Made, Maker, Recipe, built_in
+from ._recipes.hyperparams import Product
+from ._recipes.recipe import Made, Maker, Recipe, built_in
 
 P = ParamSpec("P")
 

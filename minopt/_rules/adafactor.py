@@ -7,9 +7,9 @@ import jax.numpy as jnp
 from .._base.arrays import ratio, real_dtype, sqrt, square
 from .._base.checks import check_number, check_positive
 from .._base.types import Array, ArrayTriple, Hyper, Slots, Step
-from .._core.hyperparams import Hyperparam
-from .._core.recipe import Kind
 from .._declare import DTYPE, FLAG, FRACTION, MASK, NONNEGATIVE, NUMBER, RATE, by_leaf, own_rule
+from .._recipes.hyperparams import Hyperparam
+from .._recipes.recipe import Kind
 from .common import average, count, decay_term, first_slot, real_zeros, zeros
 
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from .._base.checks import describe
 from .._base.types import Array
-from .._core.hyperparams import LeafOption
+from .._recipes.hyperparams import LeafOption
 
 
 def _entry(name: str, axes: Any, shape: tuple[int, ...]) -> str:

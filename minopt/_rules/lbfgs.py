@@ -18,11 +18,11 @@ from jax import lax
 from .._base.arrays import is_inexact, is_split
 from .._base.branch import when
 from .._base.checks import check_callable, describe, is_real
+from .._base.norms import l2_norm
 from .._base.types import Array, Buffers, Params, Step, TreeTriple
-from .._core.hyperparams import Scoped
-from .._core.layout import Layout
 from .._declare import COUNT, own_tree_rule
-from .._norms import l2_norm
+from .._recipes.hyperparams import Scoped
+from .._state.layout import Layout
 from .common import first_slot
 from .line_search import Point, ValueAndGrad, dot, search
 

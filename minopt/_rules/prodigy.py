@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from .._base.arrays import ratio, real_dtype, sqrt, square
 from .._base.checks import check_positive, describe
 from .._base.types import Buffers, Hyper, Slots, Step, TreeTriple
-from .._core.recipe import Kind
 from .._declare import FLAG, FRACTION, MASK, NONNEGATIVE, NUMBER, RATE, for_tree, own_tree_rule
+from .._recipes.recipe import Kind
 from .common import average, bias, count, decay_term, first_slot, real_zeros
 
 _BETA = for_tree(FRACTION)

@@ -8,9 +8,9 @@ import jax.numpy as jnp
 from .._base.arrays import ratio, square
 from .._base.checks import check_nonnegative
 from .._base.types import Array, ArrayTriple, Hyper, Slots, Step
-from .._core.recipe import Kind
 from .._declare import DTYPE, FRACTION, MASK, NONNEGATIVE, NUMBER, RATE, for_tree, own_rule
 from .._hyperparams import product
+from .._recipes.recipe import Kind
 from .._schedules import warmup
 from .adam import scaled
 from .common import average, count, decay_term, first_slot, real_zeros, zeros

@@ -13,8 +13,8 @@ from .._base.arrays import ratio, square
 from .._base.branch import when
 from .._base.checks import check_nonnegative
 from .._base.types import Array, ArrayTriple, Buffers, Hyper, Slots, Step
-from .._core.recipe import Kind
 from .._declare import COUNT, FRACTION, MASK, NONNEGATIVE, NUMBER, RATE, by_leaf, own_rule
+from .._recipes.recipe import Kind
 from .adam import debiased, scaled
 from .axes import AXES, from_matrices, to_matrices
 from .common import average, count, decay_term, first_slot, real_zeros

@@ -11,9 +11,9 @@ import numpy as np
 
 from .._base.checks import as_scalar, as_step, check_nonnegative, describe
 from .._base.types import Step
-from .._core.host import require_whole
-from .._core.node import outline
-from .._core.state import OptimizerState, open_state
+from .._state.host import require_whole
+from .._state.node import outline
+from .._state.state import OptimizerState, open_state
 from . import archive, atomic
 from .state_dict import Type, assemble, differences, entries, types
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from .._base.arrays import is_traced
 from .._base.checks import describe
-from .._core.recipe import BUILT_IN, Made, Recipe, recipe_of
+from .._recipes.recipe import BUILT_IN, Made, Recipe, recipe_of
 
 VERSION = 1
 DEPTH_LIMIT = 32

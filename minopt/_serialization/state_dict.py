@@ -12,11 +12,11 @@ from jax.sharding import AbstractMesh
 from .._base.arrays import NUMERIC, is_key, is_narrow
 from .._base.checks import describe
 from .._base.paths import leaf_paths
-from .._core import flat
-from .._core.host import to_numpy
-from .._core.layout import Layout
-from .._core.node import Node
-from .._core.state import OptimizerState, make_state, open_state
+from .._state import flat
+from .._state.host import to_numpy
+from .._state.layout import Layout
+from .._state.node import Node
+from .._state.state import OptimizerState, make_state, open_state
 
 # An entry's dtype and shape, as a manifest stores them.
 Type = tuple[str, tuple[int, ...]]

@@ -10,9 +10,9 @@ import jax.numpy as jnp
 from .._base.arrays import is_inexact, is_key, is_narrow
 from .._base.checks import describe
 from .._base.coding import decoded
-from .._core.layout import Layout
-from .._core.node import Node, map_nodes, read_params, require_params
-from .._core.state import OptimizerState, make_state, open_state
+from .._state.layout import Layout
+from .._state.node import Node, map_nodes, read_params, require_params
+from .._state.state import OptimizerState, make_state, open_state
 from .slots import stored_like
 
 

@@ -8,14 +8,14 @@ import jax.numpy as jnp
 
 from .._base.checks import as_step, check_number, describe
 from .._base.types import Scalar, Step
-from .._core.arguments import Arguments
-from .._core.hyperparams import Hyperparam
-from .._core.node import Node, named_entries
-from .._core.recipe import Recipe, recipe_of
-from .._core.stage import Scope
-from .._core.state import OptimizerState, make_state, open_state
-from .._core.template import Live
-from .._core.triple import Optimizer
+from .._lift.triple import Optimizer
+from .._recipes.arguments import Arguments
+from .._recipes.hyperparams import Hyperparam
+from .._recipes.recipe import Recipe, recipe_of
+from .._recipes.stage import Scope
+from .._recipes.template import Live
+from .._state.node import Node, named_entries
+from .._state.state import OptimizerState, make_state, open_state
 
 
 def adjust(state: OptimizerState, /, **values: Scalar) -> OptimizerState:

@@ -8,11 +8,11 @@ import jax.numpy as jnp
 
 from .._base.arrays import is_inexact, is_traced, widen
 from .._base.checks import check_callable, check_count, check_nonnegative
+from .._base.leaves import as_arrays
 from .._base.paths import leaf_paths
 from .._base.types import Array, Params, Scalar
-from .._core.boundary import as_arrays
-from .._core.layout import plan
 from .._rules import lbfgs
+from .._state.layout import plan
 
 
 class Minimum(NamedTuple):

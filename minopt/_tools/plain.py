@@ -8,9 +8,9 @@ import jax.numpy as jnp
 from .._base.arrays import abstract, is_narrow
 from .._base.coding import Coded, is_coded
 from .._base.types import Buffers, Params
-from .._core.layout import Layout
-from .._core.node import Node, named_entries, read_params, require_params
-from .._core.state import OptimizerState, make_state, open_state
+from .._state.layout import Layout
+from .._state.node import Node, named_entries, read_params, require_params
+from .._state.state import OptimizerState, make_state, open_state
 
 
 def is_box(value: Any) -> bool:

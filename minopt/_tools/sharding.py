@@ -9,8 +9,8 @@ from jax.sharding import NamedSharding, PartitionSpec
 from .._base.checks import describe
 from .._base.coding import Coded, is_coded
 from .._base.paths import leaves_like
-from .._core.node import Node, map_nodes, read_params
-from .._core.state import OptimizerState, make_state, open_state
+from .._state.node import Node, map_nodes, read_params
+from .._state.state import OptimizerState, make_state, open_state
 
 
 def _of_scales(sharding: Any, shape: tuple[int, ...]) -> Any:

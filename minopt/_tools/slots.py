@@ -10,13 +10,14 @@ import jax.numpy as jnp
 
 from .._base.arrays import cast, is_inexact, is_key, is_narrow, is_traced, unshared
 from .._base.coding import decoded, encode, is_coded
+from .._base.leaves import as_arrays
 from .._base.paths import leaves_like
 from .._base.rounding import NEAREST
 from .._base.types import Buffers, Params
-from .._core.boundary import as_arrays, fit_leaves
-from .._core.layout import Layout
-from .._core.node import Node, map_nodes, named_entries, read_params, require_params, write_params
-from .._core.state import OptimizerState, make_state, open_state
+from .._lift.boundary import fit_leaves
+from .._state.layout import Layout
+from .._state.node import Node, map_nodes, named_entries, read_params, require_params, write_params
+from .._state.state import OptimizerState, make_state, open_state
 from .._wrappers.skip import spread_report
 
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from .._base.checks import as_triple
 from .._base.types import State, Step
-from .._core.triple import Optimizer
+from .._lift.triple import Optimizer
 
 
 def make_step(

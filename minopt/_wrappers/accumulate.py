@@ -9,11 +9,11 @@ from .._base.arrays import narrow
 from .._base.branch import when
 from .._base.checks import check_count
 from .._base.types import Array, Buffers, Hyper, Step
-from .._core.hyperparams import Hyperparam
-from .._core.node import Node
-from .._core.wrapper import Inner, Own, WrapperPair
 from .._declare import DTYPE, FLAG, own_wrapper
+from .._lift.wrapper import Inner, Own, WrapperPair
+from .._recipes.hyperparams import Hyperparam
 from .._rules.common import zeros
+from .._state.node import Node
 from .counting import increment, new_counter
 from .skip import SKIP, SkipFn, judge, no_verdict
 

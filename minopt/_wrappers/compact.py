@@ -14,11 +14,11 @@ from .._base.checks import describe
 from .._base.coding import Coded, decoded, encode, is_coded
 from .._base.rounding import element_noise, noise_key, round_to
 from .._base.types import Array, Buffers
-from .._core.layout import SHARE_LIMIT, Layout
-from .._core.node import Node, map_nodes
-from .._core.recipe import Kind, Recipe, Wrapped
-from .._core.stage import Scope, Stage
 from .._declare import own_stage
+from .._recipes.recipe import Kind, Recipe, Wrapped
+from .._recipes.stage import Scope, Stage
+from .._state.layout import SHARE_LIMIT, Layout
+from .._state.node import Node, map_nodes
 from .counting import increment, new_counter
 
 # Rounding these would change steps by far more than it changes them. SOAP rotates `m` into

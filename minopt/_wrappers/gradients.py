@@ -6,11 +6,11 @@ import jax
 import jax.numpy as jnp
 
 from .._base.arrays import ratio
+from .._base.norms import clip_leaves
 from .._base.types import Array, AxisName, Buffers, Hyper, Step
-from .._core.node import Node
-from .._core.wrapper import Inner, Own, WrapperPair
 from .._declare import FLAG, NONNEGATIVE, by_leaf, for_tree, own_wrapper
-from .._norms import clip_leaves
+from .._lift.wrapper import Inner, Own, WrapperPair
+from .._state.node import Node
 
 
 def _before(inner: Inner, change: Callable[[Buffers], Buffers]) -> WrapperPair:

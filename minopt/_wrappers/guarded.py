@@ -6,10 +6,10 @@ import jax.numpy as jnp
 
 from .._base.branch import when
 from .._base.types import Array, Buffers, Step
-from .._core.node import Node, outline
-from .._core.state import OptimizerState, open_state
-from .._core.wrapper import Inner, Own, WrapperPair
 from .._declare import own_wrapper
+from .._lift.wrapper import Inner, Own, WrapperPair
+from .._state.node import Node, outline
+from .._state.state import OptimizerState, open_state
 from .counting import increment, new_counter
 from .skip import SKIP, SkipFn, judge, no_verdict, skip_not_finite
 

@@ -4,9 +4,9 @@ import jax.numpy as jnp
 
 from .._base.branch import when
 from .._base.types import Buffers, Hyper, Step
-from .._core.node import Node, require_params
-from .._core.wrapper import Inner, Own, WrapperPair
 from .._declare import COUNT, FLAG, NUMBER, own_wrapper
+from .._lift.wrapper import Inner, Own, WrapperPair
+from .._state.node import Node, require_params
 from .counting import new_counter
 
 

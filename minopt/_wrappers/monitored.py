@@ -3,11 +3,11 @@
 import jax
 import jax.numpy as jnp
 
+from .._base.norms import l2_norm
 from .._base.types import Buffers, Step
-from .._core.node import Node
-from .._core.wrapper import Inner, Own, WrapperPair
 from .._declare import own_wrapper
-from .._norms import l2_norm
+from .._lift.wrapper import Inner, Own, WrapperPair
+from .._state.node import Node
 
 
 @own_wrapper({})

@@ -8,11 +8,11 @@ import jax
 
 from .._base.paths import static_entries
 from .._base.types import Buffers, Params
-from .._core.hyperparams import LeafOption
-from .._core.node import Node
-from .._core.recipe import Recipe, Wrapped
-from .._core.stage import Scope, Stage, all_tagged
 from .._declare import own_stage
+from .._recipes.hyperparams import LeafOption
+from .._recipes.recipe import Recipe, Wrapped
+from .._recipes.stage import Scope, Stage, all_tagged
+from .._state.node import Node
 
 
 def _moved(stage: Stage, scope: Scope, params: Buffers) -> Buffers:

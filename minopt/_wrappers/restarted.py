@@ -1,9 +1,9 @@
 """Bias correction for a state that starts in the middle of a run."""
 
 from .._base.types import Buffers, Step
-from .._core.node import Node
-from .._core.wrapper import Inner, Own, WrapperPair
 from .._declare import own_wrapper
+from .._lift.wrapper import Inner, Own, WrapperPair
+from .._state.node import Node
 from .counting import increment, new_counter
 
 

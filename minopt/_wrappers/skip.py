@@ -9,10 +9,10 @@ from jax import lax
 
 from .._base.arrays import is_inexact
 from .._base.checks import check_callable, check_nonnegative, describe
+from .._base.norms import sum_each, sum_of_squares
 from .._base.types import Array, Buffers, Params, Scalar, Updates
-from .._core.recipe import Kind, built_in
-from .._core.wrapper import Inner
-from .._norms import sum_each, sum_of_squares
+from .._lift.wrapper import Inner
+from .._recipes.recipe import Kind, built_in
 
 SkipFn = Callable[[Updates, Array, Params], tuple[Any, Any]]
 SKIP = Kind(check=check_callable)

@@ -5,10 +5,10 @@ from typing import Any
 import jax
 
 from .._base.types import Buffers, Hyper, Step
-from .._core.node import Node
-from .._core.wrapper import Inner, Own, WrapperPair
 from .._declare import DTYPE, FLAG, FRACTION, own_wrapper
+from .._lift.wrapper import Inner, Own, WrapperPair
 from .._rules.common import average, bias, count, zeros
+from .._state.node import Node
 from .counting import increment, new_counter
 
 

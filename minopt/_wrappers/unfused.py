@@ -1,8 +1,8 @@
 """Opting out of shared buffers."""
 
-from .._core.recipe import Recipe, Wrapped
-from .._core.stage import Stage, all_tagged
 from .._declare import own_stage
+from .._recipes.recipe import Recipe, Wrapped
+from .._recipes.stage import Stage, all_tagged
 
 
 @own_stage(dict(opt=Wrapped()), has_node=False)

@@ -13,7 +13,8 @@ import pytest
 
 import minopt
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
+PATHS = ROOT, ROOT / "tests" / "support"
 set_mesh = getattr(jax, "set_mesh", None) or jax.sharding.use_mesh  # Its name in JAX 0.7.0.
 
 
@@ -272,7 +273,7 @@ def assert_same_bits(got, want):
 
 def python(*arguments, **options):
     """Starts Python where it can import the tests' modules."""
-    env = os.environ | {"PYTHONPATH": str(ROOT / "tests")} | options.pop("env", {})
+    env = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, PATHS))} | options.pop("env", {})
     command = [sys.executable, *map(str, arguments)]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     return subprocess.Popen(command, env=env, text=True, **pipes, **options)

@@ -8,7 +8,7 @@ import numpy as np
 from .._base.arrays import is_key, is_traced
 
 # Every pickle starts with this number. Pickles name their loading functions, `Node` and
-# `Triple` by module, so those stay importable where they are.
+# `Triple` by module: if one moves, `_released.py` must list its old place.
 PICKLE_VERSION = 1
 
 

@@ -6,11 +6,11 @@ from collections.abc import Callable, Sequence
 from typing import Any, ParamSpec, overload
 
 from .._base.checks import as_names
-from .hyperparams import Hyperparam, guess
-from .recipe import Kind, Maker, Recipe, Wrapped
+from .._recipes.hyperparams import Hyperparam, guess
+from .._recipes.recipe import Kind, Maker, Recipe, Wrapped
+from .._recipes.stage import Stage, signed
+from .._recipes.template import UNREAD
 from .rule import ArrayRule
-from .stage import Stage, signed
-from .template import UNREAD
 from .triple import Optimizer, present
 from .wrapper import TreeRule, Wrapper
 

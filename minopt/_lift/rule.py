@@ -14,12 +14,12 @@ from .._base.arrays import conform, is_split, is_traced, strong, widen_all
 from .._base.checks import as_triple
 from .._base.paths import static_entries
 from .._base.types import Array, Buffers, Params, Slots
-from .arguments import Arguments
-from .cells import Names, check_structure, find_form, slots_of, to_cell, to_entries
-from .hyperparams import LeafOption
-from .node import Node
-from .recipe import Recipe
-from .stage import Scope, Stage
+from .._recipes.arguments import Arguments
+from .._recipes.hyperparams import LeafOption
+from .._recipes.recipe import Recipe
+from .._recipes.stage import Scope, Stage
+from .._state.cells import Names, check_structure, find_form, slots_of, to_cell, to_entries
+from .._state.node import Node
 
 
 @dataclasses.dataclass

@@ -16,8 +16,8 @@ from .._base.arrays import is_traced
 from .._base.checks import as_scalar, check_number
 from .._base.paths import is_function
 from .._base.types import Scalar, Step
+from .._state.node import Node
 from .hyperparams import Hyperparam, LeafOption, factors_of
-from .node import Node
 from .recipe import BUILT_IN, Recipe, Wrapped
 
 UNREAD = 0.5  # Stands for a schedule's value where nothing uses it. It is in every range.

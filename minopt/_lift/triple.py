@@ -8,12 +8,13 @@ import jax
 
 from .._base.arrays import unshared
 from .._base.checks import as_step
+from .._base.leaves import as_arrays
 from .._base.paths import leaves_like
 from .._base.types import InitFn, Params, ParamsFn, Step, UpdateFn, Updates
+from .._recipes.recipe import Recipe, load_made, recipe_of
+from .._recipes.template import Split, cache_key
+from .._state.state import OptimizerState, make_state, open_state
 from . import boundary
-from .recipe import Recipe, load_made, recipe_of
-from .state import OptimizerState, make_state, open_state
-from .template import Split, cache_key
 
 
 class Optimizer(NamedTuple):
@@ -131,7 +132,7 @@ class Triple:
             if self._checked and grad_tree is not None:
                 # jit refuses a leaf that is no array before our own checks can name it.
                 values = leaves_like(layout.tree_def, grad_tree, "the gradients")
-                boundary.as_arrays(values, lambda: layout.paths, "the gradient of")
+                as_arrays(values, lambda: layout.paths, "the gradient of")
             raise
 
     def params(self, opt_state: OptimizerState) -> Params:

@@ -10,12 +10,12 @@ import jax.numpy as jnp
 from .._base.arrays import cast, conform, ends_in, strong, wide_dtype, widen, widen_all
 from .._base.checks import describe
 from .._base.types import Buffers, Step
-from .arguments import Arguments
-from .cells import Names, check_structure, to_cell, to_entries
-from .hyperparams import Hyperparam, LeafOption, Scoped
-from .node import Node, map_nodes, require_params, write_params
-from .recipe import Recipe
-from .stage import Scope, Stage, all_tagged
+from .._recipes.arguments import Arguments
+from .._recipes.hyperparams import Hyperparam, LeafOption, Scoped
+from .._recipes.recipe import Recipe
+from .._recipes.stage import Scope, Stage, all_tagged
+from .._state.cells import Names, check_structure, to_cell, to_entries
+from .._state.node import Node, map_nodes, require_params, write_params
 
 Own = dict[str, Any]  # A wrapper's slots and counters.
 WrapperPair = tuple[Callable[..., tuple[Node, Own]], Callable[..., tuple[Node, Own]]]

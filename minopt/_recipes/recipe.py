@@ -11,7 +11,7 @@ import numpy as np
 
 from .._base.arrays import is_traced
 from .._base.checks import describe
-from .host import PICKLE_VERSION, check_pickle_version, picklable
+from .._state.host import PICKLE_VERSION, check_pickle_version, picklable
 
 # minopt's own makers and functions, by the names that pickles and configs store.
 BUILT_IN: dict[str, Callable[..., Any]] = {}

@@ -6,35 +6,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._base.arrays import NUMERIC, cast, is_inexact, is_split, unshared, wide_dtype, widen
-from .._base.checks import describe
+from .._base.arrays import cast, is_inexact, is_split, unshared, wide_dtype, widen
+from .._base.leaves import as_arrays
 from .._base.paths import leaf_paths, leaves_like
 from .._base.types import Array, Buffers, Params, Step, Updates
-from . import unpacked
-from .layout import Layout, Leaf, plan
-from .node import Node, named_entries
-from .stage import Scope, Stage, all_tagged
-from .state import OptimizerState, make_state, open_state
-
-
-def as_arrays(values: list[Any], paths: Any, what: str) -> list[Any]:
-    """JAX arrays from leaves. `paths()` is called for the error alone."""
-    for n, x in enumerate(values):
-        if not isinstance(x, NUMERIC) or (isinstance(x, np.ndarray) and x.dtype.kind in "OSU"):
-            raise TypeError(f"{what} {paths()[n]} must be an array, got {describe(x)}")
-        if not _is_ready(x) and _loses_digits(x):
-            raise ValueError(f"{what} {paths()[n]} needs 64-bit integers: set jax_enable_x64")
-    return [x if _is_ready(x) else jnp.asarray(x) for x in values]
-
-
-def _is_ready(x: Any) -> bool:
-    return isinstance(x, jax.Array) or getattr(x, "dtype", None) == jax.dtypes.float0
-
-
-def _loses_digits(x: Any) -> bool:
-    """Whether JAX would wrap this integer around without a word."""
-    x = np.asarray(x)
-    return x.dtype.kind in "iu" and bool(np.any(x.astype(jnp.result_type(x)) != x))
+from .._recipes.stage import Scope, Stage, all_tagged
+from .._state import unpacked
+from .._state.layout import Layout, Leaf, plan
+from .._state.node import Node, named_entries
+from .._state.state import OptimizerState, make_state, open_state
 
 
 def init(

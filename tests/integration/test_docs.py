@@ -1,5 +1,6 @@
 """Code in the docstrings, the README and the manual runs."""
 
+import ast
 import doctest
 import importlib
 import inspect
@@ -42,9 +43,14 @@ def test_docstrings(module, tmp_path, monkeypatch):
     names = {"jax": jax, "jnp": jnp, "minopt": minopt, "__name__": "example"}
     if module.endswith("interop"):
         require("optax")
-    module = importlib.import_module(module)
-    failed, attempted = doctest.testmod(module, globs=names)
-    assert (failed, attempted) == (0, Path(module.__file__).read_text().count(">>> "))
+    # doctest's own finder would pass over a function that gives a public module for its own.
+    source = Path(importlib.import_module(module).__file__).read_text()
+    holders = ast.Module | ast.ClassDef | ast.FunctionDef
+    texts = [ast.get_docstring(n) for n in ast.walk(ast.parse(source)) if isinstance(n, holders)]
+    runner, parser = doctest.DocTestRunner(), doctest.DocTestParser()
+    for text in filter(None, texts):
+        runner.run(parser.get_doctest(text, dict(names), module, None, 0))
+    assert (runner.failures, runner.tries) == (0, source.count(">>> "))
 
 
 @pytest.mark.parametrize("name", FUNCTIONS)

@@ -7,11 +7,11 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from ._base.arrays import is_inexact, is_key, real_dtype, sqrt, square, varying_axes, widen
-from ._base.checks import check_nonnegative
-from ._base.paths import leaf_paths
-from ._base.types import Array, AxisName, Scalar, Updates
-from ._core.boundary import as_arrays
+from .arrays import is_inexact, is_key, real_dtype, sqrt, square, varying_axes, widen
+from .checks import check_nonnegative
+from .leaves import as_arrays
+from .paths import leaf_paths
+from .types import Array, AxisName, Scalar, Updates
 
 
 def _total(sums: list[Array], axis_name: AxisName) -> Array:

@@ -39,7 +39,7 @@ def is_plain(opt):
 
 def test_the_catalog_has_every_maker():
     makers = {name for name in minopt.__all__ if hasattr(getattr(minopt, name), "_maker")}
-    schedules = {name for name in makers if "schedules" in getattr(minopt, name).__module__}
+    schedules = {name for name in makers if getattr(minopt, name)._maker.returns == "Schedule"}
     # all_reduce needs devices, frozen is inside partition, and lbfgs takes no gradients.
     schedules |= {"adjustable", "per_leaf", "product"}
     assert makers - schedules - set(ALL) == {"all_reduce", "frozen", "lbfgs", "unfused"}

@@ -1,7 +1,7 @@
 """Files that a release wrote, which every later one must open. Never rewrite them.
 
 A release that stores anything new gets a module of cases and a line in `RELEASES`. Write its
-folder with `python tests/test_golden.py NAME`.
+folder with `PYTHONPATH=tests/support python tests/storage/test_golden.py NAME`.
 """
 
 import functools
@@ -20,7 +20,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from catalog import assert_close, assert_same_bits, mixed_tree, train
+from catalog import assert_close, assert_same_bits, finish, mixed_tree, python, train
 from clients import require
 from golden_cases import END, MAKERS, SAVED_AT
 
@@ -272,10 +272,19 @@ def test_stored_makers_open():
     assert stored(FIRST, "functions.pickle") == functions()
 
 
-@pytest.mark.parametrize("folder", [SECOND], ids=lambda folder: folder.name)
+@each_folder
 def test_a_pickle_of_any_public_function_or_class_opens(folder):
     for name, text in json.loads((folder / "names.json").read_text()).items():
         assert pickle.loads(text.encode()) is public()[name]
+
+
+def test_a_new_pickle_of_a_function_names_a_public_module():
+    modules = {x.__module__ for x in public().values() if inspect.isfunction(x)}
+    assert not [module for module in modules if "._" in module]
+
+
+def test_a_released_path_resolves_in_a_process_that_has_not_imported_minopt():
+    finish(python("-c", r"import pickle; pickle.loads(b'cminopt._core.lift\noptimizer\n.')"))
 
 
 @each_folder

@@ -17,8 +17,6 @@ def test_imports_need_only_jax_and_numpy_and_nothing_private():
             ):
                 name = getattr(node, "module", None) or node.names[0].name
                 assert name.split(".")[0] in {"jax", "numpy", *sys.stdlib_module_names}, file
-        if file.parent.name == "meta" or file.name == "interop.py":
-            assert "._core" not in source
 
 
 def in_order(names):
@@ -26,18 +24,14 @@ def in_order(names):
 
 
 LAYERS = in_order(
-    "_base _core _declare _hyperparams _schedules _norms _rules _wrappers _tools "
-    "_serialization meta interop"
-)
-CORE = in_order(
-    "flat layout cells node host unpacked state stage recipe hyperparams template arguments "
-    "boundary triple rule wrapper decorators"
+    "_base _state _recipes _lift _declare _hyperparams _schedules _rules _wrappers _tools "
+    "_serialization _released meta interop"
 )
 
 
 def test_imports_run_one_way():
     def rank(parts):
-        return LAYERS.index(parts[0]), CORE.index(parts[1]) if parts[0] == "_core" else 0
+        return LAYERS.index(parts[0])
 
     for file in set(ROOT.glob("minopt/**/*.py")) - set(ROOT.glob("minopt/**/__init__.py")):
         parts = file.relative_to(ROOT / "minopt").with_suffix("").parts

@@ -13,7 +13,7 @@ from .._base.arrays import is_traced, real_dtype, wide_dtype
 from .._base.checks import check_number
 from .._base.paths import is_function, spread, static_entries
 from .._base.types import Step
-from . import flat
+from .._state import flat
 from .hyperparams import Hyperparam, LeafOption, check_entry
 from .recipe import Recipe, Wrapped
 from .stage import Scope

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import jax
 
 from .._base.types import Buffers, Params, Step
-from .layout import Layout
-from .node import Node, outline
+from .._state.layout import Layout
+from .._state.node import Node, outline
 
 
 class Scope(NamedTuple):

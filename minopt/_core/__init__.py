@@ -1,1 +1,0 @@
-"""Everything that is done once for all rules: pytrees, dtypes, buffers, jit."""

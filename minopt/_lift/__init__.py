@@ -1,0 +1,1 @@
+"""Lifts the functions that an author writes to the three that a user calls."""

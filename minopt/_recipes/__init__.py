@@ -1,0 +1,1 @@
+"""What made a triple, and its arguments at a step."""
