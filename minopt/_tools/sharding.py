@@ -1,6 +1,7 @@
 """Where a state's arrays go on a mesh."""
 
 import math
+import warnings
 from typing import Any
 
 import jax
@@ -8,8 +9,9 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from .._base.checks import describe
 from .._base.coding import Coded, is_coded
-from .._base.paths import leaves_like
-from .._state.node import Node, map_nodes, read_params
+from .._base.paths import spread
+from .._state.layout import Layout
+from .._state.node import Node, map_nodes, read_params, require_params
 from .._state.state import OptimizerState, make_state, open_state
 
 
@@ -25,47 +27,82 @@ def _of_scales(sharding: Any, shape: tuple[int, ...]) -> Any:
     return shorter if spec is sharding else sharding.update(spec=shorter)
 
 
-def state_shardings(state: OptimizerState, param_shardings: Any) -> OptimizerState:
+def _replicated(shardings: list[Any]) -> Any:
+    """Whole on the devices of the first of these, and in their kind of memory if they have one."""
+    first = shardings[0] if shardings else None
+    if isinstance(first, PartitionSpec):
+        return PartitionSpec()
+    if isinstance(first, NamedSharding):
+        kind = first.memory_kind if len(_memory_kinds(shardings)) == 1 else None
+        return NamedSharding(first.mesh, PartitionSpec(), memory_kind=kind)
+    return first
+
+
+def _memory_kinds(shardings: list[Any]) -> set[str]:
+    default = jax.local_devices()[0].default_memory().kind
+    return {getattr(sharding, "memory_kind", None) or default for sharding in shardings}
+
+
+def _per_leaf(name: str, prefix: Any, layout: Layout, defaults: list[Any]) -> list[Any]:
+    """A sharding for each parameter, with its default where `prefix` has None."""
+    given = spread(name, prefix, layout.tree_def.unflatten(range(len(layout.leaves))))
+    shardings = [old if new is None else new for new, old in zip(given, defaults, strict=True)]
+    for path, sharding in zip(layout.paths, shardings, strict=True):
+        if not isinstance(sharding, jax.sharding.Sharding | PartitionSpec):
+            raise TypeError(f"expected a sharding for {path} in {name}, got {describe(sharding)}")
+    return shardings
+
+
+def state_shardings(
+    state: OptimizerState, param_shardings: Any, *, slots: Any = None
+) -> OptimizerState:
     """A sharding for each array of `state`, as `jit` takes for `out_shardings`.
 
     A slot with its parameter's shape is sharded as that parameter is. Shared buffers,
-    counters and other slots are replicated. `state` may come from `jax.eval_shape`.
-    `param_shardings` is a tree, or a tree prefix, of `NamedSharding`s or `PartitionSpec`s.
+    counters and other slots are replicated. All keep their parameters' `memory_kind`.
+
+    Args:
+        state: a state, perhaps from `jax.eval_shape`.
+        param_shardings: a tree, or a tree prefix, of `NamedSharding`s or `PartitionSpec`s.
+        slots: another, which takes its place for every slot but the weights, except where
+            it holds None.
 
     >>> state = minopt.adam(0.1).init_fn(jnp.ones((8, 4)))
     >>> [tuple(spec) for spec in jax.tree.leaves(minopt.state_shardings(state, jax.P("d")))]
     [('d',), ('d',), ('d',)]
     """
     layout, root = open_state(state)
-    skeleton = layout.tree_def.unflatten(range(len(layout.leaves)))
-    try:
-        spread = jax.tree.broadcast(param_shardings, skeleton)
-    except ValueError as error:
-        raise ValueError(f"param_shardings does not fit the parameters: {error}") from None
-    shardings = leaves_like(layout.tree_def, spread, "param_shardings")
-    for path, sharding in zip(layout.paths, shardings, strict=True):
-        if not isinstance(sharding, jax.sharding.Sharding | PartitionSpec):
-            raise TypeError(f"expected a sharding for {path}, got {describe(sharding)}")
-    first = next(iter(shardings or jax.tree.leaves(param_shardings)), None)
-    whole: Any = PartitionSpec() if isinstance(first, PartitionSpec) else first
-    if isinstance(first, NamedSharding):
-        whole = NamedSharding(first.mesh, PartitionSpec())
+    if slots is not None:
+        require_params(root)
+    of_params = _per_leaf("param_shardings", param_shardings, layout, [None] * len(layout.leaves))
+    of_slots = _per_leaf("slots", slots, layout, of_params)
+    of_counters = _replicated(of_params or jax.tree.leaves(param_shardings))
     weights = read_params(root)
 
-    def place(key: str, value: Any) -> Any:
-        n, *others = layout.members[key]
+    def place(name: str, key: str, value: Any) -> Any:
+        members = layout.members[key]
+        own = [(of_params if name == "params" else of_slots)[n] for n in members]
+        if len(kinds := _memory_kinds(own)) > 1:
+            warnings.warn(
+                f"{layout.paths[members[0]]} shares a buffer with other leaves, so they cannot "
+                f"lie in {' and '.join(sorted(kinds))} memory: use minopt.unfused(opt)",
+                stacklevel=1,
+            )
         shape = weights[key].shape if key in weights else jax.tree.leaves(value)[0].shape
 
         def one(x: Any) -> Any:
             if is_coded(x):
-                scales = x.scales if x.scales is None else _of_scales(shardings[n], x.scales.shape)
-                return Coded(shardings[n], scales)
-            return whole if others or x.shape != shape else shardings[n]
+                scales = x.scales if x.scales is None else _of_scales(own[0], x.scales.shape)
+                return Coded(own[0], scales)
+            return own[0] if len(own) == 1 and x.shape == shape else _replicated(own)
 
         return jax.tree.map(one, value, is_leaf=is_coded)
 
     def place_all(node: Node) -> Node:
-        slots = {name: {k: place(k, v) for k, v in b.items()} for name, b in node.slots.items()}
-        return node.put(None, **slots, **jax.tree.map(lambda _: whole, node.counters))
+        placed = {
+            name: {key: place(name, key, value) for key, value in buffers.items()}
+            for name, buffers in node.slots.items()
+        }
+        return node.put(None, **placed, **jax.tree.map(lambda _: of_counters, node.counters))
 
     return make_state(layout, map_nodes(place_all, root))
