@@ -97,10 +97,19 @@ def ratio(a: Any, b: Array) -> Array:
 
 def varying_axes(x: Any) -> frozenset[Any]:
     """The `shard_map` axes along which `x` may differ."""
-    kind: Any = jax.typeof(x)
+    kind: Any = x if isinstance(x, jax.core.ShapedArray) else jax.typeof(x)
     if hasattr(kind, "manual_axis_type"):
         return frozenset(kind.manual_axis_type.varying)
     return frozenset(kind.vma)  # Its name before JAX 0.10.
+
+
+def varying(x: Any, axes: frozenset[Any]) -> Any:
+    """`x`, with a type that lets it differ along these `shard_map` axes too."""
+    if not (missing := tuple(axes - varying_axes(x))):
+        return x
+    if hasattr(jax.lax, "pcast"):
+        return jax.lax.pcast(x, missing, to="varying")
+    return jax.lax.pvary(x, missing)  # Its name in JAX 0.7.
 
 
 def is_split(x: Any) -> bool:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.custom_derivatives import SymbolicZero
 
-from .arrays import conform, is_traced
+from .arrays import conform, is_traced, varying, varying_axes
 from .types import Array
 
 T = TypeVar("T")
@@ -30,26 +30,34 @@ def when(
     if not is_traced(condition):
         return functools.reduce(lambda x, f: f(x), functions, value) if condition else value
     leaves, tree_def = jax.tree.flatten(value)
+    leaves = [varying(x, varying_axes(condition)) for x in leaves]
 
     def on_leaves(f: Callable[[T], T], leaves: Leaves) -> Leaves:
         old = tree_def.unflatten(leaves)
-        return jax.tree.leaves(conform(f(old), old))
+        new = jax.tree.leaves(conform(f(old), old))
+        return list(map(varying, new, map(varying_axes, leaves)))
 
     # One trace serves every platform. It also turns what a function closes over into
     # arguments, which a derivative rule needs.
     traces = [jax.make_jaxpr(functools.partial(on_leaves, f))(leaves) for f in functions]
+    for trace in traces:  # In `shard_map`, a result may differ between shards where none did.
+        axes = [varying_axes(kind) for kind in trace.out_avals]
+        if axes != list(map(varying_axes, leaves)):
+            return when(condition, function, tree_def.unflatten(map(varying, leaves, axes)), then)
     steps = tuple(jax.jit(functools.partial(jax.core.eval_jaxpr, t.jaxpr)) for t in traces)
     closures = [t.consts for t in traces]
     return tree_def.unflatten(_run(steps, condition.astype(bool), closures, leaves))
 
 
 def _branches(steps: Steps, due: Array, closures: list[Leaves], leaves: Leaves) -> Leaves:
-    def taken(step: Callable[..., Leaves], closure: Leaves, leaves: Leaves) -> tuple[bool, Leaves]:
-        return True, step(closure, *leaves)
+    def taken(step: Callable[..., Leaves], closure: Leaves, old: Leaves) -> tuple[bool, Leaves]:
+        return True, _select(shared(due)[1], step(closure, *old), old)
 
     # A branch gives the next its condition, so that XLA must run them in order.
+    going = shared(due)[0]
     for pair in zip(steps, closures, strict=True):
-        due, leaves = lax.cond(due, functools.partial(taken, *pair), lambda x: (False, x), leaves)
+        run = functools.partial(taken, *pair)
+        going, leaves = lax.cond(going, run, lambda old: (False, old), leaves)
     return leaves
 
 
@@ -57,14 +65,15 @@ def _loop(steps: Steps, due: Array, closures: list[Leaves], leaves: Leaves) -> L
     """Runs once or not at all. On a GPU, XLA copies what passes through a branch."""
 
     def trip(carry: tuple[Array, Leaves]) -> tuple[Array, Leaves]:
-        first, leaves = carry
-        leaves = steps[0](closures[0], *leaves)
+        first, old = carry
+        leaves = steps[0](closures[0], *old)
         if len(steps) > 1:
             # A kernel overwrites an array only with a result that seems to depend on it.
             leaves = _select(first, steps[1](closures[1], *leaves), leaves)
-        return ~first, leaves
+        return ~first, _select(shared(due)[1], leaves, old)
 
-    return lax.while_loop(lambda carry: carry[0] & due, trip, (jnp.array(True), leaves))[1]
+    anywhere = shared(due)[0]
+    return lax.while_loop(lambda carry: carry[0] & anywhere, trip, (jnp.array(True), leaves))[1]
 
 
 def _select(condition: Array, a: Any, b: Any) -> Any:
@@ -78,14 +87,18 @@ def _run(steps: Steps, *operands: Any) -> Leaves:
 
 
 @jax.custom_batching.custom_vmap
-def _shared(due: Array) -> tuple[Array, Array]:
-    """Whether any example of a `vmap` is due, and if so whether this one is."""
+def shared(due: Array) -> tuple[Array, Array]:
+    """Whether any example of a `vmap` is due, and if so whether this one is.
+
+    Loops and branches go by the first. With a batched condition, `checkify` refuses a loop, and
+    an explicit mesh a branch.
+    """
     return due, jnp.array(True)
 
 
-@_shared.def_vmap
+@shared.def_vmap
 def _shared_vmap(size: int, batched: Any, due: Array) -> Any:
-    return (_shared(due.any())[0], due), (False, True)
+    return (shared(due.any())[0], due), (False, True)
 
 
 @functools.partial(_run.defjvp, symbolic_zeros=True)
@@ -94,7 +107,7 @@ def _run_jvp(steps: Steps, primals: Any, tangents: Any) -> Any:
 
     Nor has a branch in a rule like this one, once `vmap` has batched its condition.
     """
-    anywhere, here = _shared(primals[0])
+    anywhere, here = shared(primals[0])
     (values, tree_def), slopes = jax.tree.flatten(primals[1:]), jax.tree.leaves(tangents[1:])
     # The rest stay constants: a slope of 0 times an infinite derivative would be NaN.
     moving = {n: s for n, s in enumerate(slopes) if not isinstance(s, SymbolicZero)}

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from .arrays import is_inexact, is_key, real_dtype, sqrt, square, varying_axes, widen
+from .branch import shared
 from .checks import check_nonnegative
 from .leaves import as_arrays
 from .paths import leaf_paths
@@ -64,7 +65,8 @@ def _with_retry(leaves: list[Array], axis_name: AxisName) -> tuple[Array, Array]
         return total, scale, jnp.where(scale == 1, retry, scale)
 
     # The carry is the sum, the scale that it was made with, and the scale to try next.
-    total, scale, _ = lax.while_loop(lambda c: c[1] != c[2], attempt, (zero, zero, zero + 1))
+    first = zero, zero, zero + 1
+    total, scale, _ = lax.while_loop(lambda c: shared(c[1] != c[2])[0], attempt, first)
     return total, scale
 
 

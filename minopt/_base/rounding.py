@@ -15,13 +15,37 @@ from jax import lax
 
 from .types import Array, Step
 
-GOLDEN = np.uint32(0x9E3779B9)  # 2³² over the golden ratio.
 NEAREST = np.uint32(2**31)  # The noise that rounds to the nearest.
 
 
+def _hash(word: Array) -> Array:
+    """32 bits, each of which depends on all of the word's."""
+    for shift in (16, 13, 16):
+        word = (word + 1) * np.uint32(0x9E3779B9)  # 2³² over the golden ratio.
+        word ^= word >> shift
+    return word
+
+
+def _word(step: Step) -> Array:
+    return jnp.asarray(step % 2**30).astype(jnp.uint32)
+
+
 def step_noise(step: Step) -> Array:
-    """32 bits that spread evenly over the steps: the same for every element and layout."""
-    return (jnp.asarray(step % 2**30).astype(jnp.uint32) + 1) * GOLDEN
+    """32 uniform bits for a step: the same for every element and layout.
+
+    All elements err together, so their errors must cancel soon: the step's bits in reverse spread
+    evenly over the steps. But then a gradient that comes at a fixed period would meet the same
+    noise again and again. So each bit is also flipped by a hash of those below it, which keeps
+    the spread and shuffles the order.
+    """
+    bits = _word(step)
+    for width in (1, 2, 4, 8, 16):
+        lower = np.uint32((2**32 - 1) // (2**width + 1))
+        bits = ((bits >> width) & lower) | ((bits & lower) << width)
+    for even in np.array([0x9E3779B8, 0x6A09E666, 0xBB67AE86, 0x3C6EF372], np.uint32):
+        bits += even + 1
+        bits ^= bits * even
+    return bits
 
 
 def noise_key(name: str) -> Array:
@@ -31,16 +55,23 @@ def noise_key(name: str) -> Array:
     return lax.platform_dependent(key, cpu=lax.optimization_barrier, default=jnp.asarray)
 
 
-def element_noise(shape: tuple[int, ...], step: Step, key: Array) -> Array:
-    """`step_noise`, with an offset for each element that the key chooses.
+def element_noise(shape: tuple[int, ...], step: Step, key: Array, even: bool = False) -> Array:
+    """32 uniform bits for each element, which cost it only a product and a sum.
 
-    Spread evenly over the steps, an element's errors cancel far sooner than random ones do.
+    They are independent between steps, and between any two elements. With `even`, each element
+    gets `step_noise` in an order of its own instead. That is for 8 bits, where independent errors
+    would let a slow average stray by a third; the price is a bias of under one code.
     """
-    stride, start = key
+    if even:
+        noise = step_noise(step)
+        stride, start = (key[0] | 1) + 2 * noise, key[1] + noise
+    else:
+        word = _hash(_word(step))
+        stride, start = key[0] ^ word, key[1] + _hash(word)
     position = jnp.zeros((), jnp.uint32)
     for axis, size in enumerate(shape):
         position = position * np.uint32(size) + lax.broadcasted_iota(jnp.uint32, shape, axis)
-    return (stride | 1) * position + (start + step_noise(step))
+    return stride * position + start
 
 
 def add_noise(x: Array, noise: Array, kept: int) -> Array:
@@ -52,11 +83,14 @@ def add_noise(x: Array, noise: Array, kept: int) -> Array:
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
 def round_to(x: Array, dtype: Any, noise: Array) -> Array:
     """`x` in a narrow dtype, rounded up or down as 32 uniform bits of `noise` say."""
-    kept = int(jnp.finfo(dtype).nmant)
-    bits = add_noise(x.astype(jnp.float32), noise, kept) >> (23 - kept)
+    x, kept = x.astype(jnp.float32), int(jnp.finfo(dtype).nmant)
     if jnp.dtype(dtype) == jnp.bfloat16:  # It is a float32's upper half, so a cast is needless.
-        return lax.bitcast_convert_type(bits.astype(jnp.uint16), dtype)
-    return lax.bitcast_convert_type(bits << (23 - kept), jnp.float32).astype(dtype)
+        return lax.bitcast_convert_type((add_noise(x, noise, kept) >> 16).astype(jnp.uint16), dtype)
+    # Below its least normal number, a float16 has that number's spacing, so it is rounded there.
+    least = float(jnp.finfo(dtype).tiny)
+    lift = jnp.where(jnp.abs(x) < least, jnp.copysign(least, x), 0)
+    bits = add_noise(x + lift, noise, kept) >> (23 - kept) << (23 - kept)
+    return (lax.bitcast_convert_type(bits, jnp.float32) - lift).astype(dtype)
 
 
 @round_to.defjvp

@@ -38,7 +38,7 @@ def _whole(expected: str, allowed: Container[int]) -> Kind:
 
 @functools.partial(jax.jit, static_argnums=(4, 5))  # Traced once for each shape.
 def _rounded(x: Array, twin: Array, tick: Array, key: Array, bits: int, is_params: bool) -> Any:
-    noise = element_noise(x.shape, tick, key)
+    noise = element_noise(x.shape, tick, key, even=bits == 8)
     return round_to(x, jnp.bfloat16, noise) if is_params else encode(x, bits, noise, twin)
 
 

@@ -33,7 +33,7 @@ def round_trips(x):
     """For each width, `x` rounded at 400 ticks."""
 
     def one(bits, tick):
-        noise = rounding.element_noise(x.shape, tick, rounding.noise_key("x"))
+        noise = rounding.element_noise(x.shape, tick, rounding.noise_key("x"), even=bits == 8)
         return coding.decoded(coding.encode(x, bits, noise))
 
     return {bits: jax.vmap(lambda tick: one(bits, tick))(jnp.arange(400)) for bits in (16, 8)}  # noqa: B023
@@ -73,10 +73,41 @@ def test_a_second_moment_goes_on_decaying(bits):
     opt = small(minopt.adam(0.0), bits)
     state = minopt.set_slot(opt.init_fn(ONES), "v", ONES)
     state = jax.lax.fori_loop(0, 1000, lambda i, s: opt.update_fn(i, 0 * ONES, s), state)
-    # Evenly spread noise keeps every element close, at the price of a slightly faster decay.
+    # In 8 bits, evenly spread noise keeps elements close, at the price of a slightly faster decay.
     ratios = np.asarray(minopt.get_slot(state, "v")) / 0.999**1000
-    each, mean = {16: (0.04, 0.002), 8: (0.3, 0.08)}[bits]
-    assert np.abs(ratios - 1).max() < each and abs(ratios.mean() - 1) < mean
+    deviation, mean = {16: (0.07, 0.005), 8: (0.1, 0.08)}[bits]
+    assert ratios.std() < deviation and abs(ratios.mean() - 1) < mean
+
+
+def test_no_period_of_the_gradient_meets_the_same_noise_again():
+    opt, ones = small(minopt.sgd(1e-3), 16), jnp.ones((128, 128), jnp.bfloat16)
+
+    @jax.jit
+    def run(period):
+        def step(n, state):  # A step with no gradient would only advance the count.
+            tick = {"roundings": n * period}
+            state = jax.tree.map_with_path(lambda p, x: tick.get(p[-1].key, x), state)
+            return opt.update_fn(0, ones, state)
+
+        return opt.params_fn(jax.lax.fori_loop(0, 200, step, opt.init_fn(ones))).astype(float)
+
+    for period in (1, 2, 89, 144, 256, 2584):
+        x = np.asarray(run(period))
+        assert x.std() < 0.03 and x.max() < 1 and x.mean() == pytest.approx(0.8, abs=3e-3)
+
+
+@pytest.mark.parametrize("period", [1, 2, 3, 64, 144, 2584])
+def test_evenly_spread_noise_is_at_no_period_worse_than_independent_noise(period):
+    noise = np.asarray(rounding.step_noise(period * jnp.arange(200 * 400))).reshape(400, 200)
+    counts = np.sum(noise < 0.3 * 2**32, axis=1)
+    assert counts.mean() == pytest.approx(60, abs=1.5) and counts.std() < 1.15 * np.sqrt(200 * 0.21)
+
+
+def test_a_float16_slot_decays_to_nothing():
+    opt = minopt.adamw(1e-3, weight_decay=0, mu_dtype=jnp.float16)
+    state = opt.update_fn(0, 0.01, opt.init_fn(0.0))
+    state = jax.lax.fori_loop(1, 30_001, lambda i, s: opt.update_fn(i, 0.0, s), state)
+    assert opt.params_fn(state) == pytest.approx(-0.006, abs=2e-4)
 
 
 @each_width
