@@ -39,6 +39,14 @@ def select(condition: jax.Array, if_true: Any, if_false: Any) -> Any:
     return jax.tree.map(lambda a, b: jnp.where(condition, a, b), if_true, if_false)
 
 
+def for_each_key(function: Callable[..., Any], keys: jax.Array, *others: Any) -> Any:
+    """`vmap(function)(keys, *others)`, in which each example draws from its own key."""
+    # Under vmap, JAX makes all the draws of a batch of "rbg" keys from the first key alone.
+    if "rbg" in str(jax.random.key_impl(keys)):
+        return jax.lax.map(lambda example: function(*example), (keys, *others))
+    return jax.vmap(function)(keys, *others)
+
+
 def loss_and_gradient(loss_fun: LossFn, params: Params, step: Step) -> tuple[jax.Array, Updates]:
     """The gradient is conjugated, so that complex weights descend too."""
     loss, grads = jax.value_and_grad(loss_fun, allow_int=True)(params, step)

@@ -9,7 +9,7 @@ import numpy as np
 
 from .. import Optimizer, Params, l2_norm
 from . import losses
-from ._common import Decorator, ProblemFn, whole
+from ._common import Decorator, ProblemFn, for_each_key, whole
 from ._unroll import unroll_scan
 
 
@@ -37,7 +37,7 @@ def build_metaobj(
         def run(key: jax.Array) -> tuple[jax.Array, jax.Array]:
             typed = jnp.issubdtype(key.dtype, jax.dtypes.prng_key)
             if key.ndim > (0 if typed else 1):
-                return jax.vmap(run)(key)
+                return for_each_key(run, key)
             opt = optimizer_fun(meta_params)
             _, curve = unroll_scan(*problem_fun(key), opt, num_inner_steps, decorator)
             return meta_loss(curve), curve
@@ -64,5 +64,8 @@ def evaluate(
     (3, 10)
     """
     keys = jax.random.split(eval_key, whole("num_repeats", num_repeats, 1))
-    curves = jax.jit(jax.vmap(lambda key: unroll_scan(*problem_fun(key), opt, num_steps)[1]))
-    return np.array(curves(keys))
+
+    def curve(key: jax.Array) -> jax.Array:
+        return unroll_scan(*problem_fun(key), opt, num_steps)[1]
+
+    return np.array(jax.jit(lambda keys: for_each_key(curve, keys))(keys))

@@ -14,7 +14,15 @@ from jax.flatten_util import ravel_pytree
 
 from .. import Optimizer, Params, State, Step
 from .._base.checks import as_triple
-from ._common import ProblemFn, is_finite, loss_and_gradient, not_negative, select, whole
+from ._common import (
+    ProblemFn,
+    for_each_key,
+    is_finite,
+    loss_and_gradient,
+    not_negative,
+    select,
+    whole,
+)
 
 
 def clip(x: Any, value: Any = math.inf) -> jax.Array:
@@ -153,7 +161,6 @@ def online_loop(
         grads = noise * (values[0] - values[1]) / (2 * sigma**2)
         return (values.mean(), pair), unravel(grads.astype(center.dtype))
 
-    @functools.partial(jax.vmap, in_axes=(None, 0, 0, 0))
     def advance(meta_params: Params, key: jax.Array, age: jax.Array, state: State) -> Any:
         """Moves one lane, which holds a run or a pair. At a negative age it is yet to begin."""
         measure = persistent if paired else jax.value_and_grad(unroll, has_aux=True)
@@ -163,8 +170,11 @@ def online_loop(
         ended = diverged | (age + window >= horizon)
         return (value, grads), diverged, (*select(ended, (next_key, 0), (key, age + window)), state)
 
+    def advance_all(meta_params: Params, *lanes: Any) -> Any:
+        return for_each_key(functools.partial(advance, meta_params), *lanes)
+
     def estimate(i: Step, meta_params: Params, runs: Any) -> Any:
-        results, diverged, moved = advance(meta_params, *runs[0])
+        results, diverged, moved = advance_all(meta_params, *runs[0])
         # The mean of the healthy lanes. Transposing lines each leaf's lanes up with the mask.
         value, grads = jax.tree.map(lambda x: jnp.mean(x.T, -1, where=~diverged).T, results)
         return grads, value, (moved, runs[1] + diverged.sum())
@@ -172,7 +182,7 @@ def online_loop(
     # Lanes begin one after another during a warm-up, so step 0 already sees every age.
     delays = [lane * windows // lanes for lane in range(lanes)]
     keys, ages = jax.random.split(key, lanes), -window * jnp.array(delays)
-    *_, (_, _, shapes) = jax.eval_shape(advance, initial_meta_params, keys, ages, None)
+    *_, (_, _, shapes) = jax.eval_shape(advance_all, initial_meta_params, keys, ages, None)
     states = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), shapes)
     runs = (keys, ages, states), jnp.zeros((), int)
     arguments = initial_meta_params, meta_optimizer, steps, save_every, clip_value

@@ -236,6 +236,18 @@ def test_quadratics_and_evaluate():
     )
 
 
+@pytest.mark.parametrize("make_key", [jax.random.key, jax.random.PRNGKey])
+def test_each_rbg_key_of_a_batch_draws_its_own_problem(make_key):
+    def problem(key):
+        return jax.random.normal(key), lambda x, step: x
+
+    with jax.default_prng_impl("rbg"):
+        keys = jax.random.split(make_key(0), 3)
+        want = np.array([[jax.random.normal(key)] for key in keys])
+        assert_close(meta.evaluate(minopt.sgd(0.1), problem, 1, make_key(0), 3), want)
+        assert_close(meta.build_metaobj(problem, minopt.sgd, 1)(0.1, keys)[1], want)
+
+
 def test_a_noisy_quadratic_moves_its_minimizer_by_the_noise():
     x, loss = meta.tasks.noisy_quad(3, 0, 0, noise=0.5)(KEY)  # The Hessian is the identity.
     minimizers = x - jax.jit(jax.vmap(jax.grad(loss), (None, 0)))(x, jnp.arange(4000))

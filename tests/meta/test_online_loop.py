@@ -74,6 +74,20 @@ def test_each_run_has_its_own_problem_and_keeps_it():
     assert_within(averages(store), jax.jit(want)(0.1), 0.04)
 
 
+@pytest.mark.parametrize(
+    ("kind", "estimator"), [("rbg", "persistent"), ("unsafe_rbg", "truncated")]
+)
+def test_a_run_keeps_its_problem_with_any_kind_of_key(kind, estimator):
+    def solved(key):
+        target = jax.random.normal(key)
+        return target, lambda x, step: (x - target) ** 2
+
+    options = dict(horizon=4, window=1, batch_size=8, save_every=1, estimator=estimator)
+    key = jax.random.key(0, impl=kind)
+    _, store = meta.online_loop(key, 0.1, solved, minopt.sgd, STILL, range(6), **options)
+    assert store["mobj"].tolist() == [0] * 6
+
+
 def test_the_truncated_estimate_is_exact_for_a_whole_run_and_biased_for_a_window(truth):
     options = {"horizon": 23, "estimator": "truncated", "batch_size": 2}
     assert_within(averages(held_still(bowl, 2, window=23, **options)), truth, 1e-4)
