@@ -1,5 +1,7 @@
 """Bridges to optax and NumPyro. Each imports its library when it is called."""
 
+import functools
+import re
 import warnings
 from typing import Any, NamedTuple
 
@@ -8,6 +10,7 @@ import jax.numpy as jnp
 from jax.example_libraries import optimizers
 
 from . import Optimizer, OptimizerState, Params, State, Step, Updates, set_params, unfused
+from ._tools.boxes import for_either_form
 from ._tools.plain import from_plain, is_box, to_plain
 
 __all__ = ["from_optax", "to_numpyro", "to_optax"]
@@ -51,11 +54,14 @@ def _step(
 
 def _is_annotated(box: Any) -> bool:
     metadata = box.get_metadata() if hasattr(box, "get_metadata") else {}
-    names = ("out_sharding", "sharding_names", "sharding")  # NNX has used each of these.
+    # NNX has used each of these.
+    names = ("optimizer_sharding", "out_sharding", "sharding_names", "sharding")
     return hasattr(box, "unbox") or any(metadata.get(name) for name in names)
 
 
 def _with_own_state(opt: Optimizer, increment: Any) -> tuple[Any, Any]:
+    opt = for_either_form(opt)
+
     def init(params: Params) -> _OptaxState:
         if any(map(_is_annotated, jax.tree.leaves(params, is_leaf=is_box))):
             warnings.warn(
@@ -72,17 +78,26 @@ def _with_own_state(opt: Optimizer, increment: Any) -> tuple[Any, Any]:
     return init, update
 
 
+@functools.lru_cache(maxsize=64)
+def _last_slots(description: str) -> list[str]:
+    """A place for the names of the slots that an optimizer of this description last made."""
+    return []
+
+
 def _like_params(opt: Optimizer, increment: Any) -> tuple[Any, Any]:
-    opt = unfused(opt)
-    names: list[str] = []
+    # A mask's function that is made again differs only in its address.
+    shared = _last_slots(re.sub(r" at 0x\w+", "", repr(opt)))
+    opt, names = unfused(for_either_form(opt)), shared
 
     def init(params: Params) -> dict[str, Any]:
+        nonlocal names
         plain = to_plain(opt.init_fn(params), params)
         if jax.tree.leaves(params):
-            names[:] = plain["slots"]
+            shared[:] = names = list(plain["slots"])
         elif names:
-            # `optax.tree_map_params` finds the slots with an empty tree, whose dtypes cannot
-            # tell whether there are master copies. The last real parameters do.
+            # `optax.tree_map_params` finds the slots with an empty tree, which cannot tell
+            # whether there are master copies or scales. The last real parameters do: this
+            # transformation's, or else an equal one's.
             plain["slots"] = dict.fromkeys(names, params)
         return plain | {"step": jnp.zeros((), jnp.int32)}
 

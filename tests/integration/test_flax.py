@@ -1,5 +1,7 @@
 """`to_optax(like_params=True)` under Flax's own recipes for a mesh of four devices."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -20,6 +22,7 @@ from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
 import minopt
+from minopt._tools.plain import is_box
 from minopt.interop import from_optax, to_optax
 
 optax = client("optax")
@@ -57,9 +60,13 @@ def train_linen(tx):
     return step(step(jax.jit(create, out_shardings=shardings)()))
 
 
-def train_nnx(tx):
+def train_nnx(tx, **metadata):
     with set_mesh(jax.make_mesh((4,), ("d",), axis_types=(AxisType.Auto,))):
-        initializer = nnx.with_partitioning(nnx.initializers.normal(), (None, "d"))
+        initializer = nnx.initializers.normal()
+        if metadata:
+            initializer = nnx.with_metadata(initializer, **metadata)
+        else:
+            initializer = nnx.with_partitioning(initializer, (None, "d"))
         model = nnx.Linear(128, 128, kernel_init=initializer, rngs=nnx.Rngs(0))
         optimizer = nnx.Optimizer(model, tx, wrt=nnx.Param)
 
@@ -84,6 +91,77 @@ def test_nnx_shards_the_state_as_it_does_optaxs():
     assert on_one_device(state) <= on_one_device(their_state)
     spec = nnx.get_partition_spec(state)["opt_state"]["slots"]["m"]["kernel"]
     assert jax.tree.leaves(spec) == [P(None, "d")]
+
+
+def test_nnx_shards_the_state_alone_as_it_does_optaxs():
+    train = functools.partial(train_nnx, optimizer_sharding=(None, "d"))
+    got, want = train(ours()), train(optax.adamw(0.01))
+    assert_close(got[0], want[0], 1e-4)
+    assert list(map(on_one_device, got)) == list(map(on_one_device, want))
+    with pytest.warns(UserWarning, match="like_params=True"):
+        to_optax(minopt.sgd(0.1)).init(nnx.Param(jnp.ones(4), optimizer_sharding=("d",)))
+
+
+def ones_layer():
+    ones = nnx.initializers.ones
+    return nnx.Sequential(nnx.Linear(1, 1, kernel_init=ones, bias_init=ones, rngs=nnx.Rngs(0)))
+
+
+def kernel_and_bias(tx):
+    """Both start at 1, and take one step with a gradient of 1."""
+    model = ones_layer()
+    nnx.Optimizer(model, tx, wrt=nnx.Param).update(model, ones_layer())
+    return [model.layers[0].kernel[0, 0], model.layers[0].bias[0]]
+
+
+def by_name(kernel, bias, depth=-1):
+    def entry(path, x):
+        return kernel if getattr(path[depth], "key", None) == "kernel" else bias
+
+    return lambda params: jax.tree.map_with_path(entry, params)
+
+
+def as_a_tree(kernel, bias):
+    return by_name(kernel, bias, -2)(nnx.state(ones_layer()))
+
+
+def masked(entries):
+    return minopt.adamw(0.1, weight_decay=1.0, mask=entries(True, False))
+
+
+def labelled(entries):
+    groups = {"kernel": masked(entries), "bias": minopt.sgd(0.1)}
+    return minopt.partition(groups, entries("kernel", "bias"))
+
+
+def with_axes(entries):
+    # These coefficients leave a matrix of one element at 1.
+    axes = entries("io", None)
+    return minopt.muon(0.2, (1, 0, 0), nesterov=False, adam_learning_rate=0.1, axes=axes)
+
+
+def per_leaf(entries):
+    return minopt.unfused(minopt.sgd(minopt.product(0.1, minopt.per_leaf(entries(2.0, 1.0)))))
+
+
+@pytest.mark.parametrize("like_params", [False, True])
+@pytest.mark.parametrize("entries", [by_name, as_a_tree])
+@pytest.mark.parametrize("make", [masked, labelled, with_axes, per_leaf])
+def test_nnx_shows_the_paths_that_optax_sees(make, entries, like_params):
+    want = kernel_and_bias(optax.adamw(0.1, weight_decay=1.0, mask=by_name(True, False)))
+    got = kernel_and_bias(to_optax(make(entries), like_params=like_params))
+    assert_close([got, want], [[0.8, 0.9]] * 2)
+
+
+def test_a_function_that_was_written_for_variables_gets_them():
+    def by_box(params):
+        return jax.tree.map(lambda box: box.get_metadata() is not None, params, is_leaf=is_box)
+
+    for mask, want in [(by_name(True, False, -2), [0.8, 0.9]), (by_box, [0.8, 0.8])]:
+        tx = to_optax(minopt.adamw(0.1, weight_decay=1.0, mask=mask))
+        assert_close(kernel_and_bias(tx), want)
+    with pytest.raises(KeyError, match="head"):
+        kernel_and_bias(to_optax(minopt.adamw(0.1, mask=lambda params: params["head"])))
 
 
 @pytest.mark.parametrize("train", [train_linen, train_nnx])
@@ -121,14 +199,35 @@ def test_a_compact_state_follows_the_triple_through_flaxs_bytes(bits):
     assert_close(moved, opt.params_fn(train(opt, params, 2)))
 
 
+def specs_of(tx, state, specs, **options):
+    return optax.tree_map_params(
+        tx, lambda x, spec: spec, state, specs, transform_non_params=lambda x: P(), **options
+    )
+
+
 @pytest.mark.parametrize(("dtype", "slots"), [("float32", "m v"), ("bfloat16", "m master v")])
 def test_tree_map_params_finds_the_slots(dtype, slots):
-    tx, specs = ours(minopt.adamw(0.1, mask={"w": True})), {"w": P("d")}
-    state = tx.init({"w": jnp.ones(4, dtype)})
-    mapped = optax.tree_map_params(
-        tx, lambda x, spec: spec, state, specs, transform_non_params=lambda x: P()
-    )
-    assert mapped == {"step": P(), "counters": {}, "slots": dict.fromkeys(slots.split(), specs)}
+    def make():
+        return ours(minopt.adamw(0.1, mask=lambda params: {"w": True}))
+
+    first, specs = make(), {"w": P("d")}
+    state = first.init({"w": jnp.ones(4, dtype)})
+    want = {"step": P(), "counters": {}, "slots": dict.fromkeys(slots.split(), specs)}
+    assert specs_of(make(), state, specs) == want
+    make().init({"w": jnp.ones(4, "float16")})
+    assert specs_of(first, state, specs) == want
+
+
+def test_tree_map_params_takes_slots_that_only_some_leaves_have():
+    def make():
+        return ours(minopt.compact(minopt.adam(0.1), moments=8))
+
+    params = {"w": jnp.ones((100, 100), "bfloat16"), "b": jnp.ones(4)}
+    state, specs = jax.eval_shape(make().init, params), {"w": P("d"), "b": P()}
+    shapes = optax.tree_map_params(make(), jnp.shape, state)
+    assert shapes["slots"]["master"] == {"w": (100, 100), "b": None}
+    slots = specs_of(make(), state, specs, is_leaf=lambda x: x is None)["slots"]
+    assert slots == dict.fromkeys(["m", "m_scales", "master", "v", "v_scales"], specs)
 
 
 @each_optimizer
