@@ -6,12 +6,13 @@ from typing import Any, NamedTuple
 
 import jax
 
-from .._base.arrays import unshared
+from .._base.arrays import is_traced, unshared
 from .._base.checks import as_step
 from .._base.leaves import as_arrays
 from .._base.paths import leaves_like
 from .._base.types import InitFn, Params, ParamsFn, Step, UpdateFn, Updates
 from .._recipes.recipe import Recipe, load_made, recipe_of
+from .._recipes.stage import Stage
 from .._recipes.template import Split, cache_key
 from .._state.state import OptimizerState, make_state, open_state
 from . import boundary
@@ -66,6 +67,28 @@ class _Program(NamedTuple):
     params: Callable[..., Params]
 
 
+def _pooling(stage: Stage, get_params: Callable[..., Params]) -> Callable[..., Params]:
+    """`get_params`, which outside any trace compiles no result for each of very many leaves."""
+
+    @jax.jit
+    def get_pools(inputs: list[Any], state: OptimizerState) -> tuple[list[Any], Any]:
+        layout, root = open_state(state)
+        with jax.numpy_dtype_promotion("standard"):
+            moving = stage.params(boundary._scope(layout, root, inputs), root.inner)
+        rest, pooled = layout.pool(layout.narrow(root.slots["params"] | moving))
+        return layout.split(rest), pooled
+
+    def either(inputs: list[Any], state: OptimizerState) -> Params:
+        layout, root = open_state(state)
+        if layout.crowded and not any(map(is_traced, jax.tree.leaves(root))):
+            values, pooled = get_pools(inputs, state)
+            if not any(map(is_traced, pooled.values())):  # Else a trace closes over the state.
+                return layout.tree_def.unflatten(layout.fill(values, pooled))
+        return get_params(inputs, state)
+
+    return either
+
+
 def _new_program(template: Recipe) -> _Program:
     stage, checked = template.built, not _is_bare_rule(template)
 
@@ -76,7 +99,7 @@ def _new_program(template: Recipe) -> _Program:
         return boundary.params(stage, inputs, state)
 
     if not _has_bare_rule(template):
-        return _Program(jax.jit(opt_update), jax.jit(get_params))
+        return _Program(jax.jit(opt_update), _pooling(stage, jax.jit(get_params)))
     # jit returns arrays of their own, which outlive a donation. Without it, they are copied.
     return _Program(
         lambda inputs, i, grads, state: unshared(opt_update(inputs, i, grads, state), grads),

@@ -44,7 +44,7 @@ def join_on_host(arrays: Sequence[Any], shapes: tuple[Shape, ...]) -> np.ndarray
 
 
 @functools.partial(jax.jit, static_argnums=2)
-def _piece(buffer: Array, start: Any, shape: Shape) -> Array:
+def piece(buffer: Array, start: Any, shape: Shape) -> Array:
     row = lax.dynamic_slice_in_dim(
         buffer, start, math.prod(shape), axis=-1, allow_negative_indices=False
     )
@@ -53,7 +53,7 @@ def _piece(buffer: Array, start: Any, shape: Shape) -> Array:
 
 @functools.partial(jax.jit, static_argnums=3)  # Traced once for each shape.
 def _piece_at_sum(buffer: Array, high: Array, low: Array, shape: Shape) -> Array:
-    return _piece(buffer, high[0] + low[0], shape)
+    return piece(buffer, high[0] + low[0], shape)
 
 
 def _hidden_pieces(buffer: Array, starts: list[int], shapes: tuple[Shape, ...]) -> list[Array]:
@@ -82,7 +82,7 @@ def split(buffer: Any, shapes: tuple[Shape, ...]) -> list[Any]:
     starts = [0, *ends[:-1]]
 
     def pieces(buffer: Array) -> list[Array]:
-        return [_piece(buffer, np.int32(n), s) for n, s in zip(starts, shapes, strict=True)]
+        return [piece(buffer, np.int32(n), s) for n, s in zip(starts, shapes, strict=True)]
 
     if is_traced(buffer):
         on_cpu = functools.partial(_hidden_pieces, starts=starts, shapes=shapes)

@@ -8,12 +8,13 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 from jax.tree_util import PyTreeDef
 
-from .._base.arrays import is_inexact, is_split, varying_axes
+from .._base.arrays import is_inexact, is_split, is_traced, varying_axes
 from .._base.paths import leaf_paths
 from .._base.types import Array, Buffers
-from . import flat
+from . import flat, pools
 
 # Orbax checkpoints depend on these three numbers.
 # Chosen with benchmarks/sweep.py: well above it, copying a leaf in and out of a buffer
@@ -21,6 +22,8 @@ from . import flat
 SHARE_LIMIT = 8192
 # Compiling grows faster than the count of leaves in one buffer. Its size bounds the copies.
 MAX_LEAVES, MAX_ELEMENTS = 256, 2**18
+
+Pools = dict[tuple[str, ...], Array]  # Buffers end to end, by their keys.
 
 
 class Leaf(NamedTuple):
@@ -66,6 +69,7 @@ class Layout:
         self.tree_def = tree_def
         self.leaves = tuple(Leaf(*leaf[:2], numbers.get(leaf.group)) for leaf in leaves)
         self._hash = hash((tree_def, self.leaves))
+        self._rounds: dict[tuple[str, ...], list[pools.Rounds]] = {}
 
     def __hash__(self) -> int:
         return self._hash
@@ -137,6 +141,9 @@ class Layout:
 
     def split(self, buffers: Buffers) -> list[Any]:
         """The inverse of `join`."""
+        pooled: Pools = {}
+        if self.crowded and not any(map(is_traced, jax.tree.leaves(buffers))):
+            buffers, pooled = self.pool(buffers)
         values: list[Any] = [None] * len(self.leaves)
         for key, value in buffers.items():
             group = self.members[key]
@@ -149,6 +156,36 @@ class Layout:
             columns = [flat.split(array, self.shapes(key)) for array in arrays]
             for row, n in enumerate(group):
                 values[n] = structure.unflatten([column[row] for column in columns])
+        return self.fill(values, pooled)
+
+    @cached_property
+    def crowded(self) -> list[str]:
+        """The buffers that are split through pools where nothing is traced."""
+        keys = [
+            key
+            for key, group in self.members.items()
+            if len(group) > 1 and sum(self.sizes(key)) <= pools.MEAN_SIZE_LIMIT * len(group)
+        ]
+        return keys if sum(len(self.members[key]) for key in keys) > pools.LEAST_LEAVES else []
+
+    def pool(self, buffers: Buffers) -> tuple[Buffers, Pools]:
+        """The buffers that stay as they are, and a pool for each type of the crowded ones."""
+        rest = dict(buffers)
+        groups: dict[Hashable, dict[str, Array]] = {}
+        for key in self.crowded:
+            if isinstance(x := rest.get(key), jax.Array):
+                self.check(key, x)
+                kind = x.dtype, x.shape[:-1], None if is_traced(x) else x.sharding
+                groups.setdefault(kind, {})[key] = rest.pop(key)
+        return rest, {tuple(g): jnp.concatenate(list(g.values()), -1) for g in groups.values()}
+
+    def fill(self, values: list[Any], pooled: Pools) -> list[Any]:
+        """Puts the leaves of the pools into `values`, which has a place for every leaf."""
+        for keys, pool in pooled.items():
+            if keys not in self._rounds:
+                shapes = {n: self.leaves[n].shape for key in keys for n in self.members[key]}
+                self._rounds[keys] = pools.plan(shapes)
+            pools.fill(values, pool, self._rounds[keys])
         return values
 
     def tree(self, buffers: Buffers) -> Any:
