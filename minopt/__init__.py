@@ -1,11 +1,12 @@
 """Optimizers for people who write their own JAX training loop."""
 
-from . import _released
+from . import _released, kit
 from ._base.norms import clip_grads, l2_norm
 from ._base.types import InitFn, Params, ParamsFn, Schedule, State, Step, UpdateFn, Updates
-from ._hyperparams import adjustable, per_leaf, product
+from ._hyperparams import adjustable, given, per_leaf, product
 from ._lift.decorators import optimizer, wrapper
 from ._lift.triple import Optimizer
+from ._recipes.recipe import BUILT_IN as _BUILT_IN
 from ._rules.adafactor import adafactor
 from ._rules.adagrad import adagrad, sm3
 from ._rules.adam import adam, adamax, adamw
@@ -34,15 +35,16 @@ from ._serialization.config import from_config, get_config
 from ._serialization.state_dict import load_state_dict, state_dict
 from ._state.state import JoinPoint, OptimizerState, pack_optimizer_state, unpack_optimizer_state
 from ._tools.carry_over import carry_over
+from ._tools.counters import counters, has_updated
 from ._tools.hyperparams import adjust, hyperparams
 from ._tools.minimize import minimize
 from ._tools.sharding import state_shardings
-from ._tools.slots import counters, eval_params, get_slot, set_params, set_slot, slot_names
+from ._tools.slots import eval_params, get_slot, set_params, set_slot, slot_names
 from ._tools.training import make_step
 from ._wrappers.accumulate import accumulate
 from ._wrappers.compact import compact
 from ._wrappers.gradients import all_reduce, clipped
-from ._wrappers.guarded import guarded, has_updated
+from ._wrappers.guarded import guarded
 from ._wrappers.lookahead import lookahead
 from ._wrappers.monitored import monitored
 from ._wrappers.partition import frozen, partition
@@ -50,6 +52,7 @@ from ._wrappers.restarted import restarted
 from ._wrappers.skip import skip_large_updates, skip_not_finite
 from ._wrappers.smoothing import average_params, ema, trace
 from ._wrappers.unfused import unfused
+from ._wrappers.weights import decayed, projected
 
 # isort: split
 # These two are built on the names above.
@@ -87,6 +90,7 @@ __all__ = [
     "constant",
     "cosine_decay",
     "counters",
+    "decayed",
     "ema",
     "eval_params",
     "exponential_decay",
@@ -94,12 +98,14 @@ __all__ = [
     "frozen",
     "get_config",
     "get_slot",
+    "given",
     "guarded",
     "has_updated",
     "hyperparams",
     "interop",
     "inverse_time_decay",
     "join_schedules",
+    "kit",
     "l2_norm",
     "lamb",
     "lbfgs",
@@ -123,6 +129,7 @@ __all__ = [
     "polynomial_decay",
     "prodigy",
     "product",
+    "projected",
     "radam",
     "restarted",
     "rmsprop",
@@ -146,6 +153,9 @@ __all__ = [
     "wrapper",
 ]
 
-_released.keep_paths({name: globals()[name] for name in __all__})
-_released.publish(globals())
-_released.publish(vars(meta))
+_public = {name: globals()[name] for name in __all__}
+_BUILT_IN.update({name: value for name, value in _public.items() if hasattr(value, "_maker")})
+_BUILT_IN.update(skip_not_finite=skip_not_finite, skip_large_updates=skip_large_updates)
+_released.keep_paths(_public)
+for _namespace in (vars(kit.ops), vars(kit), vars(meta), globals()):
+    _released.publish(_namespace)

@@ -1,16 +1,18 @@
 """Values for hyperparameters other than numbers and schedules."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ParamSpec
 
 from ._base.checks import check_number, describe
 from ._base.types import Scalar
-from ._recipes.hyperparams import Factors, Product, factors_of
-from ._recipes.recipe import Maker, Recipe, built_in
+from ._recipes.kinds import Factors, Product, factors_of
+from ._recipes.recipe import Maker, Recipe
+
+P = ParamSpec("P")
 
 
-def _value(function: Callable[..., Factors]) -> Callable[..., Any]:
-    return built_in(Maker(function, Recipe.call, Product, returns="hyperparameter").public)
+def _value(function: Callable[P, Factors]) -> Callable[P, Any]:
+    return Maker(function, Recipe.call, Product, returns="hyperparameter").public
 
 
 @_value
@@ -48,11 +50,29 @@ def adjustable(name: str, value: Scalar) -> Factors:
 
 
 @_value
+def given(name: str) -> Factors:
+    """A hyperparameter that each update is passed, as the keyword `name`.
+
+    Inside `accumulate` and `all_reduce` it is averaged, or summed, as the gradients are.
+    `make_step`, `minopt.meta` and `minopt.interop` supply the one named `"loss"`.
+
+    >>> opt_init, opt_update, get_params = minopt.sgd(minopt.given("rate"))
+    >>> print(get_params(opt_update(0, 4.0, opt_init(0.0), rate=0.5)))
+    -2.0
+    """
+    if not isinstance(name, str) or not name:
+        raise TypeError(f"the name of a given must be some text, got {describe(name)}")
+    if name in ("i", "grad_tree", "opt_state", "self"):
+        raise ValueError(f"opt_update has an argument {name!r} of its own: choose another name")
+    return Factors(givens=(name,))
+
+
+@_value
 def product(*factors: Any) -> Factors:
     """A hyperparameter that is the product of others.
 
     Args:
-        factors: numbers, schedules, `per_leaf` trees, `adjustable` values or products.
+        factors: numbers, schedules, `per_leaf` trees, `adjustable` or `given` values, or products.
 
     >>> minopt.product(minopt.warmup(1.0, 4), 0.5)(2)
     0.25

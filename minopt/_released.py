@@ -12,7 +12,7 @@ from typing import Any
 from ._lift.triple import Triple
 from ._recipes.recipe import load_made, load_recipe
 from ._state.host import load_key
-from ._state.node import Node
+from ._state.node import load_node
 from ._state.state import load_join_point, load_state
 
 # Those that are gone, and those that have lost a public function.
@@ -28,16 +28,17 @@ _MODULES = (
     "_norms",
     "_sharding",
     "_slots",
+    "_tools.slots",
     "_training",
     "_wrappers.accumulate",
     "_wrappers.guarded",
 )
-_PRIVATE = (Node, Triple, load_join_point, load_key, load_made, load_recipe, load_state)
+_PRIVATE = (Triple, load_join_point, load_key, load_made, load_recipe, load_state)
 
 
 def keep_paths(public: Mapping[str, Any]) -> None:
     """Lets each released module give any public name, and the private ones that pickles use."""
-    known = {value.__name__: value for value in _PRIVATE} | dict(public)
+    known = {value.__name__: value for value in _PRIVATE} | {"Node": load_node, **public}
 
     def find(name: str) -> Any:
         if name not in known:

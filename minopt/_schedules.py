@@ -26,8 +26,8 @@ from ._base.checks import (
     widen_step,
 )
 from ._base.types import Scalar, Schedule, Step, StepSize
-from ._recipes.hyperparams import Product
-from ._recipes.recipe import Made, Maker, Recipe, built_in
+from ._recipes.kinds import Product
+from ._recipes.recipe import Made, Maker, Recipe
 
 P = ParamSpec("P")
 
@@ -71,7 +71,7 @@ def _schedule(function: Callable[P, Callable[[Any, Step], Scalar]]) -> Callable[
 
         return schedule
 
-    return built_in(Maker(function, build, _Schedule, returns="Schedule").public)
+    return Maker(function, build, _Schedule, returns="Schedule").public
 
 
 def _on_device(tree: Any) -> bool:

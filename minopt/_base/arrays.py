@@ -1,6 +1,7 @@
 """Questions about an array's type, and casts."""
 
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -107,9 +108,10 @@ def varying(x: Any, axes: frozenset[Any]) -> Any:
     """`x`, with a type that lets it differ along these `shard_map` axes too."""
     if not (missing := tuple(axes - varying_axes(x))):
         return x
-    if hasattr(jax.lax, "pcast"):
-        return jax.lax.pcast(x, missing, to="varying")
-    return jax.lax.pvary(x, missing)  # Its name in JAX 0.7.
+    lax: Any = jax.lax
+    if hasattr(lax, "pcast"):
+        return lax.pcast(x, missing, to="varying")
+    return lax.pvary(x, missing)  # Its name in JAX 0.7.
 
 
 def is_split(x: Any) -> bool:
@@ -161,3 +163,15 @@ def abstract(tree: Any) -> Any:
         return jax.ShapeDtypeStruct(kind.shape, kind.dtype)
 
     return jax.tree.map(one, tree)
+
+
+def depends_on(function: Callable[..., Any], *args: Any) -> bool:
+    """Whether any result of `function` is computed from these arguments. It is only traced."""
+    batch = jax.tree.map(lambda x: jnp.asarray(x)[None], args)
+    try:  # vmap knows which results depend on what it maps.
+        jax.eval_shape(jax.vmap(function, out_axes=None), *batch)
+    except ValueError as error:
+        if "out_axes" not in str(error):
+            raise
+        return True
+    return False

@@ -71,6 +71,18 @@ def as_dtype_name(**argument: Any) -> str:
     raise TypeError(f"{name} must be a floating-point dtype, got {dtype!r}")
 
 
+def as_seed(**argument: Any) -> Any:
+    [(name, value)] = argument.items()
+    value, expected = on_host(value), "a whole number in [0, 2³²)"
+    if is_traced(value) and value.shape == () and jnp.issubdtype(value.dtype, jnp.integer):
+        return value
+    if type(value) not in (int, float):
+        raise TypeError(f"{name} must be {expected}, got {describe(value)}")
+    if value % 1 or not 0 <= value < 2**32:
+        raise ValueError(f"{name} must be {expected}, got {value}")
+    return int(value)
+
+
 def check_callable(**arguments: Any) -> None:
     for name, value in arguments.items():
         if not callable(value):

@@ -14,9 +14,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from .arrays import is_split
-from .rounding import add_noise, round_to
-from .types import Array
+from .arrays import conform, is_key, is_narrow, is_split
+from .rounding import add_noise, checksum, element_noise, noise_key, round_to
+from .types import Array, Step
 
 BLOCK = 32  # Elements along the last axis that share a scale.
 _SIGNED = 256  # The bit of a scale that says so. The bits below it are an exponent.
@@ -48,6 +48,19 @@ def encode(x: Array, bits: int, noise: Any, twin: Array | None = None) -> Coded:
     if bits == 16:
         return Coded(round_to(x, jnp.bfloat16, noise))
     return _to_blocks(x, _scales(x if twin is None else twin.astype(jnp.float32)), noise)
+
+
+def stored_as(old: Any, new: Any, step: Step, place: str) -> Any:
+    """Decoded values in the form that `old` is stored in, rounded without bias."""
+
+    def one(old: Any, x: Any) -> Any:
+        rounds = isinstance(old, jax.Array) and not is_key(old) and is_narrow(old.dtype)
+        if not is_coded(old) and not (rounds and jnp.result_type(x) != old.dtype):
+            return conform(x, old)
+        noise = element_noise(x.shape, checksum(x) if step is None else step, noise_key(place))
+        return encode(x, old.bits, noise) if is_coded(old) else round_to(x, old.dtype, noise)
+
+    return jax.tree.map(one, old, new, is_leaf=is_coded)
 
 
 def decoded(tree: Any) -> Any:

@@ -1,4 +1,4 @@
-"""The norm of a whole tree, and clipping by it."""
+"""Sums over a whole tree: its norm, clipping by that, and what is not finite."""
 
 import functools
 from typing import Any
@@ -37,12 +37,12 @@ def _rescale(x: Array, scale: Array, factor: Array) -> Array:
     return (widen(x) * scale * factor).astype(x.dtype)
 
 
-def sum_of_squares(leaves: list[Array], scale: Scalar = 1, axis_name: AxisName = None) -> Array:
+def _sum_of_squares(leaves: list[Array], scale: Scalar = 1, axis_name: AxisName = None) -> Array:
     sums = [_leaf_squares(x, scale) for x in leaves]
     return _total(sums, axis_name) if sums else jnp.zeros((), jnp.float32)
 
 
-def sum_each(parts: list[Array]) -> list[Array]:
+def _sum_each(parts: list[Array]) -> list[Array]:
     """The sum of each of these arrays, which have one shape, in a single reduction."""
     zeros = [jnp.zeros((), part.dtype) for part in parts]
     return lax.reduce(parts, zeros, functools.partial(jax.tree.map, lax.add), range(parts[0].ndim))
@@ -55,12 +55,12 @@ def _shift(dtype: Any) -> float:
 
 def _with_retry(leaves: list[Array], axis_name: AxisName) -> tuple[Array, Array]:
     """A plain sum, in a loop that runs again only if that overflows or underflows."""
-    zero = jnp.zeros_like(sum_of_squares(leaves, 1, axis_name))
+    zero = jnp.zeros_like(_sum_of_squares(leaves, 1, axis_name))
     shift = _shift(zero.dtype)
 
     def attempt(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         _, _, scale = carry
-        total = sum_of_squares(leaves, scale, axis_name)
+        total = _sum_of_squares(leaves, scale, axis_name)
         retry = jnp.where(jnp.isinf(total), 1 / shift, jnp.where(total < 2**10 / shift, shift, 1))
         return total, scale, jnp.where(scale == 1, retry, scale)
 
@@ -78,7 +78,7 @@ def _squares_by_size(x: Array, dtype: Any) -> list[Array]:
     squares = square(size * jnp.where(tiny, shift, jnp.where(huge, 1 / shift, 1)))
     parts = [jnp.where(among, squares, 0) for among in (tiny, ~(tiny | huge), huge)]
     # One reduction, since a GPU would finish three with a kernel for each.
-    return sum_each(parts)
+    return _sum_each(parts)
 
 
 def _in_one_pass(leaves: list[Array], axis_name: AxisName) -> tuple[Array, Array]:
@@ -111,7 +111,7 @@ def _scaled_squares(leaves: list[Array], axis_name: AxisName) -> tuple[Array, Ar
 @_scaled_squares.defjvp
 def _scaled_squares_jvp(axis_name: AxisName, primals: Any, tangents: Any) -> Any:
     total, scale = _scaled_squares(*primals, axis_name)
-    _, slope = jax.jvp(lambda xs: sum_of_squares(xs, scale, axis_name), primals, tangents)
+    _, slope = jax.jvp(lambda xs: _sum_of_squares(xs, scale, axis_name), primals, tangents)
     return (total, scale), (slope, jnp.zeros_like(scale))
 
 
@@ -124,7 +124,7 @@ def _norm(leaves: list[Array], axis_name: AxisName) -> Array:
 
 
 @functools.partial(jax.jit, static_argnums=2)
-def clip_leaves(leaves: list[Array], max_norm: Scalar, axis_name: AxisName = None) -> list[Array]:
+def _clip_leaves(leaves: list[Array], max_norm: Scalar, axis_name: AxisName = None) -> list[Array]:
     with jax.numpy_dtype_promotion("standard"):
         total, scale = _scaled_squares(leaves, axis_name)
         root = sqrt(total)
@@ -134,6 +134,32 @@ def clip_leaves(leaves: list[Array], max_norm: Scalar, axis_name: AxisName = Non
         scale = jnp.where(over, scale, 1)
         factor = jnp.where(over, max_norm, 1) / jnp.where(over, root, 1)
         return [_rescale(x, scale, factor) for x in leaves]
+
+
+@jax.jit  # Traced once for each shape.
+def _count_not_finite(g: Array) -> Array:
+    def in_two_sums(g: Array) -> Array:
+        """For a sum of one operand, a CPU would first store an array of the gradient's size."""
+        parts = [x.astype(jnp.int32) for x in (jnp.isnan(g), jnp.isinf(g) & ~jnp.isnan(g))]
+        return lax.add(*_sum_each(parts))
+
+    return lax.platform_dependent(
+        g, cpu=in_two_sums, default=lambda g: jnp.sum(~jnp.isfinite(g), dtype=jnp.int32)
+    )
+
+
+def _floats(tree: Any) -> list[Array]:
+    return [jnp.asarray(x) for x in jax.tree.leaves(tree) if is_inexact(jnp.result_type(x))]
+
+
+def count_not_finite(tree: Any) -> Array:
+    """How many elements of `tree` are NaN or infinite, with no array of their size."""
+    return sum(map(_count_not_finite, _floats(tree)), jnp.int32(0))
+
+
+def squared_norm(tree: Any) -> Array:
+    """The plain sum of squares of the floats in `tree`. Unlike `l2_norm`, it may overflow."""
+    return _sum_of_squares(_floats(tree))
 
 
 def _leaves(tree: Any) -> tuple[list[Array], Any]:
@@ -164,5 +190,5 @@ def clip_grads(grad_tree: Updates, max_norm: Scalar, axis_name: AxisName = None)
     """
     check_nonnegative(max_norm=max_norm)
     leaves, tree_def = _leaves(grad_tree)
-    clipped = iter(clip_leaves([x for x in leaves if is_inexact(x.dtype)], max_norm, axis_name))
+    clipped = iter(_clip_leaves([x for x in leaves if is_inexact(x.dtype)], max_norm, axis_name))
     return tree_def.unflatten(next(clipped) if is_inexact(x.dtype) else x for x in leaves)

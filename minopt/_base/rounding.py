@@ -74,6 +74,12 @@ def element_noise(shape: tuple[int, ...], step: Step, key: Array, even: bool = F
     return stride * position + start
 
 
+def checksum(x: Array) -> Array:
+    """Stands for a step where there is none: it changes whenever any element does."""
+    bits = lax.bitcast_convert_type(lax.stop_gradient(x).astype(jnp.float32), jnp.uint32)
+    return _hash(jnp.sum(_hash(bits), dtype=jnp.uint32))
+
+
 def add_noise(x: Array, noise: Array, kept: int) -> Array:
     """The bits of a float32, raised so that cutting its mantissa to `kept` bits is unbiased."""
     bits = lax.bitcast_convert_type(x, jnp.uint32)

@@ -1,7 +1,7 @@
 """Type aliases."""
 
 from collections.abc import Callable, Hashable
-from typing import Any, TypeAlias
+from typing import Any, Concatenate, TypeAlias
 
 import jax
 
@@ -13,11 +13,10 @@ Step: TypeAlias = Any
 Scalar: TypeAlias = Any
 Schedule: TypeAlias = Callable[[Step], Scalar]
 StepSize: TypeAlias = Scalar | Schedule
-Hyper: TypeAlias = Any  # A hyperparameter as a maker gets it: a number or an array.
 AxisName: TypeAlias = Hashable
 
 InitFn: TypeAlias = Callable[[Params], State]
-UpdateFn: TypeAlias = Callable[[Step, Updates, State], State]
+UpdateFn: TypeAlias = Callable[Concatenate[Step, Updates, State, ...], State]  # And keywords.
 ParamsFn: TypeAlias = Callable[[State], Params]
 
 # One array's state, and the three functions that a rule defines on it.

@@ -1,16 +1,28 @@
 """Runs a stage on the user's pytrees: checks, casts, joins and splits."""
 
+import functools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._base.arrays import cast, is_inexact, is_split, unshared, wide_dtype, widen
+from .._base.arrays import (
+    cast,
+    is_inexact,
+    is_split,
+    unshared,
+    varying,
+    varying_axes,
+    wide_dtype,
+    widen,
+)
 from .._base.leaves import as_arrays
 from .._base.paths import leaf_paths, leaves_like
 from .._base.types import Array, Buffers, Params, Step, Updates
+from .._recipes.recipe import Recipe
 from .._recipes.stage import Scope, Stage, all_tagged
+from .._recipes.template import Split
 from .._state import unpacked
 from .._state.layout import Layout, Leaf, plan
 from .._state.node import Node, named_entries
@@ -18,7 +30,7 @@ from .._state.state import OptimizerState, make_state, open_state
 
 
 def init(
-    stage: Stage, checked: bool, inputs: list[Any], adjustables: dict[str, Any], params: Params
+    stage: Stage, checked: bool, first_inputs: Any, adjustables: dict[str, Any], params: Params
 ) -> OptimizerState:
     """Unless `checked`, as for a bare rule, the leaves may be anything and stay as they are."""
     values, tree_def = jax.tree.flatten(params)
@@ -31,8 +43,10 @@ def init(
         layout = Layout(tree_def, [Leaf()] * len(values))
         given, floats = {}, layout.join(values)
     held = {name: jnp.array(x, jnp.result_type(float)) for name, x in adjustables.items()}
-    scope = Scope(layout, given, inputs, held)
+    scope = Scope(layout, given, (), held)
     with jax.numpy_dtype_promotion("standard"):
+        inputs = first_inputs(lambda x: stage.init(scope._replace(inputs=x), floats))
+        scope = scope._replace(inputs=inputs)
         # Not compiled: run eagerly, `zeros_like` gives each slot its leaf's sharding.
         node = stage.init(scope, floats)
         moving = stage.params(scope, node) if checked else {}
@@ -40,6 +54,32 @@ def init(
     if taken := [name for name, _, _ in named_entries(node, "counters") if name in held]:
         raise ValueError(f"the adjustable {taken[0]!r} has the name of a counter: choose another")
     return make_state(layout, unshared(root, values))
+
+
+def with_lasting_types(split: Split, state: OptimizerState) -> OptimizerState:
+    """In `shard_map`, lets each entry differ between shards if updates will make it so.
+
+    That is part of its type, which the carry of a `scan` must have from the start.
+    """
+    template = split.template
+    found: list[frozenset[Any]] = []
+
+    def step(state: OptimizerState) -> None:
+        weights = params(template.built, split.unread, state)
+        grads = jax.tree.map(
+            lambda x: x if is_inexact(x.dtype) else np.zeros(x.shape, int), weights
+        )
+        given = dict.fromkeys(split.givens, 0.0)
+        new = update(template, split.unread, jnp.int32(0), grads, state, given)
+        found[:] = map(varying_axes, jax.tree.leaves(new))
+
+    leaves, structure = jax.tree.flatten(state)
+    if not any(map(varying_axes, leaves)):
+        return state
+    jax.make_jaxpr(functools.partial(step, state))()
+    if all(axes <= varying_axes(x) for axes, x in zip(found, leaves, strict=True)):
+        return state
+    return with_lasting_types(split, structure.unflatten(map(varying, leaves, found)))
 
 
 def fit_leaves(layout: Layout, weights: Buffers, values: list[Any], what: str) -> list[Any]:
@@ -84,33 +124,59 @@ def _placed_like(value: Array, x: Array) -> Array:
     return value if mine.spec == spec else jax.sharding.reshard(value, mine.update(spec=spec))
 
 
+def is_checked(recipe: Recipe) -> bool:
+    """False for a bare rule, whose leaves are neither checked nor cast, as in JAX's module."""
+    return not recipe.maker.bare and (recipe.maker.has_node or is_checked(recipe.inner[""]))
+
+
+def _with_roles(template: Recipe, node: Node) -> Node:
+    """The nest with the roles that its makers declare, which a released pickle lacks."""
+    if not template.maker.has_node:
+        return _with_roles(template.inner[""], node)
+    if node.kind != template.maker.name or node.children.keys() != template.inner.keys():
+        return node  # The stage will say what is wrong.
+    inner = {label: _with_roles(x, node.children[label]) for label, x in template.inner.items()}
+    return node.replace(inner=inner.get("") or inner or None, roles=template.maker.roles)
+
+
 def _scope(layout: Layout, root: Node, inputs: list[Any], i: Step = None) -> Scope:
     return Scope(layout, root.slots["params"], inputs, root.counters, i, i)
 
 
 def update(
-    stage: Stage, checked: bool, inputs: list[Any], i: Step, grads: Updates, state: OptimizerState
+    template: Recipe,
+    inputs: list[Any],
+    i: Step,
+    grads: Updates,
+    state: OptimizerState,
+    given: dict[str, Any],
 ) -> OptimizerState:
-    layout, root = open_state(state)
+    (layout, root), stage, checked = open_state(state), template.built, is_checked(template)
     if checked and root.inner.kind is None:
         if not layout.leaves:
             return state
         # Handing it back unnamed keeps the structure of a `scan` carry.
-        new = update(stage, checked, inputs, i, grads, _named(stage, inputs, state))
+        new = update(template, inputs, i, grads, _named(stage, inputs, state), given)
         packed, tree_def, subtree_defs = new
         return OptimizerState(packed, tree_def, tuple(list(subtree_defs)))
-    scope = _scope(layout, root, inputs, i)
+    scope = _scope(layout, root, inputs, i)._replace(given=given)
+    node = _with_roles(template, root.inner)
     with jax.numpy_dtype_promotion("standard"):
-        if grads is None and not stage.needs_gradients:
-            grads = jax.tree.map(jnp.zeros_like, params(stage, inputs, state))
-        values = leaves_like(layout.tree_def, grads, "the gradients")
         if checked:
-            weights = scope.fixed | stage.params(scope, root.inner)
-            values = fit_leaves(layout, weights, values, "the gradient of")
-            values = [g if x.dtype else None for g, x in zip(values, layout.leaves, strict=True)]
-        scope = scope._replace(gradients=layout.join(values))
-        node = stage.update(scope, scope.gradients, root.inner)
+            buffers = gradient_buffers(stage, scope, stage.params(scope, node), grads)
+        else:
+            buffers = layout.join(leaves_like(layout.tree_def, grads, "the gradients"))
+        node = stage.update(scope._replace(gradients=buffers), buffers, node)
     return make_state(layout, root.replace(inner=node))
+
+
+def gradient_buffers(stage: Stage, scope: Scope, moving: Buffers, grads: Updates) -> Buffers:
+    layout, weights = scope.layout, scope.fixed | moving
+    if grads is None and not stage.needs_gradients:
+        grads = jax.tree.map(jnp.zeros_like, layout.tree(weights))
+    values = leaves_like(layout.tree_def, grads, "the gradients")
+    values = fit_leaves(layout, weights, values, "the gradient of")
+    return layout.join([g if x.dtype else None for g, x in zip(values, layout.leaves, strict=True)])
 
 
 def params(stage: Stage, inputs: list[Any], state: OptimizerState) -> Params:
@@ -123,7 +189,9 @@ def params(stage: Stage, inputs: list[Any], state: OptimizerState) -> Params:
 def _named(stage: Stage, inputs: list[Any], state: OptimizerState) -> OptimizerState:
     """A state packed from plain cells, checked and cast as the stage would have it."""
     alone = stage._replace(tags=all_tagged(None))
-    like = jax.eval_shape(lambda s: init(alone, True, inputs, {}, params(stage, inputs, s)), state)
+    like = jax.eval_shape(
+        lambda s: init(alone, True, lambda _: inputs, {}, params(stage, inputs, s)), state
+    )
     cells = [cell for cell, _ in unpacked.to_subtrees(*open_state(state))]
     hints = [unpacked.Hint()] * len(cells)
     return make_state(*unpacked.from_subtrees_like(*open_state(like), cells, hints))

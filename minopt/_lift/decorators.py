@@ -1,44 +1,28 @@
 """`@optimizer` and `@wrapper`."""
 
-import functools
+import dataclasses
 import inspect
-from collections.abc import Callable, Sequence
-from typing import Any, ParamSpec, overload
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Concatenate, ParamSpec, Protocol, overload
 
-from .._base.checks import as_names
-from .._recipes.hyperparams import Hyperparam, guess
-from .._recipes.recipe import Kind, Maker, Recipe, Wrapped
-from .._recipes.stage import Stage, signed
-from .._recipes.template import UNREAD
+from .._base.checks import as_flag, as_names, check_callable
+from .._recipes.kinds import Hyperparam, guess
+from .._recipes.recipe import Recipe, Wrapped
+from .._recipes.stage import Stage
+from .._state.roles import AGE, SLOT_ROLES, Roles
+from .makers import kinds_of, maker_of, tried
 from .rule import ArrayRule
-from .triple import Optimizer, present
+from .triple import Optimizer
 from .wrapper import TreeRule, Wrapper
 
 P = ParamSpec("P")
+Lasting = Sequence[str] | Callable[[str], bool]
 
 
-def maker_of(
-    function: Callable[..., Any],
-    lift: Callable[[Recipe], Stage],
-    show: Any = present,
-    **traits: Any,
-) -> Any:
-    """The function that users call, for an author's function that `lift` makes stages of."""
+class WrapperMaker(Protocol[P]):
+    """To a type checker, a wrapper takes a triple where its author's function gets an `Inner`."""
 
-    def build(template: Recipe) -> Stage:
-        maker, stage = template.maker, lift(template)
-        return signed(maker.name, stage, bool(template.inner)) if maker.has_node else stage
-
-    return Maker(function, build, show, **traits).public
-
-
-def tried(recipe: Recipe) -> Optimizer:
-    """Calls a rule's maker once, so that its own checks fail now and not at the first step."""
-    if not recipe.maker.bare:
-        kinds = recipe.maker.kinds
-        declared = [name for name in kinds if isinstance(kinds[name], Hyperparam)]
-        recipe.call(**{name: UNREAD for name in declared if callable(recipe.arguments[name])})
-    return present(recipe)
+    def __call__(self, inner: Sequence[Any], *args: P.args, **kwargs: P.kwargs) -> Optimizer: ...
 
 
 def _bare_stage(template: Recipe) -> Stage:
@@ -47,9 +31,44 @@ def _bare_stage(template: Recipe) -> Stage:
     return lifted.stage()
 
 
-def _kinds(hyperparams: Any, leaf_hyperparams: Any) -> dict[str, Kind]:
-    whole = dict.fromkeys(as_names("hyperparams", hyperparams), Hyperparam(varies_by="nothing"))
-    return whole | dict.fromkeys(as_names("leaf_hyperparams", leaf_hyperparams), Hyperparam())
+def _listed(hyperparams: Any, leaf_hyperparams: Any) -> dict[str, Hyperparam]:
+    by_leaf = dict.fromkeys(
+        as_names("leaf_hyperparams", leaf_hyperparams), Hyperparam(varies_by="element")
+    )
+    return dict.fromkeys(as_names("hyperparams", hyperparams or ()), Hyperparam()) | by_leaf
+
+
+def _roles(
+    slots: Sequence[str], roles: Any, lasting: Lasting, evaluate: str | None, sparse: bool = False
+) -> Roles:
+    roles = {} if roles is None else roles
+    if not isinstance(roles, Mapping):
+        raise TypeError(f"roles must map names of slots to any of {SLOT_ROLES}, got {roles!r}")
+    for name, role in roles.items():
+        if name not in slots and role != AGE:
+            raise ValueError(f"roles has {name!r}, which is none of the slots {tuple(slots)}")
+        if name in slots and role not in (valid := ("exact",) if name == "params" else SLOT_ROLES):
+            raise ValueError(f"the role of {name!r} must be one of {valid}, got {role!r}")
+    others = tuple(name for name in slots if name != "params")
+    if evaluate is not None and evaluate not in others:
+        raise ValueError(f"evaluate must be one of the slots {others}, got {evaluate!r}")
+    # Only a rule has the weights to add an offset to.
+    points = ("point", "offset") if "params" in slots else ("point",)
+    if roles.get(evaluate, "point") not in points:
+        raise ValueError(f"the role of {evaluate!r}, which is evaluated, must be one of {points}")
+    return Roles(
+        dict(roles), lasting if callable(lasting) else as_names("lasting", lasting), sparse
+    )
+
+
+def _evaluated(name: str | None, roles: Roles) -> tuple[str, ...]:
+    """The slots whose sum is the weights to evaluate with."""
+    return () if name is None else ("params", name) if roles.of.get(name) == "offset" else (name,)
+
+
+def _traits(prepare: Any, pure: bool) -> dict[str, Any]:
+    check_callable(prepare=prepare or dict)
+    return {"prepare": prepare or dict, "pure": as_flag(pure=pure)}
 
 
 @overload
@@ -57,75 +76,125 @@ def optimizer(opt_maker: Callable[P, Any], /) -> Callable[P, Optimizer]: ...
 @overload
 def optimizer(
     *,
-    elementwise: bool | None = None,
+    elementwise: bool | Callable[..., bool] | None = None,
     slots: Sequence[str] | None = None,
     hyperparams: Sequence[str] | None = None,
     whole_tree: bool = False,
     counters: Sequence[str] = (),
     leaf_hyperparams: Sequence[str] = (),
+    roles: Mapping[str, str] | None = None,
+    evaluate: str | None = None,
+    lasting: Lasting = (),
+    together: Callable[..., Any] | None = None,
+    prepare: Callable[[dict[str, Any]], dict[str, Any]] | None = None,
+    pure: bool = False,
 ) -> Callable[[Callable[P, Any]], Callable[P, Optimizer]]: ...
 def optimizer(
     opt_maker: Any = None,
     *,
-    elementwise: bool | None = None,
+    elementwise: bool | Callable[..., bool] | None = None,
     slots: Sequence[str] | None = None,
     hyperparams: Sequence[str] | None = None,
     whole_tree: bool = False,
     counters: Sequence[str] = (),
     leaf_hyperparams: Sequence[str] = (),
+    roles: Mapping[str, str] | None = None,
+    evaluate: str | None = None,
+    lasting: Lasting = (),
+    together: Callable[..., Any] | None = None,
+    prepare: Callable[[dict[str, Any]], dict[str, Any]] | None = None,
+    pure: bool = False,
 ) -> Any:
     """Lifts a maker of `(init, update, get_params)` on one array to pytrees.
 
-    Bare, it calls those functions once per leaf, with no jit, cast or shape check. With
-    any keyword, the rule is compiled and checked as the built-in ones are.
+    Bare, it calls those functions once per leaf, with no jit, cast or shape check. With any
+    keyword, or any annotation from `minopt.kit`, the rule is compiled and checked.
 
     Args:
         opt_maker: the decorated function.
-        elementwise: promises that each element is updated on its own, so that the rule
-            may be given small leaves in one buffer. A whole-tree rule may also take sums
-            over the whole tree.
+        elementwise: promises that each element is updated on its own, so that the rule may be
+            given small leaves in one buffer, or some rows of a leaf. A whole-tree rule may also
+            take sums over the whole tree. For a rule on one array it may be a function of a leaf
+            and of a dict with that leaf's masks.
         slots: a name for each entry of the state. The weights' slot is `"params"`.
-        hyperparams: the arguments that may be scheduled, adjustable or `per_leaf`. The
-            maker gets their values at this step. For a whole-tree rule, each is one number.
+        hyperparams: arguments to treat as if they were annotated `Number`.
         whole_tree: the functions get trees in place of arrays.
         counters: for a whole-tree rule, names for the entries that follow the slots and are
             not trees like the parameters.
-        leaf_hyperparams: for a whole-tree rule, the hyperparameters that may be `per_leaf`.
-            The maker gets each as a tree like the gradients.
+        leaf_hyperparams: for a whole-tree rule, arguments to treat as `PerLeaf[Number]`.
+        roles: what slots hold: `"moment"`, `"point"`, `"offset"`, `"travel"` or `"exact"`.
+        evaluate: the point or offset that `eval_params` gives.
+        lasting: the entries that outlive a reset, or a function that says so of a name.
+        together: for work on all leaves at once. `update` may `yield` one value. Then
+            `together(i, values)` gets a dict of all those, and returns what each `yield` gives.
+        prepare: rewrites the dict of arguments, as when one argument stands for two.
+        pure: promises that the maker reads nothing but its arguments, so that equal triples
+            may share their compiled code.
 
-    >>> @minopt.optimizer(elementwise=True, slots=("params",), hyperparams=("step_size",))
-    ... def sign_sgd(step_size):
+    >>> @minopt.optimizer(elementwise=True, slots=("params",))
+    ... def sign_sgd(step_size: minopt.kit.Rate):
     ...     return lambda x: x, lambda i, g, x: x - step_size * jnp.sign(g), lambda x: x
     >>> opt_init, opt_update, get_params = sign_sgd(0.5)
     >>> print(get_params(opt_update(0, jnp.array([3.0, -9.0]), opt_init(jnp.zeros(2)))))
     [-0.5  0.5]
     """
-    names = None if slots is None else as_names("slots", slots)
+    names, whole_tree = (
+        None if slots is None else as_names("slots", slots),
+        as_flag(whole_tree=whole_tree),
+    )
     if (whole_tree or names is not None) and "params" not in (names or ()):
         raise ValueError(f'slots must be distinct names that include "params", got {slots!r}')
     if not whole_tree and (counters or leaf_hyperparams):
         raise ValueError("counters and leaf_hyperparams are for a rule with whole_tree=True")
+    if whole_tree and together:
+        raise ValueError("together is for a rule on one array: whole_tree=True needs none")
+    if together is not None:
+        check_callable(together=together)
+    shares: Any = elementwise
+    if whole_tree or not callable(elementwise):
+        shares = as_flag(elementwise=elementwise or False)
+    declared = _roles(names or (), roles, lasting, evaluate, sparse=bool(shares) and not whole_tree)
+    evaluated, traits = _evaluated(evaluate, declared), _traits(prepare, pure) | {"roles": declared}
+    listed = _listed(hyperparams, leaf_hyperparams)
+    unset = elementwise is None and slots is None and hyperparams is None
+    unset = unset and not (lasting or together or prepare or pure)
+
+    def on_trees(template: Recipe) -> Stage:
+        assert names
+        entries = as_names("slots and counters", (*names, *as_names("counters", counters)))
+        return TreeRule(template, names, shares, evaluated, entries[len(names) :]).stage()
+
+    def on_arrays(template: Recipe) -> Stage:
+        return ArrayRule(template, names, shares, evaluated, together).stage()
 
     def lift(function: Callable[..., Any]) -> Any:
+        kinds = kinds_of(function, "step" if whole_tree else "element", listed)
         if whole_tree:
-            assert names
-            entries = as_names("slots and counters", (*names, *as_names("counters", counters)))
-            rule = functools.partial(
-                TreeRule, slots=names, elementwise=bool(elementwise), counters=entries[len(names) :]
-            )
-            kinds = _kinds(hyperparams or (), leaf_hyperparams)
-            return maker_of(function, lambda t: rule(t).stage(), kinds=kinds)
-        if elementwise is None and slots is None and hyperparams is None:
+            return maker_of(function, on_trees, kinds=kinds, **traits)
+        if unset and not kinds:
             return maker_of(function, _bare_stage, bare=True)
-        kinds = dict.fromkeys(as_names("hyperparams", hyperparams or ()), Hyperparam())
-        traits = {"guess": guess} if hyperparams is None else {"kinds": kinds}
-        return maker_of(
-            function, lambda t: ArrayRule(t, names, bool(elementwise)).stage(), tried, **traits
-        )
+        guessed: dict[str, Any] = {"guess": guess} if hyperparams is None else {}
+        return maker_of(function, on_arrays, tried, kinds=kinds, **traits, **guessed)
 
     return lift if opt_maker is None else lift(opt_maker)
 
 
+@overload
+def wrapper(maker: Callable[Concatenate[Any, P], Any], /) -> WrapperMaker[P]: ...
+@overload
+def wrapper(
+    *,
+    elementwise: bool = False,
+    slots: Sequence[str] = (),
+    hyperparams: Sequence[str] = (),
+    leaf_hyperparams: Sequence[str] = (),
+    evaluate: str | None = None,
+    lasting: Lasting = (),
+    clock: str | None = None,
+    roles: Mapping[str, str] | None = None,
+    prepare: Callable[[dict[str, Any]], dict[str, Any]] | None = None,
+    pure: bool = False,
+) -> Callable[[Callable[Concatenate[Any, P], Any]], WrapperMaker[P]]: ...
 def wrapper(
     maker: Any = None,
     *,
@@ -134,29 +203,32 @@ def wrapper(
     hyperparams: Sequence[str] = (),
     leaf_hyperparams: Sequence[str] = (),
     evaluate: str | None = None,
-    lasting: Sequence[str] = (),
+    lasting: Lasting = (),
     clock: str | None = None,
+    roles: Mapping[str, str] | None = None,
+    prepare: Callable[[dict[str, Any]], dict[str, Any]] | None = None,
+    pure: bool = False,
 ) -> Any:
     """Makes a wrapper from `maker(inner, ...) -> (init, update)`.
 
     `init(params)` and `update(i, grads, state, own)` both return `(state, own)`: the state
-    of `inner`, and a dict of the wrapper's own entries. `inner` has the methods
-    `init(params)`, `update(i, grads, state)`, `params(state, frozen=True)`,
-    `set_params(state, params)` and `reset(state)`. Trees hold floats of 32 bits at least.
+    of `inner`, which is a `minopt.kit.Inner`, and a dict of the wrapper's own entries. A
+    hyperparameter arrives as one number or, if it is `PerLeaf`, as a tree like `grads`.
 
     Args:
         maker: the decorated function.
         elementwise: promises only elementwise arithmetic and sums over the whole tree, so
             that trees may be dicts of shared buffers, which is faster.
         slots: the entries of `own` that are trees like the parameters. The rest are counters.
-        hyperparams: the arguments that may be scheduled or adjustable. Each is one number.
-        leaf_hyperparams: those that may also be `per_leaf`. Each is a tree like `grads`.
+        hyperparams: arguments to treat as if they were annotated `Number`.
+        leaf_hyperparams: those to treat as `PerLeaf[Number]`.
         evaluate: the slot that holds the weights for `eval_params`.
-        lasting: the entries that outlive a reset.
-        clock: the counter that schedules inside this wrapper read in place of the step.
+        clock: the counter that schedules inside read in place of the step. It outlives a reset.
+        roles, lasting, prepare, pure: as in `optimizer`. A counter that the wrapper passes to
+            `inner.update` for `i` may have the role `"age"`, for `carry_over`'s warning.
 
-    >>> @minopt.wrapper(elementwise=True, hyperparams=("factor",))
-    ... def scaled(inner, factor):
+    >>> @minopt.wrapper(elementwise=True)
+    ... def scaled(inner, factor: minopt.kit.Number):
     ...     def update(i, grads, state, own):
     ...         return inner.update(i, jax.tree.map(lambda g: factor * g, grads), state), own
     ...
@@ -165,18 +237,19 @@ def wrapper(
     >>> print(get_params(opt_update(0, 4.0, opt_init(0.0))))
     -2.0
     """
-    names, kinds = as_names("slots", slots), _kinds(hyperparams, leaf_hyperparams)
+    names, listed = as_names("slots", slots), _listed(hyperparams, leaf_hyperparams)
     if "params" in names:
         raise ValueError('the slot "params" belongs to the rule: give the wrapper\'s another name')
-    if evaluate is not None and evaluate not in names:
-        raise ValueError(f"evaluate must be one of the slots {names}, got {evaluate!r}")
-    options = (names, elementwise, (evaluate,) if evaluate else (), as_names("lasting", lasting))
+    shares = as_flag(elementwise=elementwise or False)
+    declared = _roles(names, roles, lasting, evaluate)
+    traits = _traits(prepare, pure) | {"roles": dataclasses.replace(declared, clock=clock)}
 
-    def lift(function: Callable[..., Any], **private: Kind) -> Any:
+    def around(template: Recipe) -> Stage:
+        return Wrapper(template, names, shares, _evaluated(evaluate, declared)).stage()
+
+    def lift(function: Callable[..., Any]) -> Any:
         first = next(iter(inspect.signature(function).parameters), "inner")
-        declared = {first: Wrapped()} | kinds | private
-        return maker_of(
-            function, lambda t: Wrapper(t, *options).stage(), kinds=declared, clock=clock
-        )
+        kinds = kinds_of(function, "step", listed) | {first: Wrapped()}
+        return maker_of(function, around, kinds=kinds, **traits)
 
     return lift if maker is None else lift(maker)

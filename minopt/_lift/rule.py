@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import inspect
 import warnings
 from collections.abc import Callable, Hashable
 from typing import Any
@@ -10,12 +11,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._base.arrays import conform, is_split, is_traced, strong, widen_all
+from .._base.arrays import conform, depends_on, is_split, is_traced, strong, widen_all
 from .._base.checks import as_triple
 from .._base.paths import static_entries
-from .._base.types import Array, Buffers, Params, Slots
+from .._base.types import Array, Buffers, Params, Slots, Step
 from .._recipes.arguments import Arguments
-from .._recipes.hyperparams import LeafOption
+from .._recipes.kinds import LeafOption
 from .._recipes.recipe import Recipe
 from .._recipes.stage import Scope, Stage
 from .._state.cells import Names, check_structure, find_form, slots_of, to_cell, to_entries
@@ -31,7 +32,7 @@ class ArrayRule:
     # Or a function of a leaf and of its options, such as its axes, that says so.
     elementwise: bool | Callable[..., bool] = False
     evaluate: tuple[str, ...] = ()
-    # `(i, cells, arguments) -> cells`, on all buffers at once, after their own updates.
+    # `(i, works) -> results`, on what all the buffers' updates yield.
     together: Callable[..., Buffers] | None = None
 
     def stage(self) -> Stage:
@@ -47,7 +48,7 @@ class ArrayRule:
             if isinstance(self.template.maker.kinds.get(name), LeafOption) and value is not None
         }
         own = [{name: row[n] for name, row in options.items()} for n in range(len(leaves))]
-        return [shares or None for shares in map(self.elementwise, leaves, own)]
+        return [bool(shares) or None for shares in map(self.elementwise, leaves, own)]
 
     def _functions(self, arguments: Arguments, own: Any, x: Any = None, i: Any = None) -> Any:
         if self.template.maker.bare:
@@ -66,8 +67,11 @@ class ArrayRule:
             cells[key] = cell if self.template.maker.bare else strong(cell)
         init, _, get_params = self._functions(arguments, {})
         form = self.names or find_form(list(cells.values()), get_params)
-        if self.names and cells and not self.template.maker.is_built_in:
+        if self.names and cells:
             self._check_order(next(iter(cells.values())), get_params)
+        for key, cell in cells.items():
+            if len(scope.layout.members[key]) > 1 and self.elementwise is not True:
+                self._check_shapes({x.shape for x in jax.tree.leaves(cell)}, params[key].shape)
         counters = self._scalars(init) if self.elementwise is True else {}
         slots = dict.fromkeys(name for name in slots_of(form) if name not in counters)
         node = Node(None, slots, counters, form=form, evaluate=self.evaluate)
@@ -92,13 +96,17 @@ class ArrayRule:
             shapes = {x.shape for x in jax.tree.leaves(entry)}
             if self.names and shapes == {()}:
                 scalars.append(name)
-            elif shapes - {probe.shape}:
-                raise TypeError(
-                    f"with elementwise=True, each array in {self.template.maker.name}'s state "
-                    "must have the parameter's shape, or be a scalar in a named slot"
-                )
+            else:
+                self._check_shapes(shapes, probe.shape)
         entries = to_entries(self.names, init(jnp.asarray(probe))) if scalars else {}
         return {name: strong(entries[name]) for name in scalars}
+
+    def _check_shapes(self, shapes: set[Any], weights: tuple[int, ...]) -> None:
+        if shapes - {weights}:
+            raise TypeError(
+                f"where {self.template.maker.name} is elementwise, each array in its state must "
+                "have the parameter's shape or, with elementwise=True, be a scalar in a named slot"
+            )
 
     def _check_node(self, scope: Scope, node: Node) -> None:
         if node.names != self.names:
@@ -115,7 +123,7 @@ class ArrayRule:
 
     def update(self, scope: Scope, grads: Buffers, node: Node) -> Node:
         self._check_node(scope, node)
-        arguments, cells = Arguments(self.template, scope), node.cells()
+        cells = node.cells()
         if self.template.maker.bare:
             update = self.bare_functions[1]
             if any(leaf.dtype for leaf in scope.layout.leaves):  # It is inside a wrapper.
@@ -123,33 +131,63 @@ class ArrayRule:
             new = {key: update(scope.step, g, cells.get(key)) for key, g in grads.items()}
             return node.with_cells({k: check_structure(c, cells.get(k)) for k, c in new.items()})
 
-        def update_one(static: Any, own: dict[str, Any], g: Array, cell: Slots) -> Slots:
-            g = widen_all(g)
-            init, update, _ = self._functions(arguments, dict(static) | own, g, scope.age)
-            made = jax.eval_shape(init, g)
-            if self.names:
-                cell = to_cell(self.names, to_entries(self.names, cell), made)
-            if jax.tree.structure(cell) != jax.tree.structure(made):
-                raise TypeError(f"{node.kind} was given a state made with other arguments")
+        def run(scope: Scope, grads: Buffers, cells: Buffers) -> Buffers:
+            return self._update_cells(scope, node, grads, cells)
 
-            def step(g: Array, cell: Slots) -> Slots:
-                new = check_structure(update(scope.age, g, widen_all(cell)), cell)
-                return conform(new, cell, scope.step)
+        grads = {key: grads[key] for key in cells}
+        if self.elementwise is True:
+            return node.with_cells(run(scope, grads, cells))
+        return node.with_cells(_placed(run, scope, grads, cells))
 
-            return step(g, cell) if self.elementwise is True else _placed(step, g, cell)
+    def _update_cells(self, scope: Scope, node: Node, grads: Buffers, cells: Buffers) -> Buffers:
+        arguments = Arguments(self.template, scope)
 
-        # Under jit, it is traced once for each shape, however many buffers have it.
-        traced = any(map(is_traced, grads.values()))
-        apply = jax.jit(update_one, static_argnums=0) if traced else update_one
-        own = {key: arguments.of_buffer(key) for key in cells}
-        calls = {key: (*_by_type(own[key]), grads[key], cell) for key, cell in cells.items()}
+        def update_all(calls: dict[str, Any]) -> Buffers:
+            old, new = {}, {}
+            for key, (static, own, g, cell) in calls.items():
+                g = widen_all(g)
+                init, update, _ = self._functions(arguments, dict(static) | own, g, scope.age)
+                old[key] = self._as_made(node, cell, jax.eval_shape(init, g))
+                new[key] = update(scope.age, g, widen_all(old[key]))
+            new = self._finished(scope.age, new)
+            return {k: conform(check_structure(new[k], x), x, scope.step) for k, x in old.items()}
+
+        def update_one(*call: Any) -> Slots:
+            return update_all({"": call})[""]
+
+        calls = {k: (*_by_type(arguments.of_buffer(k)), grads[k], x) for k, x in cells.items()}
         if node.counters and len(calls) > 1:
             _check_scalars(update_one, *next(iter(calls.values())), node)
-        cells = {key: apply(*call) for key, call in calls.items()}
-        if self.together and cells:
-            merged = {key: arguments.merged(own[key]) for key in cells}
-            cells = _placed(functools.partial(self.together, arguments=merged), scope.age, cells)
-        return node.with_cells(cells)
+        if self.together or not any(map(is_traced, grads.values())):
+            return update_all(calls)
+        traced = jax.jit(update_one, static_argnums=0)  # Once a shape, however many have it.
+        return {key: traced(*call) for key, call in calls.items()}
+
+    def _as_made(self, node: Node, cell: Slots, made: Slots) -> Slots:
+        """The cell in the kind of tuple that `init` makes."""
+        if self.names:
+            cell = to_cell(self.names, to_entries(self.names, cell), made)
+        if jax.tree.structure(cell) != jax.tree.structure(made):
+            raise TypeError(f"{node.kind} was given a state made with other arguments")
+        return cell
+
+    def _finished(self, i: Step, updates: Buffers) -> Buffers:
+        """The new cells. Updates that are generators meet, where they yield, in `together`."""
+        cells, name = dict(updates), self.template.maker.name
+        works: Buffers = {}
+        for key, update in updates.items():
+            if inspect.isgenerator(update):
+                done, value = _resume(update, None)
+                (cells if done else works)[key] = value
+        if works:
+            if self.together is None:
+                raise TypeError(f"the update of {name} yields, so @optimizer needs together=")
+            results = self.together(i, works)
+            for key in works:
+                done, cells[key] = _resume(updates[key], results[key])
+                if not done:
+                    raise TypeError(f"the update of {name} may yield only once")
+        return cells
 
     def params(self, scope: Scope, node: Node) -> Buffers:
         arguments, weights, made = Arguments(self.template, scope), {}, None
@@ -168,14 +206,26 @@ def _by_type(own: dict[str, Any]) -> tuple[Hashable, dict[str, Any]]:
     return tuple(static.items()), {name: x for name, x in own.items() if name not in static}
 
 
-def _placed(function: Callable[[Any, Slots], Slots], other: Any, cells: Slots) -> Slots:
+def _resume(generator: Any, sent: Any) -> tuple[bool, Any]:
+    """Whether the generator has ended, and what it returned or yielded."""
+    try:
+        return False, generator.send(sent)
+    except StopIteration as end:
+        return True, end.value
+
+
+def _placed(run: Callable[..., Buffers], scope: Scope, grads: Buffers, cells: Buffers) -> Buffers:
     """On an explicit mesh, lets XLA place what a rule computes, such as a matrix product."""
     split = next(filter(is_split, jax.tree.leaves(cells)), None)
     if split is None:
-        return function(other, cells)
+        return run(scope, grads, cells)
+    # Whatever is traced must be an argument, or it would keep the explicit mesh in its type.
+    live = {name: getattr(scope, name) for name in ("inputs", "adjustable", "step", "age", "given")}
     sharding = jax.typeof(split).sharding
     placed = jax.tree.map(lambda x: sharding.update(spec=jax.typeof(x).sharding.spec), cells)
-    return jax.sharding.auto_axes(function, out_sharding=placed)(other, cells)
+    return jax.sharding.auto_axes(
+        lambda live, *rest: run(scope._replace(**live), *rest), out_sharding=placed
+    )(live, grads, cells)
 
 
 def _check_scalars(update: Any, static: Any, own: Any, g: Array, cell: Slots, node: Node) -> None:
@@ -186,13 +236,8 @@ def _check_scalars(update: Any, static: Any, own: Any, g: Array, cell: Slots, no
         return [to_entries(node.form, new)[name] for name in node.counters]
 
     arrays = {name: x for name, x in to_entries(node.form, cell).items() if name in node.slots}
-    batch = jax.tree.map(lambda x: jnp.asarray(x)[None], (own, g, arrays))
-    try:  # vmap knows which results depend on what it maps.
-        jax.eval_shape(jax.vmap(scalars, out_axes=None), *batch)
-    except ValueError as error:
-        if "out_axes" not in str(error):
-            raise
+    if depends_on(scalars, own, g, arrays):
         raise TypeError(
-            f"a scalar slot of {node.kind}, among {list(node.counters)}, depends on the arrays "
-            "or on a per_leaf value. For a sum over the tree, use whole_tree=True"
-        ) from None
+            f"a scalar slot of {node.kind}, among {list(node.counters)}, depends on the arrays, "
+            "a per_leaf value or a seed. For a sum over the tree, use whole_tree=True"
+        )

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 
 from .._base.arrays import is_traced, unshared
-from .._base.checks import as_step
+from .._base.checks import as_scalar, as_step
 from .._base.leaves import as_arrays
 from .._base.paths import leaves_like
 from .._base.types import InitFn, Params, ParamsFn, Step, UpdateFn, Updates
@@ -55,11 +55,6 @@ def _has_bare_rule(recipe: Recipe) -> bool:
     return recipe.maker.bare or any(map(_has_bare_rule, recipe.inner.values()))
 
 
-def _is_bare_rule(recipe: Recipe) -> bool:
-    """Then nothing is checked or cast either, as in JAX's module."""
-    return recipe.maker.bare or (not recipe.maker.has_node and _is_bare_rule(recipe.inner[""]))
-
-
 class _Program(NamedTuple):
     """A template's update and `get_params`. Their compiled code lives as long as they do."""
 
@@ -90,10 +85,10 @@ def _pooling(stage: Stage, get_params: Callable[..., Params]) -> Callable[..., P
 
 
 def _new_program(template: Recipe) -> _Program:
-    stage, checked = template.built, not _is_bare_rule(template)
+    stage = template.built
 
-    def opt_update(inputs: list[Any], i: Step, grads: Updates, state: Any) -> OptimizerState:
-        return boundary.update(stage, checked, inputs, i, grads, state)
+    def opt_update(inputs: list[Any], i: Step, grads: Updates, *rest: Any) -> OptimizerState:
+        return boundary.update(template, inputs, i, grads, *rest)
 
     def get_params(inputs: list[Any], state: OptimizerState) -> Params:
         return boundary.params(stage, inputs, state)
@@ -102,7 +97,7 @@ def _new_program(template: Recipe) -> _Program:
         return _Program(jax.jit(opt_update), _pooling(stage, jax.jit(get_params)))
     # jit returns arrays of their own, which outlive a donation. Without it, they are copied.
     return _Program(
-        lambda inputs, i, grads, state: unshared(opt_update(inputs, i, grads, state), grads),
+        lambda inputs, i, grads, *rest: unshared(opt_update(inputs, i, grads, *rest), grads),
         lambda inputs, state: unshared(get_params(inputs, state), state),
     )
 
@@ -120,7 +115,7 @@ class Triple:
         self.recipe = recipe
         self.split = Split(recipe)
         self._stage = self.split.template.built  # Bad arguments fail here.
-        self._checked = not _is_bare_rule(recipe)
+        self._checked = boundary.is_checked(recipe)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Triple, (self.recipe,)
@@ -139,18 +134,26 @@ class Triple:
 
     def init(self, x0_tree: Params) -> OptimizerState:
         """The state at the start, for any pytree of parameters."""
-        inputs, adjustables = self.split.first_inputs(), self.split.adjustables
-        return boundary.init(self._stage, self._checked, inputs, adjustables, x0_tree)
+        split, checked = self.split, self._checked
+        state = boundary.init(self._stage, checked, split.first_inputs, split.adjustables, x0_tree)
+        return boundary.with_lasting_types(split, state) if checked else state
 
-    def update(self, i: Step, grad_tree: Updates, opt_state: OptimizerState) -> OptimizerState:
-        """The state after step `i`, counted from 0. The old state stays usable."""
+    def update(
+        self, i: Step, grad_tree: Updates, opt_state: OptimizerState, **given: Any
+    ) -> OptimizerState:
+        """The state after step `i`, counted from 0. The old state stays usable.
+
+        The keywords are the values of the optimizer's `given` hyperparameters.
+        """
+        if given or self.split.givens:
+            given = _checked_given(self.split.givens, given)
         i = as_step(i) if self._checked else i
         layout, root = self.open(opt_state)
         inputs = self.split.inputs(i, root.inner)
         if self._checked and type(i) is int and i >= 2**31:
             i = float(i)
         try:
-            return self._program.update(inputs, i, grad_tree, make_state(layout, root))
+            return self._program.update(inputs, i, grad_tree, make_state(layout, root), given)
         except TypeError:
             if self._checked and grad_tree is not None:
                 # jit refuses a leaf that is no array before our own checks can name it.
@@ -171,6 +174,25 @@ class Triple:
                     "use minopt.carry_over(state, opt_init(params))"
                 )
         return layout, root
+
+
+def _checked_given(names: list[str], given: dict[str, Any]) -> dict[str, Any]:
+    if unknown := [name for name in given if name not in names]:
+        raise TypeError(f"opt_update got the keyword {unknown[0]!r}, but takes only {names}")
+    if missing := [name for name in names if name not in given]:
+        raise TypeError(f"opt_update needs the keyword {missing[0]!r}, for given({missing[0]!r})")
+    scalars = {name: as_scalar(f"the keyword {name}", x) for name, x in given.items()}
+    return {
+        name: x.astype(jax.dtypes.canonicalize_dtype(float)) if hasattr(x, "dtype") else float(x)
+        for name, x in scalars.items()
+    }
+
+
+def wanted_by(update: UpdateFn, /, **offered: Any) -> dict[str, Any]:
+    """Those of these keywords that the update of any triple, minopt's or not, is to be given."""
+    owner = getattr(update, "__self__", None)
+    names = owner.split.givens if isinstance(owner, Triple) else ()
+    return {name: value for name, value in offered.items() if name in names}
 
 
 def present(recipe: Recipe) -> Optimizer:

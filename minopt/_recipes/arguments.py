@@ -10,14 +10,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._base.arrays import is_traced, real_dtype, wide_dtype
-from .._base.checks import check_number
+from .._base.checks import check_number, require_step
 from .._base.paths import is_function, spread, static_entries
-from .._base.types import Step
+from .._base.types import Array, Step
 from .._state import flat
-from .hyperparams import Hyperparam, LeafOption, check_entry
+from .kinds import Hyperparam, LeafOption, as_numbers, check_entry
 from .recipe import Recipe, Wrapped
 from .stage import Scope
-from .template import Input, Live
+from .template import Input, Live, Seeded
 
 
 class Arguments:
@@ -26,14 +26,19 @@ class Arguments:
     def __init__(self, template: Recipe, scope: Scope) -> None:
         self.common: dict[str, Any] = {}  # What all leaves have alike.
         self._trees: dict[str, list[list[Any]]] = {}  # The rest: entries, for each factor.
+        self._seeds: list[str] = []
         self._template, self._scope = template, scope
         for name, value in template.arguments.items():
             kind = self.kind(name)
             if isinstance(value, Live):
                 held = [scope.adjustable[label] for label in value.adjustables]
+                held += [scope.given.get(label, math.nan) for label in value.givens]
                 self.common[name] = math.prod(held, start=self._fill(value.common))
                 if value.trees and scope.layout.leaves:
                     self._trees[name] = [self._spread(name, tree) for tree in value.trees]
+            elif isinstance(value, Seeded):
+                self.common[name] = self._key(value)
+                self._seeds.append(name)
             elif isinstance(kind, LeafOption) and value is not None:
                 self._trees[name] = [static_entries(name, value, scope.abstract_params())]
             elif not isinstance(kind, Wrapped):
@@ -48,13 +53,26 @@ class Arguments:
 
     def _spread(self, name: str, tree: Any) -> list[Any]:
         params = self._scope.abstract_params()
-        return spread(name, tree(params) if is_function(tree) else self._fill(tree), params)
+        entries = spread(name, tree(params) if is_function(tree) else self._fill(tree), params)
+        return list(map(as_numbers, entries))
+
+    def _key(self, seeded: Seeded) -> Array:
+        """The step goes on after a reset, and the age tells apart two updates at one step."""
+        scope, updating = self._scope, self._scope.gradients is not None
+        if updating:
+            require_step(scope.step)
+        times = [0 if time is None else time for time in (scope.step, scope.age)]
+        # Unlike the default, which a user may change, this generator is the same under `vmap`.
+        key = jax.random.key(self._fill(seeded.seed), impl="threefry2x32")
+        for number in (2 * seeded.place + updating, *times):
+            key = jax.random.fold_in(key, jnp.asarray(number).astype(jnp.uint32))
+        return key
 
     def of_leaf(self, n: int) -> dict[str, Any]:
         """One leaf's part of each argument that differs between leaves."""
         layout, found = self._scope.layout, {}
         for name, trees in self._trees.items():
-            kind, shape = self.kind(name) or Hyperparam(), layout.leaves[n].shape
+            kind, shape = self.kind(name) or Hyperparam(varies_by="element"), layout.leaves[n].shape
             label = f"{name} of {layout.paths[n]}"
             if isinstance(kind, LeafOption):
                 found[name] = kind.entry(label, trees[0][n], shape)
@@ -64,15 +82,16 @@ class Arguments:
                 _check_shape(label, np.shape(entries[n]), shape, kind)
             found[name] = functools.reduce(operator.mul, (entries[n] for entries in trees))
             live = self._template.arguments[name]
-            if type(live.common) is float and not live.adjustables:  # It is the whole value.
+            if type(live.common) is float and not (live.adjustables or live.givens):  # It is all.
                 check_entry(kind.check, label, found[name])
         return found
 
     def of_buffer(self, key: str) -> dict[str, Any]:
         """The same for a buffer: one value if its leaves agree, else one for each element."""
+        layout = self._scope.layout
+        found: dict[str, Any] = dict.fromkeys(self._seeds, np.uint32(layout.members[key][0]))
         if not self._trees:
-            return {}
-        layout, found = self._scope.layout, {}
+            return found
         leaves = [self.of_leaf(n) for n in layout.members[key]]
         for name in self._trees:
             entries, shapes = [leaf[name] for leaf in leaves], layout.shapes(key)
@@ -100,6 +119,10 @@ class Arguments:
                     merged[name] = functools.partial(_read, value.schedule, i, merged[name])
                 elif getattr(self.kind(name), "apart", False):
                     merged[name] = (*factors, 1.0)[:2]
+            elif isinstance(value, Seeded) and name in own:
+                merged[name] = jax.random.fold_in(self.common[name], own[name])
+            elif getattr(self.kind(name), "apart", False) and value is not None:
+                merged[name] = value, 1.0
         return merged
 
 

@@ -12,14 +12,10 @@ import numpy as np
 from .._base.arrays import is_traced
 from .._base.checks import describe
 from .._state.host import PICKLE_VERSION, check_pickle_version, picklable
+from .._state.roles import Roles
 
-# minopt's own makers and functions, by the names that pickles and configs store.
+# minopt's own makers and skip tests, by the names that configs store. `__init__` fills it in.
 BUILT_IN: dict[str, Callable[..., Any]] = {}
-
-
-def built_in(function: Callable[..., Any]) -> Any:
-    BUILT_IN[function.__name__] = function
-    return function
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -74,7 +70,8 @@ class Maker:
     returns: str = "Optimizer"  # For `help`.
     bare: bool = False  # Neither compiled nor given other arguments than the user's.
     prepare: Callable[[dict[str, Any]], dict[str, Any]] = dict  # Folds arguments together.
-    clock: str | None = None  # The counter that is the step of all inside it.
+    roles: Roles = Roles()
+    pure: bool = False  # It reads nothing but its arguments, so equal recipes compile alike.
     has_node: bool = True
 
     def __post_init__(self) -> None:
@@ -84,10 +81,6 @@ class Maker:
     @property
     def name(self) -> str:
         return getattr(self.function, "__name__", type(self.function).__name__)
-
-    @property
-    def is_built_in(self) -> bool:
-        return BUILT_IN.get(self.name) is self.public
 
     @functools.cached_property
     def signature(self) -> inspect.Signature:
@@ -117,13 +110,13 @@ class Maker:
     def make(self, arguments: dict[str, Any]) -> Any:
         bound = inspect.BoundArguments(self.signature, arguments)
         bound.apply_defaults()
-        accepted = {name: self._accept(name, x) for name, x in bound.arguments.items()}
+        accepted = {name: self.accept(name, x) for name, x in bound.arguments.items()}
         return self.present(Recipe(self, accepted))
 
     def kind(self, name: str, value: Any) -> Kind:
         return self.kinds.get(name) or self.guess(name, value)
 
-    def _accept(self, name: str, value: Any) -> Any:
+    def accept(self, name: str, value: Any) -> Any:
         """The argument, checked, in the one form that comparisons, pickles and configs see."""
         kind, default = self.kind(name, value), self.signature.parameters[name].default
         if self.bare or (value is None and (kind.optional or default is None)):
@@ -190,17 +183,16 @@ class Recipe:
         return f"{self.maker.name}({arguments})"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        maker = self.maker.name if self.maker.is_built_in else self.maker.public
         stored = {
             name: x if isinstance(self.maker.kinds.get(name), Wrapped) else picklable(x)
             for name, x in self.stored.items()
         }
-        return load_recipe, (PICKLE_VERSION, maker, stored)
+        return load_recipe, (PICKLE_VERSION, self.maker.public, stored)
 
 
 def load_recipe(version: int, maker: Any, arguments: dict[str, Any]) -> Recipe:
     check_pickle_version(version)
-    function: Any = BUILT_IN[maker] if isinstance(maker, str) else maker
+    function: Any = BUILT_IN[maker] if isinstance(maker, str) else maker  # Once stored by name.
     made = function._maker.make(arguments)
     return recipe_of(made) or made._recipe
 

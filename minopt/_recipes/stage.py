@@ -1,13 +1,13 @@
 """The protocol that wrappers compose: an optimizer on buffers, below the pytree boundary."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
 
 from .._base.types import Buffers, Params, Step
 from .._state.layout import Layout
-from .._state.node import Node, outline
+from .._state.node import Node
 
 
 class Scope(NamedTuple):
@@ -19,7 +19,8 @@ class Scope(NamedTuple):
     adjustable: dict[str, Any]
     step: Step = None  # What schedules read.
     age: Step = None  # What bias correction reads: less than `step` after a restart.
-    gradients: Any = None  # As the user gave them, before any wrapper.
+    gradients: Any = None  # As the user gave them, before any wrapper. Only an update has them.
+    given: Mapping[str, Any] = {}  # The update's keywords.
 
     def abstract_params(self) -> Params:
         """The shapes and dtypes of the user's parameter tree."""
@@ -45,19 +46,3 @@ class Stage(NamedTuple):
 
 def all_tagged(tag: Hashable) -> Callable[[Params], list[Hashable]]:
     return lambda params: [tag] * len(jax.tree.leaves(params))
-
-
-def signed(kind: str, stage: Stage, wraps: bool) -> Stage:
-    """The stage, putting its name on its node and refusing the nodes of others."""
-
-    def mine(node: Node) -> Node:
-        # A state packed from plain cells has no name, and is any rule's.
-        if node.kind != kind and (node.kind is not None or wraps):
-            raise TypeError(f"{kind} was given a state made by {outline(node)}")
-        return node
-
-    return stage._replace(
-        init=lambda scope, params: stage.init(scope, params).replace(kind=kind),
-        update=lambda scope, grads, node: stage.update(scope, grads, mine(node)),
-        params=lambda scope, node: stage.params(scope, mine(node)),
-    )

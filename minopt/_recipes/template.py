@@ -3,21 +3,23 @@
 Schedules are read out here, so they may be any Python function, and compile nothing.
 """
 
+import contextlib
 import dataclasses
 import functools
 import math
 import operator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from .._base.arrays import is_traced
+from .._base.arrays import depends_on, is_traced
 from .._base.checks import as_scalar, check_number
 from .._base.paths import is_function
 from .._base.types import Scalar, Step
 from .._state.node import Node
-from .hyperparams import Hyperparam, LeafOption, factors_of
+from .kinds import Hyperparam, LeafOption, RandomSeed, factors_of
 from .recipe import BUILT_IN, Recipe, Wrapped
 
 UNREAD = 0.5  # Stands for a schedule's value where nothing uses it. It is in every range.
@@ -36,7 +38,21 @@ class Live(NamedTuple):
     common: Input | float  # The product of its numbers and schedules.
     adjustables: tuple[str, ...]
     trees: tuple[Any, ...]
+    givens: tuple[str, ...]
     schedule: Any  # What the user passed, if the maker is to get a schedule.
+
+
+class Seeded(NamedTuple):
+    """Stands in a template for a seed."""
+
+    seed: Input
+    place: int  # How many seeds come before it in the recipe.
+
+
+def given_names(template: Recipe) -> list[str]:
+    """The names that each update of this template must be given."""
+    own = [name for x in template.arguments.values() if isinstance(x, Live) for name in x.givens]
+    return sorted({*own, *(name for x in template.inner.values() for name in given_names(x))})
 
 
 # The labels that lead to a node and the name of its counter, or None for the step `i`.
@@ -51,7 +67,7 @@ class _Reader(NamedTuple):
     scale: Scalar
     schedules: tuple[Any, ...]
     clock: Clock
-    at_init: bool
+    as_schedule: bool  # The maker calls the schedule itself in `init`.
 
     def read(self, step: Step) -> Scalar:
         value = self.scale
@@ -83,7 +99,9 @@ class Split:
         self.unread: list[Any] = []  # The inputs, with no schedule read.
         self.adjustables: dict[str, Scalar] = {}
         self._readers: dict[int, _Reader] = {}
+        self._seeds = 0
         self.template = self._split(recipe, (), None)
+        self.givens = given_names(self.template)
 
     def inputs(self, i: Step, node: Node) -> list[Any]:
         """The inputs of the update that follows this node."""
@@ -92,25 +110,38 @@ class Split:
             inputs[index] = reader.read(_time(reader.clock, i, node))
         return inputs
 
-    def first_inputs(self) -> list[Any]:
-        """The inputs of `init`. A schedule need not be defined at 0 unless it is read there."""
-        first = {n: reader.read(0) for n, reader in self._readers.items() if reader.at_init}
-        return [first.get(n, value) for n, value in enumerate(self.unread)]
+    def first_inputs(self, init: Callable[[list[Any]], Any]) -> list[Any]:
+        """The inputs of `init`. A schedule need not be defined at 0 unless `init` uses it."""
+
+        def filled(values: dict[int, Any]) -> list[Any]:
+            return [values.get(n, value) for n, value in enumerate(self.unread)]
+
+        unread = dict.fromkeys(self._readers, UNREAD)
+        scheduled = {n: UNREAD for n, reader in self._readers.items() if not reader.as_schedule}
+        # An `init` that cannot be traced may use them in Python. If it is at fault, it fails again.
+        with contextlib.suppress(Exception):
+            if not scheduled or not depends_on(lambda x: init(filled(unread | x)), scheduled):
+                return filled(unread)
+        return filled(unread | {n: self._readers[n].read(0) for n in scheduled})
 
     def _split(self, recipe: Recipe, path: tuple[str, ...], clock: Clock) -> Recipe:
         maker, arguments = recipe.maker, {}
         if maker.bare:
             return recipe
-        clock = (path, maker.clock) if maker.clock else clock
+        clock = (path, maker.roles.clock) if maker.roles.clock else clock
         for name, value in maker.prepare(recipe.arguments).items():
             kind = maker.kind(name, value)
+            if value is not None and value is not recipe.arguments[name]:
+                value = maker.accept(name, value)
             if isinstance(kind, Wrapped) and kind.by_label:
                 value = {k: self._split(x, (*path, str(k)), clock) for k, x in value.items()}
             elif isinstance(kind, Wrapped):
                 value = self._split(value, (*path, "") if maker.has_node else path, clock)
             elif isinstance(kind, Hyperparam) and value is not None:
-                at_init = not (maker.is_built_in or kind.as_schedule)
-                value = self._hyperparam(name, kind, value, clock, at_init)
+                value = self._hyperparam(name, kind, value, clock)
+            elif isinstance(kind, RandomSeed) and value is not None:
+                seed = self._input(value if is_traced(value) else np.uint32(value))
+                value, self._seeds = Seeded(seed, self._seeds), self._seeds + 1
             elif not isinstance(kind, LeafOption):
                 value = jax.tree.map(self._if_array, value)
             arguments[name] = value
@@ -123,12 +154,10 @@ class Split:
         self.unread.append(value)
         return Input(len(self.unread) - 1)
 
-    def _hyperparam(
-        self, name: str, kind: Hyperparam, value: Any, clock: Clock, at_init: bool
-    ) -> Any:
+    def _hyperparam(self, name: str, kind: Hyperparam, value: Any, clock: Clock) -> Any:
         if isinstance(value, int | float) and not kind.always_input:
             return value
-        numbers, schedules, adjustables, trees = factors_of(value)
+        numbers, schedules, adjustables, trees, givens = factors_of(value)
         for label, first in adjustables:
             known = self.adjustables.setdefault(label, first)
             if known is not first and (is_traced(known) or is_traced(first) or known != first):
@@ -136,33 +165,34 @@ class Split:
         scale = functools.reduce(operator.mul, numbers) if numbers else None
         common: Input | float = 1.0
         if schedules:
-            # `get_params` has no step, so there a user's rule must not trust the value.
-            common = self._input(math.nan if at_init else UNREAD)
-            check = check_number if adjustables or trees else kind.check
-            self._readers[common.index] = _Reader(name, check, scale, schedules, clock, at_init)
+            # `get_params` has no step, so there a rule must not trust the value.
+            common = self._input(math.nan)
+            check = check_number if adjustables or trees or givens else kind.check
+            reader = _Reader(name, check, scale, schedules, clock, kind.as_schedule)
+            self._readers[common.index] = reader
         elif numbers:
             common = self._input(float(scale) if isinstance(scale, int) else scale)
         trees = tuple(t if is_function(t) else jax.tree.map(self._if_array, t) for t in trees)
         schedule = value if kind.as_schedule and callable(value) else None
-        return Live(common, tuple(label for label, _ in adjustables), trees, schedule)
+        return Live(common, tuple(label for label, _ in adjustables), trees, givens, schedule)
 
 
 def cache_key(value: Any) -> Any:
     """Equal for templates that compile alike, provided that they hold only plain data.
 
-    A user's function or object may read something that changes, so it raises a
-    `LookupError`.
+    A function, an object or a maker that is not pure may read something that changes, so it
+    raises a `LookupError`.
     """
     if value is None or type(value) in (bool, int, float, str, Input):
         return type(value), value
-    if type(value) in (list, tuple, Live):
+    if type(value) in (list, tuple, Live, Seeded):
         return type(value), *map(cache_key, value)
     if type(value) is dict:
         return dict, *map(cache_key, value.items())
     if type(value) is functools.partial:
         return functools.partial, cache_key((value.func, value.args, value.keywords))
-    if isinstance(value, Recipe):
-        return Recipe, cache_key((value.maker.public, value.arguments))
-    if BUILT_IN.get(getattr(value, "__name__", "")) is value:
+    if isinstance(value, Recipe) and value.maker.pure:
+        return value.maker, cache_key(value.arguments)
+    if BUILT_IN.get(getattr(value, "__name__", "")) is value:  # A config holds it by name alone.
         return value
     raise LookupError

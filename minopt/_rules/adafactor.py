@@ -1,16 +1,37 @@
 """Adafactor."""
 
-from typing import Any
+from typing import Annotated
 
 import jax.numpy as jnp
 
-from .._base.arrays import ratio, real_dtype, sqrt, square
-from .._base.checks import check_number, check_positive
-from .._base.types import Array, ArrayTriple, Hyper, Slots, Step
-from .._declare import DTYPE, FLAG, FRACTION, MASK, NONNEGATIVE, NUMBER, RATE, by_leaf, own_rule
-from .._recipes.hyperparams import Hyperparam
-from .._recipes.recipe import Kind
-from .common import average, count, decay_term, first_slot, real_zeros, zeros
+from ..kit import (
+    Argument,
+    Array,
+    ArrayTriple,
+    DType,
+    Fixed,
+    Flag,
+    Fraction,
+    Mask,
+    NonNegative,
+    Number,
+    Positive,
+    Rate,
+    Slots,
+    Step,
+    first_slot,
+    optimizer,
+)
+from ..kit.ops import (
+    average,
+    count,
+    decay_term,
+    ratio,
+    real_zeros,
+    sqrt,
+    square,
+    zeros,
+)
 
 
 def _rms(x: Array) -> Array:
@@ -22,28 +43,21 @@ def _longest_axes(x: Array) -> list[int]:
     return sorted(range(x.ndim), key=lambda axis: x.shape[axis])[-2:]
 
 
-@own_rule(
-    ("params", "v_row", "v_col", "v", "m"),
-    dict(step_size=RATE, decay_rate=by_leaf(NONNEGATIVE), momentum=FRACTION, eps=NONNEGATIVE)
-    | dict(clipping_threshold=Hyperparam(check=check_positive, optional=True))
-    | dict(weight_decay_rate=NUMBER, weight_decay_mask=MASK, dtype_momentum=DTYPE)
-    | dict(min_dim_size_to_factor=Kind(check=check_number), decay_offset=Kind(check=check_number))
-    | dict(multiply_by_parameter_scale=FLAG, factored=FLAG),
-    elementwise=False,
-)
+# The sums of squares have no role, so `carry_over` keeps them when a momentum is added.
+@optimizer(slots=("params", "v_row", "v_col", "v", "m"), roles=dict(m="moment"), pure=True)
 def adafactor(
-    step_size: Hyper | None = None,
-    min_dim_size_to_factor: int = 128,
-    decay_rate: Hyper = 0.8,
-    decay_offset: int = 0,
-    multiply_by_parameter_scale: bool = True,
-    clipping_threshold: Hyper | None = 1.0,
-    momentum: Hyper | None = None,
-    dtype_momentum: Any = jnp.float32,
-    weight_decay_rate: Hyper | None = None,
-    eps: Hyper = 1e-30,
-    factored: bool = True,
-    weight_decay_mask: Any = None,
+    step_size: Rate | None = None,
+    min_dim_size_to_factor: Fixed[Number] = 128,
+    decay_rate: Annotated[NonNegative, Argument(varies_by="leaf")] = 0.8,
+    decay_offset: Fixed[Number] = 0,
+    multiply_by_parameter_scale: Flag = True,
+    clipping_threshold: Positive | None = 1.0,
+    momentum: Fraction | None = None,
+    dtype_momentum: DType = jnp.float32,
+    weight_decay_rate: Number | None = None,
+    eps: NonNegative = 1e-30,
+    factored: Flag = True,
+    weight_decay_mask: Mask = None,
 ) -> ArrayTriple:
     """Adafactor (Shazeer and Stern, 2018): a large matrix's `v` is kept as two vectors.
 
@@ -70,7 +84,8 @@ def adafactor(
         if not factored or x.ndim < 2 or sorted(x.shape)[-2] < max(min_dim_size_to_factor, 1):
             return x, None, None, real_zeros(x), m
         col, row = (x.shape[:axis] + x.shape[axis + 1 :] for axis in _longest_axes(x))
-        return x, jnp.zeros(row, real_dtype(x.dtype)), jnp.zeros(col, real_dtype(x.dtype)), None, m
+        real = jnp.finfo(x.dtype).dtype
+        return x, jnp.zeros(row, real), jnp.zeros(col, real), None, m
 
     def update(i: Step, g: Array, slots: Slots) -> Slots:
         x, row, col, v, m = slots

@@ -4,14 +4,29 @@ import functools
 
 import jax.numpy as jnp
 
-from .._base.arrays import ratio, real_dtype, sqrt, square
-from .._base.types import Array, ArrayTriple, Hyper, Slots, Step
-from .._declare import NUMBER, RATE, own_rule
-from .common import average, first_slot, real_zeros
+from ..kit import (
+    Array,
+    ArrayTriple,
+    Number,
+    Rate,
+    Slots,
+    Step,
+    first_slot,
+    optimizer,
+)
+from ..kit.ops import (
+    average,
+    ratio,
+    real_zeros,
+    sqrt,
+    square,
+)
 
 
-@own_rule(("params", "v", "m"), dict(step_size=RATE, momentum=NUMBER))
-def adagrad(step_size: Hyper, momentum: Hyper = 0.9) -> ArrayTriple:
+@optimizer(
+    elementwise=True, slots=("params", "v", "m"), roles=dict(v="moment", m="moment"), pure=True
+)
+def adagrad(step_size: Rate, momentum: Number = 0.9) -> ArrayTriple:
     """Adagrad (Duchi et al., 2011), with momentum.
 
     `v += g²`, `m = momentum·m + (1 - momentum) g/√v`, then `x -= step_size m`.
@@ -33,8 +48,8 @@ def adagrad(step_size: Hyper, momentum: Hyper = 0.9) -> ArrayTriple:
     return init, update, first_slot
 
 
-@own_rule(("params", "m", "v"), dict(step_size=RATE, momentum=NUMBER), elementwise=False)
-def sm3(step_size: Hyper, momentum: Hyper = 0.9) -> ArrayTriple:
+@optimizer(slots=("params", "m", "v"), roles=dict(m="moment", v="exact"), pure=True)
+def sm3(step_size: Rate, momentum: Number = 0.9) -> ArrayTriple:
     """SM3 (Anil et al., 2019): Adagrad with one vector of sums for each axis.
 
     `a = min over axes of v + g²` stands for Adagrad's `v`. Each vector then becomes the
@@ -46,7 +61,7 @@ def sm3(step_size: Hyper, momentum: Hyper = 0.9) -> ArrayTriple:
     """
 
     def init(x: Array) -> Slots:
-        v = [jnp.zeros(size, real_dtype(x.dtype)) for size in x.shape or (1,)]
+        v = [jnp.zeros(size, jnp.finfo(x.dtype).dtype) for size in x.shape or (1,)]
         return x, jnp.zeros_like(x), v
 
     def update(i: Step, g: Array, slots: Slots) -> Slots:

@@ -4,23 +4,44 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from .._base.arrays import ratio, sqrt, square
-from .._base.types import Array, ArrayTriple, Hyper, Slots, Step
-from .._declare import DTYPE, FLAG, FRACTION, MASK, NONNEGATIVE, NUMBER, RATE, own_rule
-from .common import average, bias, count, decay_term, first_slot, real_zeros, zeros
+from ..kit import (
+    Array,
+    ArrayTriple,
+    DType,
+    Flag,
+    Fraction,
+    Mask,
+    NonNegative,
+    Number,
+    Rate,
+    Slots,
+    Step,
+    first_slot,
+    optimizer,
+)
+from ..kit.ops import (
+    average,
+    bias,
+    count,
+    decay_term,
+    ratio,
+    real_zeros,
+    sqrt,
+    square,
+    zeros,
+)
 
-ADAM = dict(step_size=RATE, b1=FRACTION, b2=FRACTION, eps=NONNEGATIVE)
-ADAMW = ADAM | dict(eps_root=NONNEGATIVE, weight_decay=NUMBER, mask=MASK)
+MOMENTS = dict(m="moment", v="moment")
 
 
-def debiased(t: Hyper, g: Array, m: Array, b1: Hyper, nesterov: bool = False) -> Array:
+def debiased(t: Number, g: Array, m: Array, b1: Number, nesterov: bool = False) -> Array:
     """The first moment without its bias, one step ahead with `nesterov` (Dozat, 2016)."""
     if nesterov:
         return b1 / bias(b1, t + 1) * m + (1 - b1) / bias(b1, t) * g
     return 1 / bias(b1, t) * m
 
 
-def scaled(t: Hyper, m: Array, v: Array, b2: Hyper, eps: Hyper, eps_root: Hyper = 0) -> Array:
+def scaled(t: Number, m: Array, v: Array, b2: Number, eps: Number, eps_root: Number = 0) -> Array:
     """`m / (√(v̂ + eps_root) + eps)`, with one division for each element."""
     divisor = sqrt(v * (1 / bias(b2, t)) + eps_root) + eps
     never_zero = isinstance(eps, float) and eps > 1e-30
@@ -31,8 +52,10 @@ def no_moments(x: Array, mu_dtype: Any = None) -> Slots:
     return x, zeros(x, mu_dtype), real_zeros(x)
 
 
-@own_rule(("params", "m", "v"), ADAM)
-def adam(step_size: Hyper, b1: Hyper = 0.9, b2: Hyper = 0.999, eps: Hyper = 1e-8) -> ArrayTriple:
+@optimizer(elementwise=True, slots=("params", "m", "v"), roles=MOMENTS, pure=True)
+def adam(
+    step_size: Rate, b1: Fraction = 0.9, b2: Fraction = 0.999, eps: NonNegative = 1e-8
+) -> ArrayTriple:
     """Adam (Kingma and Ba, 2015).
 
     `m` and `v` are moving averages of `g` and `g²`, with the decays `b1` and `b2`. With
@@ -52,18 +75,18 @@ def adam(step_size: Hyper, b1: Hyper = 0.9, b2: Hyper = 0.999, eps: Hyper = 1e-8
     return no_moments, update, first_slot
 
 
-@own_rule(("params", "m", "v"), ADAMW | dict(mu_dtype=DTYPE, nesterov=FLAG))
+@optimizer(elementwise=True, slots=("params", "m", "v"), roles=MOMENTS, pure=True)
 def adamw(
-    step_size: Hyper,
-    b1: Hyper = 0.9,
-    b2: Hyper = 0.999,
-    eps: Hyper = 1e-8,
-    eps_root: Hyper = 0.0,
-    mu_dtype: Any = None,
-    weight_decay: Hyper = 1e-4,
-    mask: Any = None,
+    step_size: Rate,
+    b1: Fraction = 0.9,
+    b2: Fraction = 0.999,
+    eps: NonNegative = 1e-8,
+    eps_root: NonNegative = 0.0,
+    mu_dtype: DType = None,
+    weight_decay: Number = 1e-4,
+    mask: Mask = None,
     *,
-    nesterov: bool = False,
+    nesterov: Flag = False,
 ) -> ArrayTriple:
     """Adam with decoupled weight decay (Loshchilov and Hutter, 2019).
 
@@ -90,8 +113,12 @@ def adamw(
     return lambda x: no_moments(x, mu_dtype), update, first_slot
 
 
-@own_rule(("params", "m", "u"), ADAM)
-def adamax(step_size: Hyper, b1: Hyper = 0.9, b2: Hyper = 0.999, eps: Hyper = 1e-8) -> ArrayTriple:
+@optimizer(
+    elementwise=True, slots=("params", "m", "u"), roles=dict(m="moment", u="moment"), pure=True
+)
+def adamax(
+    step_size: Rate, b1: Fraction = 0.9, b2: Fraction = 0.999, eps: NonNegative = 1e-8
+) -> ArrayTriple:
     """AdaMax (Kingma and Ba, 2015).
 
     `u = max(b2·u, |g|)`, then `x -= step_size m̂/(u + eps)`. `m̂` decays by `b1`, as in `adam`.

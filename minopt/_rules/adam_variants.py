@@ -1,26 +1,46 @@
 """Rules that change one part of Adam's step."""
 
-from typing import Any
-
 import jax.numpy as jnp
 
-from .._base.arrays import ratio, sqrt, square
-from .._base.types import Array, ArrayTriple, Hyper, Slots, Step
-from .._declare import DTYPE, FLAG, FRACTION, NONNEGATIVE, NUMBER, own_rule
-from .adam import ADAM, ADAMW, debiased, no_moments, scaled
-from .common import average, bias, count, decay_term, first_slot, real_zeros, zeros
+from ..kit import (
+    Array,
+    ArrayTriple,
+    DType,
+    Flag,
+    Fraction,
+    Mask,
+    NonNegative,
+    Number,
+    Rate,
+    Slots,
+    Step,
+    first_slot,
+    optimizer,
+)
+from ..kit.ops import (
+    average,
+    bias,
+    count,
+    decay_term,
+    ratio,
+    real_zeros,
+    sqrt,
+    square,
+    zeros,
+)
+from .adam import MOMENTS, debiased, no_moments, scaled
 
 
-@own_rule(("params", "m", "v"), ADAM | dict(eps_root=NONNEGATIVE, threshold=NUMBER, nesterov=FLAG))
+@optimizer(elementwise=True, slots=("params", "m", "v"), roles=MOMENTS, pure=True)
 def radam(
-    step_size: Hyper,
-    b1: Hyper = 0.9,
-    b2: Hyper = 0.999,
-    eps: Hyper = 1e-8,
-    eps_root: Hyper = 0.0,
-    threshold: Hyper = 5.0,
+    step_size: Rate,
+    b1: Fraction = 0.9,
+    b2: Fraction = 0.999,
+    eps: NonNegative = 1e-8,
+    eps_root: NonNegative = 0.0,
+    threshold: Number = 5.0,
     *,
-    nesterov: bool = False,
+    nesterov: Flag = False,
 ) -> ArrayTriple:
     """Rectified Adam (Liu et al., 2020): small steps while `v` rests on few gradients.
 
@@ -34,7 +54,7 @@ def radam(
     2.000
     """
 
-    def f(rho: Hyper) -> Array:
+    def f(rho: Number) -> Array:
         rho = jnp.maximum(rho, 4)  # Below this, `v` has no finite variance.
         return (rho - 4) * (rho - 2) / rho
 
@@ -50,15 +70,15 @@ def radam(
     return no_moments, update, first_slot
 
 
-@own_rule(("params", "m", "v"), ADAMW, elementwise=False)
+@optimizer(slots=("params", "m", "v"), roles=MOMENTS, pure=True)
 def lamb(
-    step_size: Hyper,
-    b1: Hyper = 0.9,
-    b2: Hyper = 0.999,
-    eps: Hyper = 1e-6,
-    eps_root: Hyper = 0.0,
-    weight_decay: Hyper = 0.0,
-    mask: Any = None,
+    step_size: Rate,
+    b1: Fraction = 0.9,
+    b2: Fraction = 0.999,
+    eps: NonNegative = 1e-6,
+    eps_root: NonNegative = 0.0,
+    weight_decay: Number = 0.0,
+    mask: Mask = None,
 ) -> ArrayTriple:
     """LAMB (You et al., 2020): each leaf moves by a fixed share of its own norm.
 
@@ -81,18 +101,23 @@ def lamb(
     return no_moments, update, first_slot
 
 
-@own_rule(("params", "m", "m_slow", "v"), ADAMW | dict(b3=FRACTION, alpha=NUMBER, mu_dtype=DTYPE))
+@optimizer(
+    elementwise=True,
+    slots=("params", "m", "m_slow", "v"),
+    roles=MOMENTS | dict(m_slow="moment"),
+    pure=True,
+)
 def ademamix(
-    step_size: Hyper,
-    b1: Hyper = 0.9,
-    b2: Hyper = 0.999,
-    b3: Hyper = 0.9999,
-    alpha: Hyper = 5.0,
-    eps: Hyper = 1e-8,
-    eps_root: Hyper = 0.0,
-    mu_dtype: Any = None,
-    weight_decay: Hyper = 0.0,
-    mask: Any = None,
+    step_size: Rate,
+    b1: Fraction = 0.9,
+    b2: Fraction = 0.999,
+    b3: Fraction = 0.9999,
+    alpha: Number = 5.0,
+    eps: NonNegative = 1e-8,
+    eps_root: NonNegative = 0.0,
+    mu_dtype: DType = None,
+    weight_decay: Number = 0.0,
+    mask: Mask = None,
 ) -> ArrayTriple:
     """AdEMAMix (Pagliardini et al., 2024): AdamW with a second, much slower momentum.
 

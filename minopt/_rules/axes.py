@@ -1,14 +1,15 @@
 """Reads a leaf as a stack of matrices, by a letter for each of its axes."""
 
 import math
-from typing import Any
+from typing import Annotated, Any, TypeAlias
 
 import jax.numpy as jnp
 import numpy as np
 
-from .._base.checks import describe
-from .._base.types import Array
-from .._recipes.hyperparams import LeafOption
+from ..kit import (
+    Argument,
+    Array,
+)
 
 
 def _entry(name: str, axes: Any, shape: tuple[int, ...]) -> str:
@@ -16,7 +17,7 @@ def _entry(name: str, axes: Any, shape: tuple[int, ...]) -> str:
     if axes is None:
         return ""
     if not isinstance(axes, str):
-        raise TypeError(f'{name} must be a string such as "bio", or None, got {describe(axes)}')
+        raise TypeError(f'{name} must be a string such as "bio", or None, got {axes!r}')
     if len(axes) != len(shape) or set(axes) - {"b"} != {"i", "o"}:
         raise ValueError(
             f"{name} must have one of the letters b, i and o for each axis of {shape}, with "
@@ -25,7 +26,7 @@ def _entry(name: str, axes: Any, shape: tuple[int, ...]) -> str:
     return axes
 
 
-AXES = LeafOption(entry=_entry, added=True)
+Axes: TypeAlias = Annotated[Any, Argument(entry=_entry, added=True)]
 
 
 def _order(axes: str) -> list[int]:

@@ -9,7 +9,7 @@ the usual two-loop recursion is two matrix-vector products (Byrd, Nocedal and Sc
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -20,10 +20,14 @@ from .._base.branch import when
 from .._base.checks import check_callable, describe, is_real
 from .._base.norms import l2_norm
 from .._base.types import Array, Buffers, Params, Step, TreeTriple
-from .._declare import COUNT, own_tree_rule
-from .._recipes.hyperparams import Scoped
+from .._lift.makers import stage_maker
+from .._lift.wrapper import TreeRule
+from .._recipes.kinds import Scoped
+from .._recipes.recipe import Recipe
+from .._recipes.stage import Stage
 from .._state.layout import Layout
-from .common import first_slot
+from .._state.roles import Roles
+from ..kit import Count, first_slot
 from .line_search import Point, ValueAndGrad, dot, search
 
 PATIENCE = 25  # Evaluations in a row that may lower neither the loss nor the gradient.
@@ -213,13 +217,16 @@ def on_buffers(loss_fn: Callable[[Params], Any], layout: Layout, fixed: Buffers)
     return value_and_grad
 
 
-@own_tree_rule(
-    LbfgsState._fields[:5],
-    dict(loss_fn=Scoped(check=check_callable), history=COUNT),
-    counters=LbfgsState._fields[5:],
-    needs_gradients=False,
-)
-def lbfgs(loss_fn: Any, history: int = 10) -> TreeTriple:
+_SLOTS, _COUNTERS = LbfgsState._fields[:5], LbfgsState._fields[5:]
+
+
+def _stage(template: Recipe) -> Stage:
+    return TreeRule(template, _SLOTS, True, counters=_COUNTERS, needs_gradients=False).stage()
+
+
+# Its steps divide by small differences of its slots, so none may be rounded.
+@stage_maker(_stage, roles=Roles(dict.fromkeys(_SLOTS, "exact")))
+def lbfgs(loss_fn: Annotated[Any, Scoped(check=check_callable)], history: Count = 10) -> TreeTriple:
     """L-BFGS with a strong-Wolfe line search, as a triple. `minimize` is the whole loop.
 
     Each search leaves the gradient at its end, so call `opt_update(i, None, state)`; a gradient

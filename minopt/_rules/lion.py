@@ -1,25 +1,35 @@
 """Lion."""
 
-from typing import Any
-
 import jax.numpy as jnp
 
-from .._base.types import Array, ArrayTriple, Hyper, Slots, Step
-from .._declare import DTYPE, FRACTION, MASK, NUMBER, RATE, own_rule
-from .common import average, decay_term, first_slot, zeros
-
-
-@own_rule(
-    ("params", "m"),
-    dict(step_size=RATE, b1=FRACTION, b2=FRACTION, mu_dtype=DTYPE, weight_decay=NUMBER, mask=MASK),
+from ..kit import (
+    Array,
+    ArrayTriple,
+    DType,
+    Fraction,
+    Mask,
+    Number,
+    Rate,
+    Slots,
+    Step,
+    first_slot,
+    optimizer,
 )
+from ..kit.ops import (
+    average,
+    decay_term,
+    zeros,
+)
+
+
+@optimizer(elementwise=True, slots=("params", "m"), roles=dict(m="moment"), pure=True)
 def lion(
-    step_size: Hyper,
-    b1: Hyper = 0.9,
-    b2: Hyper = 0.99,
-    mu_dtype: Any = None,
-    weight_decay: Hyper = 1e-3,
-    mask: Any = None,
+    step_size: Rate,
+    b1: Fraction = 0.9,
+    b2: Fraction = 0.99,
+    mu_dtype: DType = None,
+    weight_decay: Number = 1e-3,
+    mask: Mask = None,
 ) -> ArrayTriple:
     """Lion (Chen et al., 2023): steps of one size, along the sign of a momentum.
 

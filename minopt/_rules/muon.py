@@ -2,32 +2,44 @@
 
 import math
 import warnings
-from typing import Any
+from typing import Annotated, Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from .._base.arrays import ratio, real_dtype, sqrt, square
-from .._base.checks import is_real
-from .._base.types import Array, ArrayTriple, Hyper, Slots, Step
-from .._declare import (
-    COUNT,
-    DTYPE,
-    FLAG,
-    FRACTION,
-    MASK,
-    NONNEGATIVE,
-    NUMBER,
-    RATE,
-    by_leaf,
-    own_rule,
+from ..kit import (
+    Argument,
+    Array,
+    ArrayTriple,
+    Count,
+    DType,
+    Flag,
+    Fraction,
+    Mask,
+    NonNegative,
+    Number,
+    Rate,
+    Slots,
+    Step,
+    first_slot,
+    optimizer,
 )
-from .adam import debiased, scaled
-from .axes import AXES, from_matrices, to_matrices
-from .common import average, count, decay_term, first_slot, real_zeros, zeros
+from ..kit.ops import (
+    average,
+    count,
+    decay_term,
+    ratio,
+    real_zeros,
+    sqrt,
+    square,
+    zeros,
+)
+from .adam import MOMENTS, debiased, scaled
+from .axes import Axes, from_matrices, to_matrices
 
 
-def _orthogonalize(m: Array, coefficients: Array, eps: Hyper) -> Array:
+def _orthogonalize(m: Array, coefficients: Array, eps: Number) -> Array:
     """Newton-Schulz iterations, which drive each matrix's singular values towards 1."""
     if m.shape[-2] > m.shape[-1]:  # The smaller Gram matrix is cheaper.
         return _orthogonalize(m.mT, coefficients, eps).mT
@@ -38,36 +50,34 @@ def _orthogonalize(m: Array, coefficients: Array, eps: Hyper) -> Array:
         return a * x + (b * gram + c * gram @ gram) @ x, None
 
     x = m * ratio(1, sqrt(jnp.sum(square(m), (-2, -1), keepdims=True)) + eps)
-    return jax.lax.scan(iterate, x, coefficients.astype(real_dtype(x.dtype)))[0]
+    return jax.lax.scan(iterate, x, coefficients.astype(jnp.finfo(x.dtype).dtype))[0]
 
 
-@own_rule(
-    ("params", "m", "v"),
-    dict(step_size=RATE, adam_learning_rate=RATE, weight_decay=NUMBER, adam_weight_decay=NUMBER)
-    | dict(beta=FRACTION, adam_b1=FRACTION, adam_b2=FRACTION, adam_eps_root=NONNEGATIVE)
-    | dict(eps=by_leaf(NONNEGATIVE), consistent_rms=NONNEGATIVE, ns_steps=COUNT)
-    | dict(weight_decay_mask=MASK, axes=AXES, mu_dtype=DTYPE, nesterov=FLAG, adaptive=FLAG),
+@optimizer(
     elementwise=lambda x, own: own["axes"] is None if "axes" in own else x.ndim != 2,
+    slots=("params", "m", "v"),
+    roles=MOMENTS,
+    pure=True,
 )
 def muon(
-    step_size: Hyper,
+    step_size: Rate,
     ns_coeffs: Any = (3.4445, -4.7750, 2.0315),
-    ns_steps: int = 5,
-    beta: Hyper = 0.95,
-    eps: Hyper = 1e-8,
-    weight_decay: Hyper = 0.0,
-    weight_decay_mask: Any = None,
-    mu_dtype: Any = None,
+    ns_steps: Count = 5,
+    beta: Fraction = 0.95,
+    eps: Annotated[NonNegative, Argument(varies_by="leaf")] = 1e-8,
+    weight_decay: Number = 0.0,
+    weight_decay_mask: Mask = None,
+    mu_dtype: DType = None,
     *,
-    nesterov: bool = True,
-    adaptive: bool = False,
-    adam_b1: Hyper = 0.9,
-    adam_b2: Hyper = 0.999,
-    adam_eps_root: Hyper = 0.0,
-    adam_weight_decay: Hyper = 0.0,
-    adam_learning_rate: Hyper | None = None,
-    consistent_rms: Hyper | None = None,
-    axes: Any = None,
+    nesterov: Flag = True,
+    adaptive: Flag = False,
+    adam_b1: Fraction = 0.9,
+    adam_b2: Fraction = 0.999,
+    adam_eps_root: NonNegative = 0.0,
+    adam_weight_decay: Number = 0.0,
+    adam_learning_rate: Rate | None = None,
+    consistent_rms: NonNegative | None = None,
+    axes: Axes = None,
 ) -> ArrayTriple:
     """Muon (Jordan et al., 2024): a matrix moves along its orthogonalized momentum.
 
@@ -91,7 +101,10 @@ def muon(
     >>> jax.tree.map(jnp.shape, minopt.get_slot(state, "v"))  # Only AdamW has this slot.
     {'b': (12, 3), 'w': None}
     """
-    are_numbers = all(map(is_real, jax.tree.leaves(ns_coeffs)))
+    are_numbers = all(
+        isinstance(x, int | float | np.ndarray | np.number | Array)
+        for x in jax.tree.leaves(ns_coeffs)
+    )
     if not are_numbers or jnp.asarray(ns_coeffs).shape not in ((3,), (ns_steps, 3)):
         raise ValueError(f"ns_coeffs must be 3 numbers or {ns_steps} rows of 3, got {ns_coeffs!r}")
     adam_step_size = step_size if adam_learning_rate is None else adam_learning_rate

@@ -1,24 +1,45 @@
 """Prodigy."""
 
-from typing import Any
+from typing import Annotated, Any
 
 import jax
 import jax.numpy as jnp
 
-from .._base.arrays import ratio, real_dtype, sqrt, square
-from .._base.checks import check_positive, describe
-from .._base.types import Buffers, Hyper, Slots, Step, TreeTriple
-from .._declare import FLAG, FRACTION, MASK, NONNEGATIVE, NUMBER, RATE, for_tree, own_tree_rule
-from .._recipes.recipe import Kind
-from .common import average, bias, count, decay_term, first_slot, real_zeros
+from ..kit import (
+    Argument,
+    ArrayTriple,
+    Fixed,
+    Flag,
+    Fraction,
+    Mask,
+    NonNegative,
+    Number,
+    Params,
+    PerLeaf,
+    Positive,
+    Rate,
+    Slots,
+    Step,
+    first_slot,
+    optimizer,
+)
+from ..kit.ops import (
+    average,
+    bias,
+    count,
+    decay_term,
+    ratio,
+    real_zeros,
+    sqrt,
+    square,
+)
 
-_BETA = for_tree(FRACTION)
 
-
-def _check_betas(betas: Any) -> tuple[Any, Any]:
+def _check_betas(name: str, betas: Any) -> tuple[Any, ...]:
+    """Their ranges are checked as those of `b1` and `b2`."""
     if not isinstance(betas, tuple | list) or len(betas) != 2:
-        raise TypeError(f"betas must be a pair, got {describe(betas)}")
-    return _BETA.accept("betas[0]", betas[0]), _BETA.accept("betas[1]", betas[1])
+        raise TypeError(f"{name} must be a pair, got {betas!r}")
+    return tuple(betas)
 
 
 def _apart(arguments: dict[str, Any]) -> dict[str, Any]:
@@ -27,28 +48,31 @@ def _apart(arguments: dict[str, Any]) -> dict[str, Any]:
     return arguments | {n: beta for n, beta in pairs if arguments[n] is None} | {"betas": None}
 
 
-@own_tree_rule(
-    ("params", "m", "v", "s", "moved"),
-    dict(step_size=RATE, betas=Kind(check=_check_betas), b1=_BETA, b2=_BETA, beta3=_BETA)
-    | dict(eps=NONNEGATIVE, estim_lr0=Kind(check=check_positive), estim_lr_coef=for_tree(NUMBER))
-    | dict(weight_decay=NUMBER, weight_decay_mask=MASK, safeguard_warmup=FLAG),
+@optimizer(
+    whole_tree=True,
+    elementwise=True,
+    slots=("params", "m", "v", "s", "moved"),
     counters=("estim_lr", "numerator"),
+    roles=dict(m="moment", v="moment", s="moment", moved="travel"),
+    # Without these, each reset would send the step size back to `estim_lr0`.
+    lasting=("s", "moved", "estim_lr", "numerator"),
     prepare=_apart,
+    pure=True,
 )
 def prodigy(
-    step_size: Hyper = 1.0,
-    betas: tuple[Hyper, Hyper] = (0.9, 0.999),
-    beta3: Hyper | None = None,
-    eps: Hyper = 1e-8,
-    estim_lr0: float = 1e-6,
-    estim_lr_coef: Hyper = 1.0,
-    weight_decay: Hyper = 0.0,
-    safeguard_warmup: bool = False,
-    weight_decay_mask: Any = None,
+    step_size: PerLeaf[Rate] = 1.0,
+    betas: Annotated[Any, Argument(check=_check_betas)] = (0.9, 0.999),
+    beta3: Fraction | None = None,
+    eps: PerLeaf[NonNegative] = 1e-8,
+    estim_lr0: Fixed[Positive] = 1e-6,
+    estim_lr_coef: Number = 1.0,
+    weight_decay: PerLeaf[Number] = 0.0,
+    safeguard_warmup: Flag = False,
+    weight_decay_mask: Mask = None,
     *,
-    b1: Hyper = None,
-    b2: Hyper = None,
-) -> TreeTriple:
+    b1: Fraction = None,
+    b2: Fraction = None,
+) -> ArrayTriple:
     """Prodigy (Mishchenko and Defazio, 2024): AdamW that finds its own step size `d`.
 
     `d` starts at `estim_lr0` and only grows, to `estim_lr_coef · Σ w⟨g, x₀ - x⟩ / ‖Σ w g‖₁`.
@@ -70,14 +94,14 @@ def prodigy(
     """
     b3 = b2**0.5 if beta3 is None else beta3
 
-    def init(x: Buffers) -> Slots:
+    def init(x: Params) -> Slots:
         # The way travelled, unlike the start, keeps its digits in a compact state.
         m, s, moved = (jax.tree.map(jnp.zeros_like, x) for _ in range(3))
-        dtype = jnp.result_type(jnp.float32, *{real_dtype(leaf.dtype) for leaf in x.values()})
+        dtype = jnp.result_type(jnp.float32, *{jnp.finfo(leaf.dtype).dtype for leaf in x.values()})
         d, numerator = jnp.asarray(estim_lr0, dtype), jnp.zeros((), dtype)
         return x, m, jax.tree.map(real_zeros, x), s, moved, d, numerator
 
-    def update(i: Step, grads: Buffers, slots: Slots) -> Slots:
+    def update(i: Step, grads: Params, slots: Slots) -> Slots:
         (x, m, v, s, moved), (d, numerator) = map(dict, slots[:5]), slots[5:]
         correction = sqrt(bias(b2, count(i))) / bias(b1, count(i))
         rates = {key: d * correction * step_size[key] for key in grads}

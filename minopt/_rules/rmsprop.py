@@ -2,14 +2,29 @@
 
 import jax.numpy as jnp
 
-from .._base.arrays import ratio, sqrt, square
-from .._base.types import Array, ArrayTriple, Hyper, Slots, Step
-from .._declare import FRACTION, NONNEGATIVE, NUMBER, RATE, own_rule
-from .common import average, first_slot, real_zeros
+from ..kit import (
+    Array,
+    ArrayTriple,
+    Fraction,
+    NonNegative,
+    Number,
+    Rate,
+    Slots,
+    Step,
+    first_slot,
+    optimizer,
+)
+from ..kit.ops import (
+    average,
+    ratio,
+    real_zeros,
+    sqrt,
+    square,
+)
 
 
-@own_rule(("params", "v"), dict(step_size=RATE, gamma=FRACTION, eps=NONNEGATIVE))
-def rmsprop(step_size: Hyper, gamma: Hyper = 0.9, eps: Hyper = 1e-8) -> ArrayTriple:
+@optimizer(elementwise=True, slots=("params", "v"), roles=dict(v="moment"), pure=True)
+def rmsprop(step_size: Rate, gamma: Fraction = 0.9, eps: NonNegative = 1e-8) -> ArrayTriple:
     """RMSProp (Tieleman and Hinton, 2012).
 
     `v = gamma·v + (1 - gamma) g²`, then `x -= step_size g/√(v + eps)`.
@@ -30,11 +45,11 @@ def rmsprop(step_size: Hyper, gamma: Hyper = 0.9, eps: Hyper = 1e-8) -> ArrayTri
     return init, update, first_slot
 
 
-@own_rule(
-    ("params", "v", "m"), dict(step_size=RATE, gamma=FRACTION, eps=NONNEGATIVE, momentum=NUMBER)
+@optimizer(
+    elementwise=True, slots=("params", "v", "m"), roles=dict(v="moment", m="moment"), pure=True
 )
 def rmsprop_momentum(
-    step_size: Hyper, gamma: Hyper = 0.9, eps: Hyper = 1e-8, momentum: Hyper = 0.9
+    step_size: Rate, gamma: Fraction = 0.9, eps: NonNegative = 1e-8, momentum: Number = 0.9
 ) -> ArrayTriple:
     """RMSProp with momentum.
 

@@ -1,19 +1,37 @@
 """Schedule-Free AdamW."""
 
-import dataclasses
-from typing import Any
+from typing import Annotated, Any
 
 import jax.numpy as jnp
 
-from .._base.arrays import ratio, square
-from .._base.checks import check_nonnegative
-from .._base.types import Array, ArrayTriple, Hyper, Slots, Step
-from .._declare import DTYPE, FRACTION, MASK, NONNEGATIVE, NUMBER, RATE, for_tree, own_rule
-from .._hyperparams import product
-from .._recipes.recipe import Kind
-from .._schedules import warmup
+from ..kit import (
+    Argument,
+    Array,
+    ArrayTriple,
+    DType,
+    Fixed,
+    Fraction,
+    Mask,
+    NonNegative,
+    Number,
+    Rate,
+    Slots,
+    Step,
+    first_slot,
+    optimizer,
+    product,
+    warmup,
+)
+from ..kit.ops import (
+    average,
+    count,
+    decay_term,
+    ratio,
+    real_zeros,
+    square,
+    zeros,
+)
 from .adam import scaled
-from .common import average, count, decay_term, first_slot, real_zeros, zeros
 
 
 def _with_warmup(arguments: dict[str, Any]) -> dict[str, Any]:
@@ -24,27 +42,25 @@ def _with_warmup(arguments: dict[str, Any]) -> dict[str, Any]:
     return arguments | {"step_size": product(arguments["step_size"], ramp), "warmup_steps": None}
 
 
-@own_rule(
-    ("params", "offset", "v", "max_step_size", "weight_sum"),
-    dict(
-        step_size=dataclasses.replace(RATE, apart=True), warmup_steps=Kind(check=check_nonnegative)
-    )
-    | dict(b1=FRACTION, b2=FRACTION, eps=NONNEGATIVE, weight_lr_power=for_tree(NONNEGATIVE))
-    | dict(weight_decay=NUMBER, mask=dataclasses.replace(MASK, added=True), state_dtype=DTYPE),
-    evaluate=("params", "offset"),
+@optimizer(
+    elementwise=True,
+    slots=("params", "offset", "v", "max_step_size", "weight_sum"),
+    roles=dict(offset="offset", v="moment"),
+    evaluate="offset",
     prepare=_with_warmup,
+    pure=True,
 )
 def schedule_free_adamw(
-    step_size: Hyper = 0.0025,
-    warmup_steps: int | None = None,
-    b1: Hyper = 0.9,
-    b2: Hyper = 0.999,
-    eps: Hyper = 1e-8,
-    weight_decay: Hyper = 0.0,
-    weight_lr_power: Hyper = 2.0,
-    state_dtype: Any = None,
+    step_size: Annotated[Rate, Argument(apart=True)] = 0.0025,
+    warmup_steps: Fixed[NonNegative] | None = None,
+    b1: Fraction = 0.9,
+    b2: Fraction = 0.999,
+    eps: NonNegative = 1e-8,
+    weight_decay: Number = 0.0,
+    weight_lr_power: Annotated[NonNegative, Argument(varies_by="step")] = 2.0,
+    state_dtype: DType = None,
     *,
-    mask: Any = None,
+    mask: Annotated[Mask, Argument(added=True)] = None,
 ) -> ArrayTriple:
     """Schedule-Free AdamW (Defazio et al., 2024): averaging in place of a decay.
 

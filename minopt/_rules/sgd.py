@@ -2,13 +2,20 @@
 
 import jax.numpy as jnp
 
-from .._base.types import Array, ArrayTriple, Hyper, Slots, Step
-from .._declare import NUMBER, RATE, own_rule
-from .common import first_slot
+from ..kit import (
+    Array,
+    ArrayTriple,
+    Number,
+    Rate,
+    Slots,
+    Step,
+    first_slot,
+    optimizer,
+)
 
 
-@own_rule(("params",), dict(step_size=RATE))
-def sgd(step_size: Hyper) -> ArrayTriple:
+@optimizer(elementwise=True, slots=("params",), pure=True)
+def sgd(step_size: Rate) -> ArrayTriple:
     """Gradient descent: `x -= step_size g`.
 
     >>> opt_init, opt_update, get_params = minopt.sgd(0.5)
@@ -26,8 +33,8 @@ def _at_rest(x: Array) -> Slots:
     return x, jnp.zeros_like(x)
 
 
-@own_rule(("params", "velocity"), dict(step_size=RATE, mass=NUMBER))
-def momentum(step_size: Hyper, mass: Hyper) -> ArrayTriple:
+@optimizer(elementwise=True, slots=("params", "velocity"), roles=dict(velocity="moment"), pure=True)
+def momentum(step_size: Rate, mass: Number) -> ArrayTriple:
     """Heavy-ball descent (Polyak, 1964).
 
     `velocity = mass·velocity + g`, then `x -= step_size velocity`.
@@ -45,8 +52,8 @@ def momentum(step_size: Hyper, mass: Hyper) -> ArrayTriple:
     return _at_rest, update, first_slot
 
 
-@own_rule(("params", "velocity"), dict(step_size=RATE, mass=NUMBER))
-def nesterov(step_size: Hyper, mass: Hyper) -> ArrayTriple:
+@optimizer(elementwise=True, slots=("params", "velocity"), roles=dict(velocity="moment"), pure=True)
+def nesterov(step_size: Rate, mass: Number) -> ArrayTriple:
     """Nesterov's momentum (as in Sutskever et al., 2013).
 
     `velocity = mass·velocity + g`, then `x -= step_size (mass·velocity + g)`.

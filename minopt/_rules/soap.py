@@ -2,22 +2,40 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Annotated, Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from .._base.arrays import ratio, square
-from .._base.branch import when
-from .._base.checks import check_nonnegative
-from .._base.types import Array, ArrayTriple, Buffers, Hyper, Slots, Step
-from .._declare import COUNT, FRACTION, MASK, NONNEGATIVE, NUMBER, RATE, by_leaf, own_rule
-from .._recipes.recipe import Kind
+from ..kit import (
+    Argument,
+    Array,
+    ArrayTriple,
+    Count,
+    Fixed,
+    Fraction,
+    Mask,
+    NonNegative,
+    Number,
+    Rate,
+    Slots,
+    Step,
+    first_slot,
+    optimizer,
+)
+from ..kit.ops import (
+    average,
+    count,
+    decay_term,
+    ratio,
+    real_zeros,
+    square,
+    when,
+)
 from .adam import debiased, scaled
-from .axes import AXES, from_matrices, to_matrices
-from .common import average, count, decay_term, first_slot, real_zeros
+from .axes import Axes, from_matrices, to_matrices
 
 # By default an accelerator multiplies in fewer bits, and rotations would not undo each other.
 _matmul = functools.partial(jnp.matmul, precision="highest")
@@ -89,41 +107,37 @@ def _carried(v: Array, old: Any, new: Any, axes: str | None) -> Array:
     return _transform(v, jax.tree.map(lambda p, q: square(_matmul(p.conj().mT, q)), new, old), axes)
 
 
-def _refresh(i: Step, cells: Buffers, arguments: dict[str, Any]) -> Buffers:
+def _refresh(i: Step, works: dict[str, Any]) -> dict[str, Any]:
     """Finds all bases anew when that is due, in one branch for the whole tree."""
-    grams = {key: cell[3] for key, cell in cells.items() if jax.tree.leaves(cell[3])}
-    if not grams:
-        return cells
 
-    def refresh(old: Buffers) -> Buffers:
-        bases = _all_eigenvectors(grams)
-        return {k: (_carried(*old[k], bases[k], arguments[k]["axes"]), bases[k]) for k in old}
+    def refresh(old: dict[str, Any]) -> dict[str, Any]:
+        bases = _all_eigenvectors({key: work["gram"] for key, work in works.items()})
+        return {k: (_carried(*old[k], bases[k], works[k]["axes"]), bases[k]) for k in old}
 
-    every = next(iter(arguments.values()))["precondition_frequency"]
+    every = next(iter(works.values()))["every"]
     due = (i == 0) | (i % every == every - 1)
-    new = when(due, refresh, {key: (cells[key][2], cells[key][4]) for key in grams})
-    return cells | {k: (*cells[k][:2], v, grams[k], basis) for k, (v, basis) in new.items()}
+    return when(due, refresh, {key: work["old"] for key, work in works.items()})
 
 
-@own_rule(
-    ("params", "m", "v", "gram", "basis"),
-    dict(step_size=RATE, b1=by_leaf(FRACTION), b2=by_leaf(FRACTION), eps=by_leaf(NONNEGATIVE))
-    | dict(weight_decay=NUMBER, mask=MASK, axes=AXES, precondition_frequency=COUNT)
-    | dict(max_precond_dim=Kind(check=check_nonnegative)),
+# `m` is rotated into directions where `v` is tiny, so rounding it would change steps a lot.
+@optimizer(
     elementwise=lambda x, own: own["axes"] is None if "axes" in own else x.ndim < 2,
+    slots=("params", "m", "v", "gram", "basis"),
+    roles=dict(m="exact", v="moment", gram="exact", basis="exact"),
     together=_refresh,
+    pure=True,
 )
 def soap(
-    step_size: Hyper,
-    b1: Hyper = 0.95,
-    b2: Hyper = 0.95,
-    eps: Hyper = 1e-8,
-    weight_decay: Hyper = 0.01,
-    precondition_frequency: int = 10,
-    max_precond_dim: int = 2048,
-    mask: Any = None,
+    step_size: Rate,
+    b1: Annotated[Fraction, Argument(varies_by="leaf")] = 0.95,
+    b2: Annotated[Fraction, Argument(varies_by="leaf")] = 0.95,
+    eps: Annotated[NonNegative, Argument(varies_by="leaf")] = 1e-8,
+    weight_decay: Number = 0.01,
+    precondition_frequency: Count = 10,
+    max_precond_dim: Fixed[NonNegative] = 2048,
+    mask: Mask = None,
     *,
-    axes: Any = None,
+    axes: Axes = None,
 ) -> ArrayTriple:
     """SOAP (Vyas et al., 2024): AdamW in the eigenbasis of Shampoo's preconditioner.
 
@@ -164,6 +178,10 @@ def soap(
         m, v = average(m, g, b1), average(v, square(_transform(g, inverse, axes)), b2)
         u = scaled(t, debiased(t, g, _transform(m, inverse, axes), b1), v, b2, eps)
         x = x - step_size * (_transform(u, basis or [], axes) + decay_term(x, weight_decay, mask))
+        if jax.tree.leaves(basis):
+            v, basis = yield dict(
+                old=(v, basis), gram=gram, axes=axes, every=precondition_frequency
+            )
         return x, m, v, gram, basis
 
     return init, update, first_slot

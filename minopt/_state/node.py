@@ -8,6 +8,7 @@ import jax
 
 from .._base.types import Buffers
 from .cells import Names, to_cell, to_entries
+from .roles import Roles
 
 
 def _static(default: Any) -> Any:
@@ -29,7 +30,7 @@ class Node:
     kind: str | None = _static(None)  # The maker's name; None if packed from plain cells.
     form: Any = _static(None)  # A rule's `Form`. Pickles also keep `leaf` in this field.
     evaluate: tuple[str, ...] = _static(())  # Their sum is the weights to evaluate with.
-    lasting: tuple[str, ...] = _static(())  # Slots and counters that outlive a reset.
+    roles: Roles = _static(Roles())
 
     def replace(self, **fields: Any) -> "Node":
         return dataclasses.replace(self, **fields)
@@ -41,7 +42,8 @@ class Node:
         return self.replace(inner=inner, slots=slots, counters=counters)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Node, tuple(getattr(self, f.name) for f in dataclasses.fields(self))
+        *fields, roles = (getattr(self, f.name) for f in dataclasses.fields(self))
+        return load_node, (*fields, self.lasting, dict(roles.of))
 
     def __iter__(self) -> Iterator[Any]:
         """In one parameter's view, the rule's own entries: `x, m, v = point.subtree`."""
@@ -57,6 +59,17 @@ class Node:
     @property
     def entries(self) -> dict[str, Any]:
         return self.slots | self.counters
+
+    @property
+    def lasting(self) -> tuple[str, ...]:
+        """The slots and counters that outlive a reset."""
+        return self.roles.lasting_among(self.entries)
+
+    def role(self, name: str) -> str:
+        """What an entry holds, or "" if that is not known. What is evaluated is a point."""
+        if name in self.evaluate and name != "params":
+            return self.roles.of.get(name, "offset" if "params" in self.evaluate else "point")
+        return self.roles.of.get(name, "")
 
     @property
     def names(self) -> Names | None:
@@ -105,6 +118,12 @@ class Node:
         yield self
         for child in self.children.values():
             yield from child.walk()
+
+
+def load_node(*fields: Any) -> Node:
+    """Released pickles end with what lasts, and have no roles."""
+    lasting, *roles = fields[6:]
+    return Node(*fields[:6]).replace(roles=Roles(dict(*roles), lasting))
 
 
 def map_nodes(function: Callable[..., Node], node: Node, *others: Node) -> Node:

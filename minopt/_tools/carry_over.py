@@ -1,5 +1,6 @@
 """Moves what still applies from one state into another."""
 
+import functools
 import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
@@ -7,13 +8,16 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from .._base.arrays import is_inexact, is_key, is_narrow
-from .._base.checks import describe
-from .._base.coding import decoded
-from .._state.layout import Layout
+from .._base.arrays import cast, is_inexact, is_key, is_narrow
+from .._base.coding import decoded, encode, is_coded
+from .._base.paths import leaf_paths
+from .._base.rounding import NEAREST
+from .._state.layout import Layout, Leaf
 from .._state.node import Node, map_nodes, read_params, require_params
+from .._state.roles import AGE
 from .._state.state import OptimizerState, make_state, open_state
-from .slots import stored_like
+from .matching import fits, renamed, same_meaning
+from .slots import eval_params, placed_like
 
 
 class _Part(NamedTuple):
@@ -25,7 +29,7 @@ class _Part(NamedTuple):
     serves: set[Any]  # Its counters count for these: paths, or paths with their rules.
 
 
-def _parts(node: Node, layout: Layout, paths: list[str], above: tuple[Any, ...]) -> Iterator[_Part]:
+def _parts(node: Node, layout: Layout, paths: list[Any], above: tuple[Any, ...]) -> Iterator[_Part]:
     inside = [
         part
         for child in node.children.values()
@@ -34,7 +38,7 @@ def _parts(node: Node, layout: Layout, paths: list[str], above: tuple[Any, ...])
     slots: dict[str, dict[str, Any]] = {}
     for name, buffers in node.slots.items():
         for path, value in zip(paths, layout.split(buffers), strict=True):
-            if value is not None:
+            if value is not None and path is not None:
                 slots.setdefault(path, {})[name] = value
     yield _Part(node, above.count(node.kind), slots, set(slots) or _rules(inside))
     yield from inside
@@ -44,55 +48,74 @@ def _rules(parts: list[_Part]) -> set[Any]:
     return {(path, p.node.kind) for p in parts if not p.node.children for path in p.slots}
 
 
-def _renamed(paths: list[str], rename: Any) -> list[str]:
-    if not isinstance(rename, Mapping):
-        raise TypeError(f"rename must map old paths to new ones, got {describe(rename)}")
-
-    def starts(path: str, start: Any) -> bool:
-        return path == start or path.startswith((f"{start}[", f"{start}."))
-
-    for start in rename:
-        if not any(starts(path, start) for path in paths):
-            raise ValueError(f"rename has {start!r}, but the old paths are like {paths[:3]}")
-    found = [max((s for s in rename if starts(p, s)), key=len, default="") for p in paths]
-    return [rename.get(s, "") + p[len(s) :] for p, s in zip(paths, found, strict=True)]
-
-
-def _fits(old: Any, new: Any) -> bool:
-    """Whether each of the old arrays is a corner of the new one."""
-    return jax.tree.structure(old) == jax.tree.structure(new) and all(
-        jnp.ndim(a) == jnp.ndim(b)
-        and all(m <= n for m, n in zip(jnp.shape(a), jnp.shape(b), strict=True))
-        and jnp.iscomplexobj(a) <= jnp.iscomplexobj(b)
-        for a, b in zip(jax.tree.leaves(old), jax.tree.leaves(new), strict=True)
-    )
-
-
 def _grown(old: Any, new: Any) -> Any:
     old = old if is_key(old) else jnp.asarray(old, jnp.result_type(new))
     return old if old.shape == jnp.shape(new) else new.at[tuple(map(slice, old.shape))].set(old)
 
 
-def _unchanged(old: Any, new: Any, dtype: str | None) -> Any:
-    """Where the new weights are the old ones, as far as the user's dtype shows."""
-    if not (dtype and old is not None and is_inexact(old.dtype) and _fits(old, new)):
-        return False
-    return _grown(old, new).astype(dtype) == new.astype(dtype)
+def _stored_like(like: Any, tree: Any) -> Any:
+    """Decoded values in the form of `like`'s. Done once, rounding is best to the nearest."""
+
+    def store(old: Any, x: Any) -> Any:
+        if is_coded(old):
+            return encode(x, old.bits, NEAREST)
+        return x if x is old or is_key(x) else cast(jnp.asarray(x), jnp.result_type(old))
+
+    return jax.tree.map(store, like, tree, is_leaf=is_coded)
+
+
+class _Weights:
+    """The old weights beside the new ones, by the new paths."""
+
+    def __init__(self, old: OptimizerState, old_paths: list[Any], like: OptimizerState) -> None:
+        self.old, self.new = self._by_path(old, old_paths), self._by_path(like, None)
+
+    @staticmethod
+    def _by_path(state: OptimizerState, paths: list[Any] | None) -> dict[str, tuple[Any, Leaf]]:
+        layout, root = open_state(state)
+        pairs = zip(layout.split(read_params(root)), layout.leaves, strict=True)
+        return dict(zip(paths or layout.paths, pairs, strict=True))
+
+    def shapes(self, path: str) -> tuple[Any, Any]:
+        return self.old[path][1].shape, self.new[path][1].shape
+
+    def unchanged(self, path: str) -> Any:
+        """Where a new weight is the old one, as far as the dtype of either shows."""
+        (old, before), (new, after) = self.old.get(path, (None, Leaf())), self.new[path]
+        if not (after.dtype and old is not None and is_inexact(old.dtype) and fits(old, new)):
+            return False
+        new = new.astype(after.dtype)
+        seen = old.astype(before.dtype or old.dtype)  # What `get_params` gave.
+        return (_grown(old, new) == new) | (_grown(seen, new) == new)
 
 
 def _carried(old: dict[str, Any], new: dict[str, Any], node: Node, unchanged: Any) -> Any:
-    """One leaf's slots. Those that stand for a weight, such as its average, change with it."""
-    slots = {name: jax.tree.map(_grown, x, new[name]) for name, x in old.items()}
-    for name in slots.keys() & node.evaluate:
-        slots[name] = jnp.where(unchanged, slots[name], new[name])
+    """One leaf's slots. Those that refer to a weight, such as its average, change with it."""
+    slots = {
+        name: jax.tree.map(_grown, old[name], new[name])
+        for name in old.keys() & new.keys() - {"params"}
+    }
+    for name in slots:
+        if node.role(name) in ("point", "offset", "travel"):
+            slots[name] = jnp.where(unchanged(), slots[name], new[name])
     return slots
 
 
 def _late_joiners(parts: list[_Part], earlier: list[_Part]) -> list[str]:
-    """The leaves that have no moments yet, in a `restarted` whose count goes on."""
-    going_on = {rule for part in earlier if part.node.kind == "restarted" for rule in part.serves}
-    shared = [p.serves for p in parts if p.node.kind == "restarted" and p.serves & going_on]
-    return sorted(path for path, _ in set().union(*shared) - _rules(earlier))
+    """The leaves that have no moments yet, in a wrapper whose own age goes on."""
+    aging = [p for p in parts if any(p.node.role(name) == AGE for name in p.node.counters)]
+    going_on = {(p.node.kind, rule) for p in earlier for rule in p.serves}
+    shared = [p.serves for p in aging if any((p.node.kind, rule) in going_on for rule in p.serves)]
+    rules = _rules(earlier)
+    return sorted(path for path, _ in set().union(*shared) & _rules(parts) - rules)
+
+
+def _counter(old: Any, new: Any) -> Any:
+    """The new counter, with each array of the old one that has its path and fits."""
+    (olds, before), (news, after) = jax.tree.flatten(old), jax.tree.flatten(new)
+    found = dict(zip(leaf_paths(before), olds, strict=True))
+    pairs = [(found.get(path), x) for path, x in zip(leaf_paths(after), news, strict=True)]
+    return after.unflatten(_grown(*pair) if fits(*pair) else pair[1] for pair in pairs)
 
 
 def _counters(part: _Part, earlier: list[_Part]) -> dict[str, Any]:
@@ -100,10 +123,38 @@ def _counters(part: _Part, earlier: list[_Part]) -> dict[str, Any]:
     best = max(earlier, key=lambda other: len(other.serves & part.serves), default=None)
     if best is None:
         return {}
-    # A node that serves only new leaves starts afresh, but its clock joins the others.
-    names = part.node.counters if best.serves & part.serves else part.node.lasting
-    pairs = {n: (best.node.counters.get(n), x) for n, x in part.node.counters.items() if n in names}
-    return {n: jax.tree.map(_grown, *pair) for n, pair in pairs.items() if _fits(*pair)}
+    names: Any = part.node.counters
+    if not best.serves & part.serves:
+        # A node that serves only new leaves starts afresh, but a wrapper's clock joins the others.
+        names = part.node.lasting if part.node.children else ()
+    old = best.node.counters
+    return {n: _counter(old.get(n), x) for n, x in part.node.counters.items() if n in names}
+
+
+def _evaluated(
+    old: OptimizerState, old_paths: list[Any], like: OptimizerState, weights: _Weights
+) -> Any:
+    """What `eval_params` gave for the leaves that are frozen now, where that was no live weight."""
+    (old_layout, old_root), (layout, root) = open_state(old), open_state(like)
+    keys = {key for node in old_root.walk() for name in node.evaluate for key in node.slots[name]}
+    keys |= old_root.slots.get("evaluated", {}).keys()
+    had = {old_paths[n] for key in keys for n in old_layout.members[key]}
+    served = {key for node in root.walk() for name in node.evaluate for key in node.slots[name]}
+    frozen = {key: x for key, x in root.slots["params"].items() if layout.leaf(key).dtype}
+    frozen = {
+        key: x
+        for key, x in frozen.items()
+        if key not in served and any(layout.paths[n] in had for n in layout.members[key])
+    }
+    if not frozen:
+        return {}
+    before = dict(zip(old_paths, jax.tree.leaves(eval_params(old)), strict=True))
+
+    def kept(path: str, x: Any) -> Any:
+        unchanged = x is not None and path in had and weights.unchanged(path)
+        return x if unchanged is False else jnp.where(unchanged, _grown(before[path], x), x)
+
+    return {"evaluated": layout.join(list(map(kept, layout.paths, layout.split(frozen))))}
 
 
 def carry_over(
@@ -113,9 +164,9 @@ def carry_over(
 
     The weights are `like`'s. An unchanged one keeps its master copy and its slow or averaged
     value. Slots match by parameter path, rule and name, whatever wrappers and labels are around
-    them. A grown axis keeps its old part; a shrunk or reshaped leaf starts fresh, with a warning.
-    Counters and adjustable values go on. Wrap a rule in `restarted` for leaves that have no
-    moments yet.
+    them. A grown axis keeps its old part. A leaf whose slots no longer mean the same, as when it
+    shrank, starts fresh, with a warning. Counters and adjustable values go on. Wrap a rule in
+    `restarted` for leaves that have no moments yet.
 
     Args:
         rename: maps old paths, or their beginnings, to new ones: `{"['fc']": "['head']"}`.
@@ -131,12 +182,9 @@ def carry_over(
     if any(isinstance(x, jax.ShapeDtypeStruct) for x in jax.tree.leaves(like_root)):
         raise TypeError("like must hold values, as opt_init(params) does, not only shapes")
     old_root, root = decoded(old_root), decoded(like_root)
-    old_paths = _renamed(old_layout.paths, {} if rename is None else rename)
+    old_paths = renamed(old_layout.paths, layout.paths, {} if rename is None else rename)
     earlier = list(_parts(old_root.inner, old_layout, old_paths, ()))
-    weights = dict(zip(old_paths, old_layout.split(read_params(old_root)), strict=True))
-    dtypes = {path: leaf.dtype for path, leaf in zip(layout.paths, layout.leaves, strict=True)}
-    given = zip(layout.paths, layout.split(read_params(root)), strict=True)
-    unchanged = {path: _unchanged(weights.get(path), x, dtypes[path]) for path, x in given}
+    weights = _Weights(old, old_paths, like)
     parts = list(_parts(root.inner, layout, layout.paths, ()))
     carried: dict[int, Node] = {}
     fresh: dict[str, None] = {}  # Paths, in order and without repeats.
@@ -145,16 +193,15 @@ def carry_over(
         same = [p for p in earlier if (p.node.kind, p.depth) == (part.node.kind, part.depth)]
         found = {path: slots for other in same for path, slots in other.slots.items()}
         for path, slots in part.slots.items():
-            shared = {name: x for name, x in found.get(path, {}).items() if name in slots}
-            # Slots belong together, as SOAP's `v` does to its bases: all fit, or none is used.
-            if all(_fits(x, slots[name]) for name, x in shared.items()):
-                shared.pop("params", None)
-                slots |= _carried(shared, slots, part.node, unchanged[path])
-            else:
+            unchanged = functools.partial(weights.unchanged, path)
+            if path in found and same_meaning(found[path], slots, part.node, *weights.shapes(path)):
+                slots |= _carried(found[path], slots, part.node, unchanged)
+            elif path in found:
                 fresh[path] = None
-            if "params" in slots and unchanged[path] is not False and is_narrow(dtypes[path]):
+            is_master = "params" in slots and is_narrow(weights.new[path][1].dtype or float)
+            if is_master and (same_digits := unchanged()) is not False:
                 x = slots["params"]  # It gets the old digits wherever they round to the same.
-                slots["params"] = jnp.where(unchanged[path], _grown(weights[path], x), x)
+                slots["params"] = jnp.where(same_digits, _grown(weights.old[path][0], x), x)
         buffers = {
             name: layout.join([part.slots.get(path, {}).get(name) for path in layout.paths])
             for name in part.node.slots
@@ -163,7 +210,9 @@ def carry_over(
 
     if fresh:
         warnings.warn(
-            f"{', '.join(fresh)} shrank or changed shape, and starts with fresh slots", stacklevel=2
+            f"{', '.join(fresh)} shrank, or its slots changed their shape or meaning, and starts "
+            "with fresh slots",
+            stacklevel=2,
         )
     if late := _late_joiners(parts, earlier):
         warnings.warn(
@@ -171,7 +220,7 @@ def carry_over(
             "on, so its first steps will be too large: give it a group of its own",
             stacklevel=2,
         )
-    if old_paths and layout.paths and not weights.keys() & set(layout.paths):
+    if old_paths and layout.paths and not weights.old.keys() & set(layout.paths):
         warnings.warn(
             f"no slot was carried over, since the old paths are like {old_paths[0]} and the new "
             f"ones like {layout.paths[0]}: use rename",
@@ -179,5 +228,8 @@ def carry_over(
         )
     adjusted = {n: _grown(old_root.counters.get(n, x), x) for n, x in root.counters.items()}
     inner = map_nodes(lambda node: carried[id(node)], root.inner)
-    new = root.replace(inner=inner, counters=adjusted)
-    return make_state(layout, stored_like(new, like_root, (old, like)))
+    new = _stored_like(like_root, root.replace(inner=inner, counters=adjusted))
+    new = placed_like(new, like_root, (old, like))
+    return make_state(
+        layout, new.replace(slots=new.slots | _evaluated(old, old_paths, like, weights))
+    )

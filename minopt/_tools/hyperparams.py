@@ -10,7 +10,7 @@ from .._base.checks import as_step, check_number, describe
 from .._base.types import Scalar, Step
 from .._lift.triple import Optimizer
 from .._recipes.arguments import Arguments
-from .._recipes.hyperparams import Hyperparam
+from .._recipes.kinds import Hyperparam, check_entry
 from .._recipes.recipe import Recipe, recipe_of
 from .._recipes.stage import Scope
 from .._recipes.template import Live
@@ -21,6 +21,8 @@ from .._state.state import OptimizerState, make_state, open_state
 def adjust(state: OptimizerState, /, **values: Scalar) -> OptimizerState:
     """`state` with these `values` for its adjustables. It works in `jit`, and compiles nothing.
 
+    For states from `vmap(opt_init)`, a value may have one entry for each. No range is checked.
+
     >>> opt_init, opt_update, get_params = minopt.sgd(minopt.adjustable("rate", 1.0))
     >>> print(get_params(opt_update(0, 4.0, minopt.adjust(opt_init(0.0), rate=0.5))))
     -2.0
@@ -30,7 +32,12 @@ def adjust(state: OptimizerState, /, **values: Scalar) -> OptimizerState:
     for name, value in values.items():
         if name not in held:
             raise ValueError(f"no adjustable is named {name!r}; this state has {tuple(held)}")
-        check_number(**{name: value})
+        check_entry(check_number, name, value)
+        if jnp.shape(value) not in ((), held[name].shape):
+            raise TypeError(
+                f"{name} must be a number, or have the shape {held[name].shape} that it has in "
+                f"the state, got {describe(value)}"
+            )
         # Built on the old array, the new one has its dtype and its place on a mesh.
         held[name] = jnp.zeros_like(held[name]) + jnp.asarray(value, held[name].dtype)
     return make_state(layout, root.replace(counters=held))
@@ -42,6 +49,8 @@ def _values(template: Recipe, scope: Scope, node: Node) -> Iterator[tuple[str, A
     members = [n for key in keys for n in scope.layout.members[key]]
     for name, value in template.arguments.items():
         kind, common = template.maker.kind(name, value), arguments.common.get(name)
+        if isinstance(value, Live) and value.givens:
+            continue  # Only the update will know.
         if isinstance(value, Live) and value.trees:
             own = {n: common * arguments.of_leaf(n)[name] for n in members}
             common = scope.layout.tree_def.unflatten(map(own.get, range(len(scope.layout.leaves))))
@@ -68,7 +77,8 @@ def hyperparams(opt: Optimizer, i: Step, state: OptimizerState) -> dict[str, Any
     """The hyperparameters that `opt` will use in its update of `state` at step `i`.
 
     They are named as in `counters`: `"step_size"`, `"head/b1"` in a group, and `"decay_2"` for
-    the inner one of two. A `per_leaf` value is a tree like the parameters.
+    the inner one of two. A `per_leaf` value is a tree like the parameters. One that is `given` is
+    left out.
 
     >>> opt = minopt.momentum(minopt.warmup(1.0, 4), 0.9)
     >>> minopt.hyperparams(opt, 2, opt.init_fn(0.0))

@@ -8,17 +8,16 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from .._base.arrays import cast, is_inexact, is_key, is_narrow, is_traced, unshared
-from .._base.coding import decoded, encode, is_coded
+from .._base.arrays import cast, is_inexact, is_key, is_narrow, is_traced, unshared, wide_dtype
+from .._base.coding import decoded
 from .._base.leaves import as_arrays
 from .._base.paths import leaves_like
-from .._base.rounding import NEAREST
 from .._base.types import Buffers, Params
 from .._lift.boundary import fit_leaves
 from .._state.layout import Layout
-from .._state.node import Node, map_nodes, named_entries, read_params, require_params, write_params
+from .._state.node import Node, named_entries, read_params, require_params, write_params
+from .._state.points import move_params, write_slots
 from .._state.state import OptimizerState, make_state, open_state
-from .._wrappers.skip import spread_report
 
 
 def _named_slots(root: Node) -> Iterator[tuple[str, Node, str]]:
@@ -68,28 +67,22 @@ def get_slot(state: OptimizerState, name: str) -> Params:
     return _tree(layout, decoded(_required(root, name)), root)
 
 
-def stored_like(tree: Any, like: Any, given: Any) -> Any:
-    """Decoded values, stored and placed as `like`'s are, and sharing no array with `given`."""
+def placed_like(tree: Any, like: Any, given: Any) -> Any:
+    """`tree` on the devices of `like`, and sharing no array with `given`."""
 
     def place(x: Any, old: Any) -> Any:
         if x is old or is_traced(x) or is_traced(old) or not getattr(old, "committed", False):
             return x
         return jax.device_put(x, old.sharding, may_alias=False)
 
-    def store(old: Any, x: Any) -> Any:
-        if is_coded(old):
-            return encode(x, old.bits, NEAREST)
-        return x if x is old or is_key(x) else cast(jnp.asarray(x), jnp.result_type(old))
-
-    stored = jax.tree.map(store, like, tree, is_leaf=is_coded)
-    return unshared(jax.tree.map(place, stored, like), given)
+    return unshared(jax.tree.map(place, tree, like), given)
 
 
 def set_slot(state: OptimizerState, name: str, tree: Params) -> OptimizerState:
     """`state` with `tree` in the slot `name`: the inverse of `get_slot`.
 
     Entries for leaves that lack the slot are ignored, so the moments of a whole model fit a
-    state in which some leaves are frozen.
+    state in which some leaves are frozen. A slot of fewer bits is rounded without bias.
 
     >>> state = minopt.set_slot(minopt.adam(0.1).init_fn([0.0]), "v", [4.0])
     >>> print(*minopt.get_slot(state, "v"))
@@ -108,14 +101,9 @@ def set_slot(state: OptimizerState, name: str, tree: Params) -> OptimizerState:
         _fitted(f"{name} of {path}", *pair)
         for path, *pair in zip(layout.paths, given, wanted, strict=True)
     ]
-    new = stored_like(layout.join(values), old, given)
-    owners = {id(node): own for public, node, own in _named_slots(root) if public == name}
-
-    def write(node: Node) -> Node:
-        own = owners.get(id(node))
-        return node.put(None, **{own: {key: new[key] for key in node.slots[own]}}) if own else node
-
-    return make_state(layout, map_nodes(write, root))
+    new = layout.join(values)
+    changes = {(id(node), own): new for public, node, own in _named_slots(root) if public == name}
+    return make_state(layout, placed_like(write_slots(root, changes), root, given))
 
 
 def _fitted(what: str, value: Any, like: Any) -> Any:
@@ -125,28 +113,9 @@ def _fitted(what: str, value: Any, like: Any) -> Any:
             raise ValueError(f"the slot {what} must have shape {like.shape}, got {x.shape}")
         if jnp.iscomplexobj(x) and not jnp.issubdtype(like.dtype, jnp.complexfloating):
             raise TypeError(f"the slot {what} must be real, got {x.dtype}")
-        return x if is_key(x) else x.astype(like.dtype)
+        return x if is_key(x) or x.dtype == like.dtype else x.astype(wide_dtype(like.dtype))
 
     return None if like is None else jax.tree.map(one, like, value)
-
-
-def counters(state: OptimizerState) -> dict[str, Any]:
-    """The scalars in `state` by name: counts, adjustable values and the last skip report.
-
-    >>> state = minopt.lookahead(minopt.sgd(0.1)).init_fn(jnp.ones(2))
-    >>> minopt.counters(state)
-    {'steps_since_sync': Array(0, dtype=int32)}
-    """
-    _, root = open_state(state)
-    entries = list(named_entries(root.inner, "counters"))
-    found = {public: node.counters[name] for public, node, name in entries} | root.counters
-    for public, _, name in entries:
-        if isinstance(report := found[public], dict):
-            prefix, _, suffix = public.rpartition(name)
-            if (spread := spread_report(report, prefix, suffix, found.keys())) is not None:
-                del found[public]
-                found = spread | found
-    return unshared(found, root)
 
 
 def eval_params(state: OptimizerState) -> Params:
@@ -160,7 +129,7 @@ def eval_params(state: OptimizerState) -> Params:
     """
     layout, root = open_state(state)
     require_params(root)
-    weights = read_params(root)
+    weights = read_params(root) | root.slots.get("evaluated", {})
     for node in reversed(list(root.walk())):
         if node.evaluate:
             terms = [decoded(node.slots[name]) for name in node.evaluate]
@@ -171,9 +140,10 @@ def eval_params(state: OptimizerState) -> Params:
 
 
 def set_params(state: OptimizerState, params: Params) -> OptimizerState:
-    """`state` with `params` as its live weights and all else kept: for projections and clamps.
+    """`state` with `params` as its live weights. Moments, and slow or averaged weights, stay.
 
-    Where a half-precision weight is unchanged, its float32 master copy is kept too.
+    Where a half-precision weight is unchanged, its float32 master copy is kept too. For a
+    constraint that `eval_params` must meet as well, use `projected`.
 
     >>> opt_init, _, get_params = minopt.adam(0.1)
     >>> state = opt_init(jnp.array([-2.0, 3.0]))
@@ -192,10 +162,14 @@ def set_params(state: OptimizerState, params: Params) -> OptimizerState:
         if dtype and is_narrow(dtype) and x.dtype != dtype:
             wide = new[key].astype(x.dtype)
             new[key] = jnp.where(x.astype(dtype).astype(x.dtype) == wide, x, wide)
-        elif is_inexact(x.dtype) or new[key].dtype == x.dtype:
-            new[key] = cast(new[key], x.dtype)
-        else:
+        elif key in root.slots["params"] and is_inexact(x.dtype):
+            new[key] = cast(new[key], x.dtype)  # No steps add up in it, so to the nearest.
+        elif not is_inexact(x.dtype) and new[key].dtype != x.dtype:
             raise TypeError(
                 f"the new value of {key} must have dtype {x.dtype}, got {new[key].dtype}"
             )
-    return make_state(layout, write_params(root, unshared(new, given)))
+    root = move_params(root, new)
+    if evaluated := root.slots.get("evaluated"):  # A frozen weight that is replaced has no past.
+        kept = {key: jnp.where(new[key] == old[key], x, new[key]) for key, x in evaluated.items()}
+        root = root.put(root.inner, evaluated=kept)
+    return make_state(layout, unshared(root, given))

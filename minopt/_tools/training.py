@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from .._base.checks import as_triple
 from .._base.types import State, Step
-from .._lift.triple import Optimizer
+from .._lift.triple import Optimizer, wanted_by
 
 
 def make_step(
@@ -19,7 +19,8 @@ def make_step(
 
     The step donates `state`: use only the one that it returns. With `has_aux`, `loss_fn`
     returns `(loss, aux)` and the step `((loss, aux), state)`. Gradients of complex
-    weights are conjugated, so that the step descends.
+    weights are conjugated, so that the step descends. The step passes the loss for
+    `given("loss")`, and its own keywords for other `given` values.
 
     >>> opt = minopt.sgd(0.25)
     >>> step = minopt.make_step(opt, lambda x, target: (x - target) ** 2)
@@ -31,9 +32,10 @@ def make_step(
     value_and_grad = jax.value_and_grad(loss_fn, has_aux=has_aux, allow_int=True)
 
     @functools.partial(jax.jit, donate_argnums=1)
-    def step(i: Step, state: State, *args: Any) -> tuple[Any, State]:
+    def step(i: Step, state: State, *args: Any, **given: Any) -> tuple[Any, State]:
         value, grads = value_and_grad(get_params(state), *args)
         grads = jax.tree.map(lambda g: g.conj() if jnp.iscomplexobj(g) else g, grads)
-        return value, update(i, grads, state)
+        loss = wanted_by(update, loss=value[0] if has_aux else value)
+        return value, update(i, grads, state, **loss | given)
 
     return step

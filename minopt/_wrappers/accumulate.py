@@ -1,45 +1,57 @@
 """Gradient accumulation."""
 
-from typing import Any
+from typing import Annotated, Any
 
 import jax
 import jax.numpy as jnp
 
-from .._base.arrays import narrow
-from .._base.branch import when
-from .._base.checks import check_count
-from .._base.types import Array, Buffers, Hyper, Step
-from .._declare import DTYPE, FLAG, own_wrapper
-from .._lift.wrapper import Inner, Own, WrapperPair
-from .._recipes.hyperparams import Hyperparam
-from .._rules.common import zeros
-from .._state.node import Node
-from .counting import increment, new_counter
-from .skip import SKIP, SkipFn, judge, no_verdict
+from ..kit import (
+    Argument,
+    Array,
+    Count,
+    DType,
+    Flag,
+    Function,
+    Inner,
+    Own,
+    Params,
+    State,
+    Step,
+    WrapperPair,
+    wrapper,
+)
+from ..kit.ops import (
+    increment,
+    narrow,
+    when,
+    zeros,
+)
+from .skip import judge, no_verdict
 
 
-def _cleared(both: tuple[Node, Buffers]) -> tuple[Node, Buffers]:
+def _cleared(both: tuple[State, Params]) -> tuple[State, Params]:
     return both[0], jax.tree.map(jnp.zeros_like, both[1])
 
 
-@own_wrapper(
-    dict(every=Hyperparam(check=check_count, varies_by="nothing", reported=False))
-    | dict(mean=FLAG, skip=SKIP, accumulator_dtype=DTYPE),
+@wrapper(
+    elementwise=True,
     slots=("accumulator",),
+    roles=dict(accumulator="moment"),
     clock="gradient_step",
-    # A reset restarts the age that bias correction reads, and loses no gradient.
-    lasting=("accumulator", "mini_step", "gradient_step", "report", "should_skip"),
+    lasting=lambda name: name != "age",  # A reset restarts bias correction, and loses no gradient.
+    pure=True,
 )
 def accumulate(
     inner: Inner,
-    every: Hyper,
-    mean: bool = True,
-    skip: SkipFn | None = None,
-    accumulator_dtype: Any = None,
+    every: Annotated[Any, Count, Argument(varies_by="step", reported=False)],
+    mean: Flag = True,
+    skip: Function | None = None,
+    accumulator_dtype: DType = None,
 ) -> WrapperPair:
     """Averages `every` gradients, then runs `inner` once.
 
-    The step that `inner` and its schedules see is the count of finished updates.
+    The step that `inner` and its schedules see is the count of finished updates. `given`
+    values are averaged, or summed, as the gradients are.
 
     Args:
         every: a whole number, or a function of the count of finished updates.
@@ -54,33 +66,46 @@ def accumulate(
     0.0 -2.0
     """
 
-    def init(params: Buffers) -> tuple[Node, Own]:
-        own = {name: new_counter() for name in ("mini_step", "gradient_step", "age")}
+    def init(params: Params) -> tuple[State, Own]:
+        own: Own = {name: jnp.int32(0) for name in ("mini_step", "gradient_step", "age")}
         total = {"accumulator": jax.tree.map(lambda x: zeros(x, accumulator_dtype), params)}
-        return inner.init(params), own | total | (no_verdict(skip, inner, params) if skip else {})
+        if inner.given:
+            own["given"] = {name: jnp.zeros(()) for name in inner.given}
+        state = inner.init(params)
+        return state, own | total | (no_verdict(skip, inner, params, state) if skip else {})
 
-    def update(i: Step, grads: Buffers, state: Node, own: Own) -> tuple[Node, Own]:
+    def update(i: Step, grads: Params, state: State, own: Own) -> tuple[State, Own]:
         n, step, age = own["mini_step"], own["gradient_step"], own["age"]
-        if ("report" in own) != (skip is not None):
-            raise TypeError("accumulate was given a state made with another skip argument")
-        verdict = judge(skip, inner, grads, step, inner.params(state)) if skip else {}
-        skipped = verdict.get("should_skip", False)
+        if ("report" in own) != (skip is not None) or own.get(
+            "given", {}
+        ).keys() != inner.given.keys():
+            raise TypeError(
+                "accumulate was given a state made with another skip argument, or other givens"
+            )
+        entries = judge(skip, inner, grads, step, state) if skip else {}
+        skipped = entries.get("should_skip", False)
 
-        def add(old: Array, g: Array) -> Array:
-            new = old + (g - old) / (n + 1) if mean else old + g
-            new = jnp.where(skipped, old, new) if skip else new
+        def add(old: Array, new: Array) -> Array:
+            new = old + (new - old) / (n + 1) if mean else old + new
+            return jnp.where(skipped, old, new) if skip else new
+
+        def add_gradient(old: Array, g: Array) -> Array:
             # Rounded before the branches, which would else hold a float32 copy.
-            return narrow(new, zeros(g, accumulator_dtype).dtype, n + 101 * (step % 2**20))
+            return narrow(add(old, g), zeros(g, accumulator_dtype).dtype, n + 101 * (step % 2**20))
 
-        def finish(both: tuple[Node, Buffers]) -> tuple[Node, Buffers]:
-            return inner.update(age, both[1], both[0]), both[1]
+        given = jax.tree.map(add, own.get("given", {}), inner.given)
+
+        def finish(both: tuple[State, Params]) -> tuple[State, Params]:
+            return inner.update(age, both[1], both[0], **given), both[1]
 
         # A branch that is always taken would wait for the device, and skip nothing.
         always = isinstance(every, int) and every == 1 and skip is None
         full = always or (n + 1 >= every) & jnp.logical_not(skipped)
-        total = jax.tree.map(add, own["accumulator"], grads)
+        total = jax.tree.map(add_gradient, own["accumulator"], grads)
         state, total = when(full, finish, (state, total), then=_cleared)
-        return state, verdict | {
+        if given:
+            entries["given"] = jax.tree.map(lambda x: jnp.where(full, 0, x), given)
+        return state, entries | {
             "accumulator": total,
             "mini_step": jnp.where(full, 0, jnp.where(skipped, n, n + 1)),
             "gradient_step": jnp.where(full, increment(step), step),

@@ -1,8 +1,9 @@
 """States in fewer bits."""
 
 import functools
+import warnings
 from collections.abc import Callable, Container
-from typing import Any
+from typing import Annotated, Any
 
 import jax
 import jax.numpy as jnp
@@ -14,16 +15,13 @@ from .._base.checks import describe
 from .._base.coding import Coded, decoded, encode, is_coded
 from .._base.rounding import element_noise, noise_key, round_to
 from .._base.types import Array, Buffers
-from .._declare import own_stage
-from .._recipes.recipe import Kind, Recipe, Wrapped
+from .._lift.makers import OneTriple, stage_maker
+from .._recipes.recipe import Kind
 from .._recipes.stage import Scope, Stage
 from .._state.layout import SHARE_LIMIT, Layout
 from .._state.node import Node, map_nodes
-from .counting import increment, new_counter
-
-# Rounding these would change steps by far more than it changes them. SOAP rotates `m` into
-# directions where `v` is tiny, and L-BFGS divides by small differences of its slots.
-_EXACT = {("soap", "m"), ("lbfgs", None)}
+from .._state.roles import Roles
+from ..kit.ops import increment
 
 
 def _whole(expected: str, allowed: Container[int]) -> Kind:
@@ -51,7 +49,7 @@ def _stored(
     """
 
     def store(part: Node, name: str, key: str, x: Any, twin: Any) -> Any:
-        leaf, is_weight = layout.leaf(key), name in ("params", *part.evaluate[:1])
+        leaf, is_weight = layout.leaf(key), name == "params" or part.role(name) == "point"
         bits = (weights if leaf.dtype == "bfloat16" else 32) if is_weight else moments
         large = np.prod(leaf.shape) > SHARE_LIMIT and len(layout.members[key]) == 1
         if bits == 32 or not large or getattr(x, "shape", None) != leaf.shape:
@@ -62,11 +60,15 @@ def _stored(
         return _rounded(x, twin, tick, noise_key(place), bits, name == "params")
 
     def store_slot(part: Node, name: str, key: str, value: Any, twin: Any) -> Any:
-        if {(part.kind, name), (part.kind, None)} & _EXACT:
+        if part.role(name) == "exact":
             return value
         one = functools.partial(store, part, name, key)
-        # Of named slots, one with several arrays is something else, such as SOAP's bases.
-        return one(value, twin) if part.names else jax.tree.map(one, value, twin)
+        # A rule's slot with several arrays is no moment, unless its role says so.
+        return (
+            one(value, twin)
+            if part.names and not part.role(name)
+            else jax.tree.map(one, value, twin)
+        )
 
     def store_node(part: Node, twin: Node) -> Node:
         slots = {
@@ -124,18 +126,66 @@ def _moments_last(step: Callable[[Array, Node], Node], tick: Array, old: Node) -
     return jax.tree.map(merged, step(tick, old), first, is_leaf=is_coded)
 
 
-@own_stage(
-    dict(inner=Wrapped(), seed=_whole("a whole number in [0, 2³²)", range(2**32)))
-    | dict(moments=_whole("32, 16 or 8", (32, 16, 8)), weights=_whole("32 or 16", (32, 16)))
-)
-def compact(inner: Recipe, *, moments: int = 16, weights: int = 32, seed: int = 0) -> Stage:
+def _warn_of_chance(stage: Stage, scope: Scope, params: Buffers, node: Node) -> None:
+    """A slot with no role is rounded if it has its weights' shape, as a square's Gram matrix has.
+
+    With axes of different lengths, such a slot has another shape.
+    """
+    squares = {key for key, x in params.items() if len(set(x.shape)) < x.ndim}
+    suspects = [
+        (n, name, key)
+        for n, part in enumerate(node.walk())
+        for name, buffers in part.slots.items()
+        for key in squares & buffers.keys()
+        if not part.role(name) and any(map(is_coded, jax.tree.leaves(buffers[key], is_coded)))
+    ]
+    if not suspects:
+        return
+    layout = scope.layout
+    longer = {
+        key: jax.ShapeDtypeStruct(_apart(x.shape) if key in squares else x.shape, x.dtype)
+        for key, x in params.items()
+    }
+    pairs = zip(layout.paths, layout.leaves, strict=True)
+    leaves = [x._replace(shape=longer[path].shape) if path in squares else x for path, x in pairs]
+    try:
+        probe = functools.partial(
+            stage.init, scope._replace(layout=Layout(layout.tree_def, leaves))
+        )
+        parts = list(jax.eval_shape(probe, longer).walk())
+    except (TypeError, ValueError):  # An argument, such as a per_leaf array, fits only this shape.
+        return
+    for n, name, key in suspects:
+        if any(
+            x.shape != longer[key].shape for x in jax.tree.leaves(parts[n].slots[name].get(key))
+        ):
+            warnings.warn(
+                f"compact rounds the slot {name!r} of {parts[n].kind}, which has the shape of "
+                f'{key} only by chance: give it the role "exact"',
+                stacklevel=1,
+            )
+
+
+def _apart(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(size + axis for axis, size in enumerate(shape))
+
+
+@stage_maker(roles=Roles(lasting=("roundings",)))
+def compact(
+    inner: OneTriple,
+    *,
+    moments: Annotated[int, _whole("32, 16 or 8", (32, 16, 8))] = 16,
+    weights: Annotated[int, _whole("32 or 16", (32, 16))] = 32,
+    seed: Annotated[int, _whole("a whole number in [0, 2³²)", range(2**32))] = 0,
+) -> Stage:
     """Stores the state of `inner` in fewer bits. Arithmetic stays in float32.
 
     Rounding is unbiased, so small steps add up and averages go on decaying. Leaves of up to
     8,192 elements stay as they are.
 
     Args:
-        moments: bits for each slot that has its parameter's shape: 32, 16 or 8.
+        moments: bits for each slot that has its parameter's shape, and is no point and not
+            exact: 32, 16 or 8.
         weights: bits for a bfloat16 leaf: 32 keeps the master copy, and 16 drops it.
         seed: chooses the random bits of the rounding.
 
@@ -147,9 +197,11 @@ def compact(inner: Recipe, *, moments: int = 16, weights: int = 32, seed: int = 
     stage, stored = inner.built, functools.partial(_stored, moments, weights, seed)
 
     def init(scope: Scope, params: Buffers) -> Node:
-        tick, wide = new_counter(), stage.init(scope, params)
+        tick, wide = jnp.int32(0), stage.init(scope, params)
         node = stored(scope.layout, tick, wide, wide)
-        return Node(node, counters={"roundings": tick}, lasting=("roundings",))
+        if scope.step is None:  # Else this is a reset.
+            _warn_of_chance(stage, scope, params, node)
+        return Node(node, counters={"roundings": tick})
 
     def update(scope: Scope, grads: Buffers, node: Node) -> Node:
         def step(tick: Array, old: Node, twice: bool = False) -> Node:

@@ -1,26 +1,33 @@
 """Wrappers that change the gradients and remember nothing."""
 
-from collections.abc import Callable
+from collections.abc import Hashable
+from typing import Annotated
 
 import jax
 import jax.numpy as jnp
 
-from .._base.arrays import ratio
-from .._base.norms import clip_leaves
-from .._base.types import Array, AxisName, Buffers, Hyper, Step
-from .._declare import FLAG, NONNEGATIVE, by_leaf, for_tree, own_wrapper
-from .._lift.wrapper import Inner, Own, WrapperPair
-from .._state.node import Node
+from ..kit import (
+    Argument,
+    Array,
+    Flag,
+    Inner,
+    NonNegative,
+    Number,
+    Own,
+    Params,
+    PerLeaf,
+    State,
+    Step,
+    WrapperPair,
+    wrapper,
+)
+from ..kit.ops import (
+    clip_grads,
+    ratio,
+)
 
 
-def _before(inner: Inner, change: Callable[[Buffers], Buffers]) -> WrapperPair:
-    def update(i: Step, grads: Buffers, state: Node, own: Own) -> tuple[Node, Own]:
-        return inner.update(i, change(grads), state), own
-
-    return lambda params: (inner.init(params), {}), update
-
-
-def _clip_elements(g: Array, limit: Hyper) -> Array:
+def _clip_elements(g: Array, limit: Number) -> Array:
     if jnp.iscomplexobj(g):
         over = jnp.abs(g) > limit
         inside = jnp.where(over, ratio(g, jnp.abs(g)) * jnp.where(over, limit, 0), g)
@@ -29,26 +36,23 @@ def _clip_elements(g: Array, limit: Hyper) -> Array:
     return jnp.where(jnp.isfinite(g), inside, g).astype(g.dtype)
 
 
-def _clip_each_leaf(inner: Inner, grads: Buffers, limits: Buffers) -> Buffers:
-    layout = inner._scope.layout
-    leaves = layout.split(grads)
-    for key, limit in limits.items():
-        start = 0  # Limits that differ within a buffer come as one for each element.
-        for n, size in zip(layout.members[key], layout.sizes(key), strict=True):
-            [leaves[n]] = clip_leaves([leaves[n]], limit[start] if jnp.ndim(limit) else limit)
-            start += size
-    return layout.join(leaves)
+def _clip_each_leaf(inner: Inner, grads: Params, limits: Params) -> Params:
+    # Limits that differ within a shared buffer come as one for each element.
+    limits = jax.tree.map(lambda g, limit: jnp.broadcast_to(limit, g.shape), grads, limits)
+
+    def clip(g: Array, limit: Array) -> Array:
+        return clip_grads(g, limit.ravel()[0]) if g.size else g
+
+    return inner.join(jax.tree.map(clip, inner.split(grads), inner.split(limits)))
 
 
-@own_wrapper(
-    dict(value=NONNEGATIVE, leaf_norm=by_leaf(NONNEGATIVE), global_norm=for_tree(NONNEGATIVE))
-)
+@wrapper(elementwise=True, pure=True)
 def clipped(
     inner: Inner,
     *,
-    value: Hyper | None = None,
-    leaf_norm: Hyper | None = None,
-    global_norm: Hyper | None = None,
+    value: PerLeaf[NonNegative] | None = None,
+    leaf_norm: Annotated[NonNegative, Argument(varies_by="leaf")] | None = None,
+    global_norm: NonNegative | None = None,
 ) -> WrapperPair:
     """Clips gradients before `inner` sees them. What is not finite stays so.
 
@@ -62,25 +66,25 @@ def clipped(
     [-3. -4.]
     """
 
-    def clip(grads: Buffers) -> Buffers:
+    def update(i: Step, grads: Params, state: State, own: Own) -> tuple[State, Own]:
         if value is not None:
             grads = jax.tree.map(_clip_elements, grads, value)
         if leaf_norm is not None:
             grads = _clip_each_leaf(inner, grads, leaf_norm)
         if global_norm is not None:
-            grads = dict(zip(grads, clip_leaves(list(grads.values()), global_norm), strict=True))
-        return grads
+            grads = clip_grads(grads, global_norm)
+        return inner.update(i, grads, state), own
 
-    return _before(inner, clip)
+    return lambda params: (inner.init(params), {}), update
 
 
-@own_wrapper(dict(mean=FLAG))
-def all_reduce(inner: Inner, axis_name: AxisName, mean: bool = True) -> WrapperPair:
+@wrapper(elementwise=True, pure=True)
+def all_reduce(inner: Inner, axis_name: Hashable, mean: Flag = True) -> WrapperPair:
     """Averages gradients across the replicas of `pmap` or `shard_map`, then runs `inner`.
 
     Args:
         axis_name: the replicas' axis.
-        mean: False sums the gradients instead.
+        mean: False sums the gradients instead. `given` values go as the gradients do.
 
     >>> opt_init, opt_update, get_params = minopt.all_reduce(minopt.sgd(1.0), "replica")
     >>> step = lambda g: get_params(opt_update(0, g, opt_init(0.0)))
@@ -88,4 +92,9 @@ def all_reduce(inner: Inner, axis_name: AxisName, mean: bool = True) -> WrapperP
     [-2. -2.]
     """
     reduce = jax.lax.pmean if mean else jax.lax.psum
-    return _before(inner, lambda grads: reduce(grads, axis_name))
+
+    def update(i: Step, grads: Params, state: State, own: Own) -> tuple[State, Own]:
+        grads, given = reduce((grads, inner.given), axis_name)
+        return inner.update(i, grads, state, **given), own
+
+    return lambda params: (inner.init(params), {}), update

@@ -2,21 +2,30 @@
 
 import jax.numpy as jnp
 
-from .._base.branch import when
-from .._base.types import Buffers, Hyper, Step
-from .._declare import COUNT, FLAG, NUMBER, own_wrapper
-from .._lift.wrapper import Inner, Own, WrapperPair
-from .._state.node import Node, require_params
-from .counting import new_counter
-
-
-@own_wrapper(
-    dict(sync_period=COUNT, slow_step_size=NUMBER, reset_state=FLAG),
-    slots=("slow",),
-    evaluate="slow",
+from ..kit import (
+    Count,
+    Flag,
+    Inner,
+    Number,
+    Own,
+    Params,
+    PerLeaf,
+    State,
+    Step,
+    WrapperPair,
+    wrapper,
 )
+from ..kit.ops import (
+    when,
+)
+
+
+@wrapper(elementwise=True, slots=("slow",), evaluate="slow", pure=True)
 def lookahead(
-    inner: Inner, sync_period: int = 6, slow_step_size: Hyper = 0.5, reset_state: bool = False
+    inner: Inner,
+    sync_period: Count = 6,
+    slow_step_size: PerLeaf[Number] = 0.5,
+    reset_state: Flag = False,
 ) -> WrapperPair:
     """Lookahead (Zhang et al., 2019): slow weights that follow `inner`'s fast ones.
 
@@ -30,12 +39,12 @@ def lookahead(
     -1.0 -1.0
     """
 
-    def init(params: Buffers) -> tuple[Node, Own]:
+    def init(params: Params) -> tuple[State, Own]:
         state = inner.init(params)
-        require_params(state)
-        return state, {"slow": inner.params(state, frozen=False), "steps_since_sync": new_counter()}
+        inner.set_params(state, {})  # Fails now, and not at the first sync, if it cannot.
+        return state, {"slow": inner.params(state, frozen=False), "steps_since_sync": jnp.int32(0)}
 
-    def sync(both: tuple[Node, Own]) -> tuple[Node, Own]:
+    def sync(both: tuple[State, Own]) -> tuple[State, Own]:
         state, own = both
         fast = inner.params(state, frozen=False)
         slow = {key: s + slow_step_size[key] * (fast[key] - s) for key, s in own["slow"].items()}
@@ -43,7 +52,7 @@ def lookahead(
         own = {"slow": slow, "steps_since_sync": jnp.zeros_like(own["steps_since_sync"])}
         return inner.reset(state) if reset_state else state, own
 
-    def update(i: Step, grads: Buffers, state: Node, own: Own) -> tuple[Node, Own]:
+    def update(i: Step, grads: Params, state: State, own: Own) -> tuple[State, Own]:
         steps = own["steps_since_sync"]
         state = inner.update(steps if reset_state else i, grads, state)
         return when(steps + 1 >= sync_period, sync, (state, own | {"steps_since_sync": steps + 1}))

@@ -3,14 +3,21 @@
 import jax
 import jax.numpy as jnp
 
-from .._base.norms import l2_norm
-from .._base.types import Buffers, Step
-from .._declare import own_wrapper
-from .._lift.wrapper import Inner, Own, WrapperPair
-from .._state.node import Node
+from ..kit import (
+    Inner,
+    Own,
+    Params,
+    State,
+    Step,
+    WrapperPair,
+    wrapper,
+)
+from ..kit.ops import (
+    l2_norm,
+)
 
 
-@own_wrapper({})
+@wrapper(elementwise=True, pure=True)
 def monitored(inner: Inner) -> WrapperPair:
     """Keeps `grad_norm`, `update_norm` and `param_norm` of the last update, for `counters`.
 
@@ -23,12 +30,12 @@ def monitored(inner: Inner) -> WrapperPair:
     5.0 2.5
     """
 
-    def init(params: Buffers) -> tuple[Node, Own]:
+    def init(params: Params) -> tuple[State, Own]:
         norm = l2_norm(params)
         zero = jnp.zeros_like(norm)
         return inner.init(params), {"grad_norm": zero, "update_norm": zero, "param_norm": norm}
 
-    def update(i: Step, grads: Buffers, state: Node, own: Own) -> tuple[Node, Own]:
+    def update(i: Step, grads: Params, state: State, own: Own) -> tuple[State, Own]:
         new = inner.update(i, grads, state)
         after, before = (inner.params(s, frozen=False) for s in (new, state))
         return new, {

@@ -1,26 +1,26 @@
 """Parameter groups."""
 
 import functools
-from collections.abc import Hashable, Mapping
-from typing import Any
+from collections.abc import Hashable
+from typing import Annotated, Any
 
 import jax
 
 from .._base.paths import static_entries
 from .._base.types import Buffers, Params
-from .._declare import own_stage
-from .._recipes.hyperparams import LeafOption
-from .._recipes.recipe import Recipe, Wrapped
+from .._lift.makers import Triples, stage_maker
+from .._recipes.kinds import LeafOption
 from .._recipes.stage import Scope, Stage, all_tagged
 from .._state.node import Node
+from .._state.roles import Roles
 
 
 def _moved(stage: Stage, scope: Scope, params: Buffers) -> Buffers:
     return stage.params(scope, stage.init(scope, params))
 
 
-@own_stage(dict(optimizers=Wrapped(by_label=True), labels=LeafOption()))
-def partition(optimizers: Mapping[Any, Recipe], labels: Any) -> Stage:
+@stage_maker(roles=Roles(sparse=True))
+def partition(optimizers: Triples, labels: Annotated[Any, LeafOption()]) -> Stage:
     """Gives each parameter the one of `optimizers` that its label names.
 
     `labels` is a tree or a tree prefix of labels, or a function from the parameters to
@@ -90,7 +90,7 @@ def partition(optimizers: Mapping[Any, Recipe], labels: Any) -> Stage:
     return Stage(init, update, params, tags, any(s.needs_gradients for s in stages.values()))
 
 
-@own_stage({})
+@stage_maker(roles=Roles(sparse=True))
 def frozen() -> Stage:
     """Leaves its parameters as they are, bit for bit, and keeps no moments for them.
 

@@ -1,13 +1,22 @@
 """Bias correction for a state that starts in the middle of a run."""
 
-from .._base.types import Buffers, Step
-from .._declare import own_wrapper
-from .._lift.wrapper import Inner, Own, WrapperPair
-from .._state.node import Node
-from .counting import increment, new_counter
+import jax.numpy as jnp
+
+from ..kit import (
+    Inner,
+    Own,
+    Params,
+    State,
+    Step,
+    WrapperPair,
+    wrapper,
+)
+from ..kit.ops import (
+    increment,
+)
 
 
-@own_wrapper({})
+@wrapper(elementwise=True, roles=dict(since_restart="age"), pure=True)
 def restarted(inner: Inner) -> WrapperPair:
     """Counts `inner`'s bias correction from this state's first update. Schedules go on.
 
@@ -19,10 +28,10 @@ def restarted(inner: Inner) -> WrapperPair:
     -1.0
     """
 
-    def init(params: Buffers) -> tuple[Node, Own]:
-        return inner.init(params), {"since_restart": new_counter()}
+    def init(params: Params) -> tuple[State, Own]:
+        return inner.init(params), {"since_restart": jnp.int32(0)}
 
-    def update(i: Step, grads: Buffers, state: Node, own: Own) -> tuple[Node, Own]:
+    def update(i: Step, grads: Params, state: State, own: Own) -> tuple[State, Own]:
         age = own["since_restart"]
         return inner.update(age, grads, state), {"since_restart": increment(age)}
 

@@ -1,20 +1,33 @@
 """Moving averages: of the gradients, and of the weights."""
 
-from typing import Any
-
 import jax
+import jax.numpy as jnp
 
-from .._base.types import Buffers, Hyper, Step
-from .._declare import DTYPE, FLAG, FRACTION, own_wrapper
-from .._lift.wrapper import Inner, Own, WrapperPair
-from .._rules.common import average, bias, count, zeros
-from .._state.node import Node
-from .counting import increment, new_counter
+from ..kit import (
+    DType,
+    Flag,
+    Fraction,
+    Inner,
+    Own,
+    Params,
+    PerLeaf,
+    State,
+    Step,
+    WrapperPair,
+    wrapper,
+)
+from ..kit.ops import (
+    average,
+    bias,
+    count,
+    increment,
+    zeros,
+)
 
 
-@own_wrapper(dict(decay=FRACTION, nesterov=FLAG, accumulator_dtype=DTYPE), slots=("trace",))
+@wrapper(elementwise=True, slots=("trace",), roles=dict(trace="moment"), pure=True)
 def trace(
-    inner: Inner, decay: Hyper, nesterov: bool = False, accumulator_dtype: Any = None
+    inner: Inner, decay: PerLeaf[Fraction], nesterov: Flag = False, accumulator_dtype: DType = None
 ) -> WrapperPair:
     """Gives `inner` the trace `tr = g + decay·tr`, or `g + decay·tr` with `nesterov`.
 
@@ -25,12 +38,12 @@ def trace(
     -2.5
     """
 
-    def init(params: Buffers) -> tuple[Node, Own]:
+    def init(params: Params) -> tuple[State, Own]:
         tr = jax.tree.map(lambda x: zeros(x, accumulator_dtype), params)
         return inner.init(params), {"trace": tr}
 
-    def update(i: Step, grads: Buffers, state: Node, own: Own) -> tuple[Node, Own]:
-        def advance(tr: Buffers) -> Buffers:
+    def update(i: Step, grads: Params, state: State, own: Own) -> tuple[State, Own]:
+        def advance(tr: Params) -> Params:
             return jax.tree.map(lambda g, d, t: g + d * t, grads, decay, tr)
 
         tr = advance(own["trace"])
@@ -39,9 +52,9 @@ def trace(
     return init, update
 
 
-@own_wrapper(dict(decay=FRACTION, debias=FLAG, accumulator_dtype=DTYPE), slots=("ema",))
+@wrapper(elementwise=True, slots=("ema",), roles=dict(ema="moment"), pure=True)
 def ema(
-    inner: Inner, decay: Hyper, debias: bool = True, accumulator_dtype: Any = None
+    inner: Inner, decay: PerLeaf[Fraction], debias: Flag = True, accumulator_dtype: DType = None
 ) -> WrapperPair:
     """Gives `inner` `e = decay·e + (1 - decay) g`, over `1 - decay^count` with `debias`.
 
@@ -52,11 +65,11 @@ def ema(
     -1.0
     """
 
-    def init(params: Buffers) -> tuple[Node, Own]:
+    def init(params: Params) -> tuple[State, Own]:
         e = jax.tree.map(lambda x: zeros(x, accumulator_dtype), params)
-        return inner.init(params), {"ema": e, "count": new_counter()}
+        return inner.init(params), {"ema": e, "count": jnp.int32(0)}
 
-    def update(i: Step, grads: Buffers, state: Node, own: Own) -> tuple[Node, Own]:
+    def update(i: Step, grads: Params, state: State, own: Own) -> tuple[State, Own]:
         e, t = jax.tree.map(average, own["ema"], grads, decay), count(own["count"])
         smoothed = jax.tree.map(lambda e, d: 1 / bias(d, t) * e, e, decay) if debias else e
         return inner.update(i, smoothed, state), {"ema": e, "count": increment(own["count"])}
@@ -64,8 +77,8 @@ def ema(
     return init, update
 
 
-@own_wrapper(dict(decay=FRACTION), slots=("average",), evaluate="average", lasting=("average",))
-def average_params(inner: Inner, decay: Hyper = 0.999) -> WrapperPair:
+@wrapper(elementwise=True, slots=("average",), evaluate="average", lasting=("average",), pure=True)
+def average_params(inner: Inner, decay: PerLeaf[Fraction] = 0.999) -> WrapperPair:
     """Keeps `a = decay·a + (1 - decay) x` of `inner`'s weights, for `eval_params`.
 
     >>> opt_init, opt_update, get_params = minopt.average_params(minopt.sgd(1.0), 0.75)
@@ -74,11 +87,11 @@ def average_params(inner: Inner, decay: Hyper = 0.999) -> WrapperPair:
     -4.0 -1.0
     """
 
-    def init(params: Buffers) -> tuple[Node, Own]:
+    def init(params: Params) -> tuple[State, Own]:
         state = inner.init(params)
         return state, {"average": inner.params(state, frozen=False)}
 
-    def update(i: Step, grads: Buffers, state: Node, own: Own) -> tuple[Node, Own]:
+    def update(i: Step, grads: Params, state: State, own: Own) -> tuple[State, Own]:
         state = inner.update(i, grads, state)
         x = inner.params(state, frozen=False)
         # In this form, a weight that stands still keeps its average exactly.

@@ -1,12 +1,11 @@
 """Opting out of shared buffers."""
 
-from .._declare import own_stage
-from .._recipes.recipe import Recipe, Wrapped
+from .._lift.makers import OneTriple, stage_maker
 from .._recipes.stage import Stage, all_tagged
 
 
-@own_stage(dict(opt=Wrapped()), has_node=False)
-def unfused(opt: Recipe) -> Stage:
+@stage_maker(has_node=False)
+def unfused(opt: OneTriple) -> Stage:
     """The optimizer `opt`, with an `opt_init` that gives each leaf buffers of its own.
 
     >>> state = minopt.unfused(minopt.sgd(0.1)).init_fn([1.0, 2.0])

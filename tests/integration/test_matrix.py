@@ -41,7 +41,7 @@ def test_the_catalog_has_every_maker():
     makers = {name for name in minopt.__all__ if hasattr(getattr(minopt, name), "_maker")}
     schedules = {name for name in makers if getattr(minopt, name)._maker.returns == "Schedule"}
     # all_reduce needs devices, frozen is inside partition, and lbfgs takes no gradients.
-    schedules |= {"adjustable", "per_leaf", "product"}
+    schedules |= {"adjustable", "given", "per_leaf", "product"}
     assert makers - schedules - set(ALL) == {"all_reduce", "frozen", "lbfgs", "unfused"}
     assert set(WRAPPERS) < set(ALL)
 
@@ -128,7 +128,7 @@ def test_slots_and_set_params(name):
     changed = minopt.set_params(state, small_tree(1))
     assert_same_bits(opt.params_fn(changed), small_tree(1))
     assert_same_bits(minopt.counters(changed), minopt.counters(state))
-    for slot in set(minopt.slot_names(state)) - {"params"}:
+    for slot in set(minopt.slot_names(state)) - {"params", "moved"}:  # Prodigy's way goes on.
         assert_same_bits(minopt.get_slot(changed, slot), minopt.get_slot(state, slot))
     assert jax.tree.map(jnp.shape, minopt.eval_params(state)) == jax.tree.map(jnp.shape, PARAMS)
 

@@ -45,6 +45,8 @@ CORRECTED = {
     "lbfgs": ("params|^\\[.(live|eval)|loss|steps", 1e-4),  # Near the minimum, the rest is noise.
     # How a narrow slot is rounded.
     "adamw_narrow": ("", 1e-2),
+    "compact_16": ("", 1e-2),
+    "compact_8": ("", 5e-2),
     "schedule_free_narrow": ("", 1e-2),
     "accumulate_narrow": ("", 1e-2),
 }
@@ -304,7 +306,7 @@ def test_released_calls_keep_their_meaning(folder):
     for name, released in json.loads((folder / "signatures.json").read_text()).items():
         assert [p for p in today[name] if p in released] == released, name
         for added in set(today[name]) - set(released):
-            assert ": KEYWORD_ONLY = " in added, name
+            assert ": KEYWORD_ONLY = " in added or added.endswith("VAR_KEYWORD"), name
 
 
 if __name__ == "__main__":

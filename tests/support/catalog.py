@@ -107,6 +107,10 @@ def depths(params):
     return jax.tree.map(factor, params)
 
 
+def in_box(params):
+    return jax.tree.map(lambda x: x if jnp.iscomplexobj(x) else x.clip(-1.9, 1.9), params)
+
+
 def every_more(count):
     return 1 + count % 2
 
@@ -123,6 +127,7 @@ CUSTOM = {
         heavy_ball,
         by_rank,
         every_more,
+        in_box,
         skip_third,
         matrices_last,
         depths,
@@ -138,6 +143,8 @@ WRAPPERS = {
     "accumulate_sum": lambda o: minopt.accumulate(o, every_more, mean=False, skip=skip_third),
     "compact": lambda o: minopt.compact(o, moments=8, weights=16),
     "users_wrapper": optimistic,
+    "decayed": lambda o: minopt.decayed(o, 0.05),
+    "projected": lambda o: minopt.projected(o, in_box),
     "guarded": minopt.guarded,
     "monitored": minopt.monitored,
     "restarted": minopt.restarted,

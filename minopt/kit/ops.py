@@ -1,17 +1,34 @@
-"""Arithmetic that several rules use."""
+"""Arithmetic for rules and wrappers. It takes complex numbers, and has finite derivatives at 0."""
 
 import math
 from typing import Any
 
 import jax.numpy as jnp
 
-from .._base.arrays import real_dtype
+from .._base.arrays import narrow, ratio, real_dtype, sqrt, square
+from .._base.branch import when
 from .._base.checks import real_step
-from .._base.types import Array, Scalar, Slots, Step
+from .._base.norms import clip_grads, count_not_finite, l2_norm, squared_norm
+from .._base.types import Array, Scalar, Step
 
-
-def first_slot(slots: Slots) -> Array:
-    return slots[0]
+__all__ = [
+    "average",
+    "bias",
+    "clip_grads",
+    "count",
+    "count_not_finite",
+    "decay_term",
+    "increment",
+    "l2_norm",
+    "narrow",
+    "ratio",
+    "real_zeros",
+    "sqrt",
+    "square",
+    "squared_norm",
+    "when",
+    "zeros",
+]
 
 
 def zeros(x: Array, dtype: Any = None) -> Array:
@@ -22,6 +39,7 @@ def zeros(x: Array, dtype: Any = None) -> Array:
 
 
 def real_zeros(x: Array) -> Array:
+    """Zeros for a statistic of `square(x)`."""
     return jnp.zeros_like(x, real_dtype(x.dtype))
 
 
@@ -30,8 +48,13 @@ def count(i: Step) -> Scalar:
     return real_step(i) + 1
 
 
+def increment(counter: Array) -> Array:
+    """One more than an int32 `counter`, but never a negative number."""
+    return jnp.minimum(counter, jnp.iinfo(jnp.int32).max - 1) + 1
+
+
 def average(old: Array, new: Array, decay: Scalar) -> Array:
-    """One step of an exponential moving average."""
+    """One step of an exponential moving average: `decay·old + (1 - decay) new`."""
     return decay * old + (1 - decay) * new
 
 
@@ -45,7 +68,7 @@ def bias(decay: Scalar, t: Scalar) -> Scalar:
 
 
 def decay_term(x: Array, weight_decay: Scalar, mask: Any) -> Array | int:
-    """`weight_decay · x` where the mask allows it."""
+    """`weight_decay · x` where the `mask` allows it."""
     if mask is False or (isinstance(weight_decay, float) and weight_decay == 0):
         return 0  # XLA would still read the weights, to multiply them by 0.
     return weight_decay * x if mask is None else jnp.where(mask, weight_decay * x, 0)

@@ -23,10 +23,11 @@ class Factors(NamedTuple):
     schedules: tuple[Callable[[Step], Scalar], ...] = ()
     adjustables: tuple[tuple[str, Scalar], ...] = ()  # Each name with its first value.
     trees: tuple[Any, ...] = ()
+    givens: tuple[str, ...] = ()
 
 
 class Product(Made):
-    """What `per_leaf`, `adjustable` and `product` make."""
+    """What `per_leaf`, `adjustable`, `given` and `product` make."""
 
     def __call__(self, i: Step) -> Scalar:
         """Numbers and schedules multiply to a schedule, which can be nested or plotted."""
@@ -34,10 +35,10 @@ class Product(Made):
         return math.prod([*self._built.numbers, *(f(i) for f in self._built.schedules)])
 
     def require_schedule(self) -> None:
-        if self._built.adjustables or self._built.trees:
+        if self._built.adjustables or self._built.trees or self._built.givens:
             raise TypeError(
                 f"{self!r} is no function of the step. Give it to a rule directly or in a "
-                "product; a rule of your own needs @optimizer(hyperparams=...) to take it"
+                "product; a rule of your own needs an annotation such as kit.Number to take it"
             )
 
 
@@ -52,7 +53,7 @@ class Hyperparam(Kind):
     """A real number that may change from step to step, and perhaps from leaf to leaf."""
 
     check: Callable[..., Any] = checks.check_number
-    varies_by: Literal["nothing", "leaf", "element"] = "element"
+    varies_by: Literal["step", "leaf", "element"] | None = None  # None is the decorator's choice.
     # Even a Python number is an input of the compiled update, so a new one compiles nothing.
     # Other numbers are static, so that `1 - b2` is computed in double precision.
     always_input: bool = False
@@ -61,19 +62,26 @@ class Hyperparam(Kind):
     reported: bool = True
 
     def accept(self, name: str, value: Any) -> Any:
-        numbers, schedules, adjustables, trees = factors = factors_of(value)
-        if trees and self.varies_by == "nothing":
+        numbers, schedules, adjustables, trees, givens = factors = factors_of(value)
+        if trees and self.varies_by == "step":
             raise TypeError(f"{name} is one value for the whole tree, so it cannot be per_leaf")
         # Only a whole product has a range, so a factor alone need not be in it.
         check = self.check if sum(map(len, factors)) == 1 else checks.check_number
         for number in (*numbers, *(first for _, first in adjustables)):
             check(**{name: number})
-        if not (schedules or adjustables or trees) and len(numbers) > 1:
+        if not (schedules or adjustables or trees or givens) and len(numbers) > 1:
             self.check(**{name: math.prod(numbers)})
         for tree in trees:
             for entry in [] if is_function(tree) else jax.tree.leaves(tree):
-                check_entry(check, name, entry)
+                check_entry(check, name, as_numbers(entry))
         return value
+
+
+def as_numbers(entry: Any) -> Any:
+    """A `per_leaf` entry with 0 and 1 in place of booleans."""
+    if type(entry) is bool:
+        return float(entry)
+    return entry.astype("float32") if getattr(entry, "dtype", None) == np.bool_ else entry
 
 
 def check_entry(check: Callable[..., Any], name: str, entry: Any) -> None:
@@ -98,6 +106,16 @@ class LeafOption(Kind):
         return value if is_function(value) else jax.tree.map(checks.on_host, value)
 
 
+MASK = LeafOption(entry=lambda name, entry, shape: checks.as_flag(**{name: entry}))
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class RandomSeed(Kind):
+    """An integer, for which the maker gets a PRNG key."""
+
+    check: Callable[..., Any] = checks.as_seed
+
+
 class Scoped(Kind):
     """The maker gets `(argument, scope)`, as for a function that takes the user's whole tree."""
 
@@ -107,5 +125,5 @@ def guess(name: str, value: Any) -> Kind:
     is_step_size = name.endswith(("step_size", "learning_rate")) or name == "lr"
     if isinstance(value, Made) or (is_step_size and (callable(value) or is_real(value))):
         check = checks.check_number if callable(value) else Kind.check
-        return Hyperparam(check=check, always_input=True, as_schedule=True)
+        return Hyperparam(check=check, varies_by="element", always_input=True, as_schedule=True)
     return Kind()

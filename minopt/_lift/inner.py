@@ -1,0 +1,155 @@
+"""What a wrapper can do with the optimizer inside it."""
+
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+from .._base.arrays import cast, is_inexact, is_narrow, wide_dtype, widen, widen_all
+from .._base.checks import describe
+from .._base.coding import decoded
+from .._base.types import Buffers, State, Step
+from .._recipes.recipe import Recipe
+from .._recipes.template import given_names
+from .._state.node import Node, map_nodes, named_entries, outline, read_params, require_params
+from .._state.points import map_points, move_params
+from .trees import Trees
+
+
+class Inner:
+    """The optimizer inside a wrapper. Its state is an opaque pytree.
+
+    Trees here are like the wrapper's gradients, with floats of 32 bits at least.
+    """
+
+    def __init__(self, outer: Recipe, trees: Trees) -> None:
+        self._name, self._template = outer.maker.name, outer.inner[""]
+        self._stage, self._trees, self._scope = self._template.built, trees, trees.scope
+        self._newest: Node | None = None  # What the last update returned.
+        self._read_older = False
+
+    @property
+    def given(self) -> dict[str, Any]:
+        """This update's keywords that anything inside uses. In `init` they are NaN."""
+        nan = float("nan")
+        return {name: self._scope.given.get(name, nan) for name in given_names(self._template)}
+
+    def _floats(self, tree: Any, what: str) -> Buffers:
+        buffers, layout = self._trees.take(tree, what), self._scope.layout
+        return {k: cast(x, wide_dtype(layout.leaf(k).dtype)) for k, x in buffers.items()}
+
+    def init(self, params: Any) -> State:
+        """A fresh state."""
+        scope = self._scope._replace(gradients=None)
+        return self._stage.init(scope, self._floats(params, "the weights"))
+
+    def update(self, i: Step, grads: Any, state: State, /, **given: Any) -> State:
+        """The state after one update, with `given` in place of those of this update's keywords.
+
+        `i` is the count that bias correction reads.
+        """
+        _check_state(state)
+        if unknown := given.keys() - self.given.keys():
+            raise TypeError(f"inner.update got {unknown.pop()!r}; it takes {list(self.given)}")
+        buffers, (passed, wide) = self._floats(grads, "the gradients"), self._trees.passed
+        buffers = {key: passed[key] if g is wide.get(key) else g for key, g in buffers.items()}
+        scope = self._scope._replace(age=i, given={**self._scope.given, **given})
+        self._newest = self._stage.update(scope, buffers, state)
+        return self._newest
+
+    def params(self, state: State, frozen: bool = True) -> Any:
+        """The weights, or with `frozen=False` only those that move."""
+        _check_state(state)
+        self._read_older |= state is not self._newest
+        moving = self._stage.params(self._scope, state)
+        weights = self._scope.fixed | moving
+        keys = self._trees.keys if frozen else moving
+        return self._trees.show({key: widen(weights[key]) for key in keys})
+
+    def slot(self, state: State, name: str) -> Any:
+        """The slot that `get_slot` would give. A frozen leaf has zeros, or its own weights."""
+        _check_state(state)
+        entries = list(named_entries(state, "slots"))
+        if not (found := [(part, own) for public, part, own in entries if public == name]):
+            names = tuple(dict.fromkeys(public for public, _, _ in entries))
+            raise ValueError(f"{self._name} reads the slot {name!r}; {outline(state)} has {names}")
+        is_point = name == "params" or found[0][0].role(found[0][1]) == "point"
+        frozen = {k: x for k, x in self._scope.fixed.items() if k in self._trees.keys}
+        buffers = frozen if is_point else jax.tree.map(jax.numpy.zeros_like, frozen)
+        for part, own in found:
+            buffers |= decoded(part.slots[own])
+        if self._trees.elementwise:
+            buffers = dict.fromkeys(self._trees.keys) | buffers
+        return self._trees.show(widen_all(buffers))
+
+    def set_params(self, state: State, params: Any) -> State:
+        """The state with these weights. Frozen ones stay as they are, and so do slow copies."""
+        _check_state(state)
+        require_params(state)
+        rounded = any(is_narrow(x.dtype) for x in read_params(state).values())
+        if rounded and state is self._newest and self._read_older:
+            warnings.warn(
+                f"{self._name} reads the weights before and after an update, but inside it they "
+                "are rounded to 16 bits, so their difference is mostly noise: put compact outside "
+                f"{self._name}, or use inner.shift",
+                stacklevel=2,
+            )
+        return move_params(state, self._trees.take(params, "the weights"), self._scope.step)
+
+    def shift(self, state: State, change: Any) -> State:
+        """`set_params` to the weights plus `change`."""
+        _check_state(state)
+        require_params(state)
+        weights, change = read_params(state), self._trees.take(change, "the change")
+        new = {key: widen(x) + change[key] for key, x in weights.items() if key in change}
+        return move_params(state, new, self._scope.step)
+
+    def map_points(self, state: State, function: Callable[[Any], Any]) -> State:
+        """Applies `function` to the weights and to every point among them, such as a slow copy.
+
+        Offsets from the weights are computed anew. Frozen leaves stay as they are.
+        """
+        _check_state(state)
+        require_params(state)
+        if read_params(state) and not self._stage.needs_gradients:
+            raise TypeError(
+                f"{self._name} cannot move the weights of {outline(state)}, whose own search would "
+                "not know of it: use a rule that takes gradients, or change the loss's variables"
+            )
+
+        def on_buffers(moving: Buffers) -> Buffers:
+            weights = self._scope.fixed | moving
+            tree = self._trees.show({key: widen(weights[key]) for key in self._trees.keys})
+            new = self._floats(function(tree), f"what {self._name} makes of the weights")
+            return {key: new.get(key, x) for key, x in moving.items()}
+
+        return map_points(state, on_buffers, self._scope.step)
+
+    def reset(self, state: State) -> State:
+        """A fresh state with the same weights, and with all that is declared lasting."""
+        return map_nodes(_keep_lasting, self.init(self.params(state)), state)
+
+    def get_params(self, state: State) -> Any:
+        """The weights in the user's tree and dtypes, with None for those of other groups."""
+        fixed, layout = self._scope.fixed, self._scope.layout
+        mine = {k: x for k, x in fixed.items() if k in self._trees.keys or not is_inexact(x.dtype)}
+        return layout.tree(layout.narrow(mine | self._stage.params(self._scope, state)))
+
+    def split(self, tree: Any) -> Any:
+        """A tree like the gradients, as the user's tree: one array for each leaf."""
+        return self._scope.layout.tree(self._trees.take(tree, "the tree to split"))
+
+    def join(self, tree: Any) -> Any:
+        """The inverse of `split`."""
+        layout = self._scope.layout
+        return self._trees.show(layout.join(layout.tree_def.flatten_up_to(tree)))
+
+
+def _check_state(state: Any) -> None:
+    if not isinstance(state, Node):
+        raise TypeError(f"inner got {describe(state)} for its state: check the arguments' order")
+
+
+def _keep_lasting(fresh: Node, old: Node) -> Node:
+    return fresh.put(None, **{name: old.entries[name] for name in fresh.lasting})

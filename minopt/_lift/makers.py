@@ -1,0 +1,105 @@
+"""Turns an author's function into the maker that users call."""
+
+import dataclasses
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Annotated, Any, ParamSpec, TypeAlias
+
+import jax
+
+from .._recipes.annotations import annotated_kinds
+from .._recipes.kinds import Hyperparam, RandomSeed
+from .._recipes.recipe import Kind, Maker, Recipe, Wrapped
+from .._recipes.stage import Scope, Stage
+from .._recipes.template import UNREAD
+from .._state.node import Node, outline
+from .triple import Optimizer, present
+
+P = ParamSpec("P")
+
+# For a maker of stages. It is passed triples, and gets their templates.
+OneTriple: TypeAlias = Annotated[Any, Wrapped()]
+Triples: TypeAlias = Annotated[Any, Wrapped(by_label=True)]
+
+
+def kinds_of(
+    function: Callable[..., Any], varies_by: Any, listed: Mapping[str, Hyperparam]
+) -> dict[str, Kind]:
+    """The kinds that a decorator's keywords list, and those that annotations declare.
+
+    `varies_by` is for a hyperparameter of which neither says how it varies.
+    """
+    frame: Any = inspect.currentframe()
+    while frame.f_globals.get("__package__") == __package__:  # Up to where the decorator stands.
+        frame = frame.f_back
+    kinds = dict(listed) | annotated_kinds(function, frame.f_locals)
+    for name, kind in kinds.items():
+        if isinstance(kind, Hyperparam) and kind.varies_by is None:
+            chosen = name in listed and listed[name].varies_by
+            kinds[name] = dataclasses.replace(kind, varies_by=chosen or varies_by)
+    return kinds
+
+
+def maker_of(
+    function: Callable[..., Any],
+    lift: Callable[[Recipe], Stage],
+    show: Any = present,
+    **traits: Any,
+) -> Any:
+    """The function that users call, for an author's function that `lift` makes stages of."""
+
+    def build(template: Recipe) -> Stage:
+        return _signed(template, lift(template)) if template.maker.has_node else lift(template)
+
+    return Maker(function, build, show, **traits).public
+
+
+def stage_maker(
+    lift: Callable[[Recipe], Stage] = Recipe.call, **traits: Any
+) -> Callable[[Callable[P, Any]], Callable[P, Optimizer]]:
+    """For what the kit cannot say, such as which buffers there are and who gets them."""
+    return lambda function: maker_of(
+        function, lift, kinds=kinds_of(function, "step", {}), pure=True, **traits
+    )
+
+
+def _signed(template: Recipe, stage: Stage) -> Stage:
+    """The stage, putting its name and roles on its node, and refusing the nodes of others."""
+    kind, roles = template.maker.name, template.maker.roles
+
+    def mine(node: Node) -> Node:
+        # A state packed from plain cells has no name, and is any rule's.
+        if node.kind != kind and (node.kind is not None or template.inner):
+            raise TypeError(f"{kind} was given a state made by {outline(node)}")
+        return node
+
+    def init(scope: Scope, params: Any) -> Node:
+        node = stage.init(scope, params).replace(kind=kind, roles=roles)
+        named = {"roles": roles.of, "lasting": () if callable(roles.lasting) else roles.lasting}
+        for keyword, names in named.items():
+            if unknown := [name for name in names if name not in node.entries]:
+                raise ValueError(
+                    f"{keyword} has {unknown[0]!r}, which is none of {list(node.entries)}"
+                )
+        return node
+
+    return stage._replace(
+        init=init,
+        update=lambda scope, grads, node: stage.update(scope, grads, mine(node)),
+        params=lambda scope, node: stage.params(scope, mine(node)),
+    )
+
+
+def tried(recipe: Recipe) -> Optimizer:
+    """Calls a rule's maker once, so that its own checks fail now and not at the first step."""
+    stand_ins: dict[str, Any] = {}
+    for name, kind in recipe.maker.kinds.items():
+        if (value := recipe.arguments[name]) is None:
+            continue
+        if isinstance(kind, Hyperparam):
+            value = UNREAD if callable(value) else value
+            stand_ins[name] = (value, 1.0) if kind.apart else value
+        elif isinstance(kind, RandomSeed):
+            stand_ins[name] = jax.random.key(0)
+    recipe.call(**stand_ins)
+    return present(recipe)

@@ -1,0 +1,80 @@
+"""The trees that a wrapper's or a whole-tree rule's functions see."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from .._base.arrays import ends_in
+from .._base.checks import describe
+from .._base.types import Buffers
+from .._recipes.arguments import Arguments
+from .._recipes.kinds import Hyperparam, LeafOption, Scoped
+from .._recipes.recipe import Recipe
+from .._recipes.stage import Scope
+
+
+@dataclasses.dataclass
+class Trees:
+    """Converts between buffers and the trees that a maker's functions see.
+
+    Elementwise functions see the dict of buffers itself. All others see the user's tree,
+    with None for the leaves that are not theirs, so no reduction meets a shared buffer.
+    """
+
+    scope: Scope
+    keys: list[str]
+    elementwise: bool
+    # The gradients as they came, and as the functions see them.
+    passed: tuple[Buffers, Buffers] = ({}, {})
+
+    def show(self, buffers: Buffers) -> Any:
+        return buffers if self.elementwise else self.scope.layout.tree(buffers)
+
+    def take(self, tree: Any, what: str) -> Buffers:
+        layout = self.scope.layout
+        if self.elementwise:
+            if not isinstance(tree, dict) or not tree.keys() <= set(self.keys):
+                raise TypeError(f"{what} must be a tree like the gradients, got {describe(tree)}")
+            for key, value in tree.items():
+                shapes = layout.shapes(key)
+                flat = (sum(layout.sizes(key)),)
+                _check_ending(f"{what} of {key}", value, shapes[0] if len(shapes) == 1 else flat)
+            return tree
+        try:
+            values = layout.tree_def.flatten_up_to(tree)
+        except ValueError as error:
+            raise TypeError(f"{what} must be a tree like the gradients: {error}") from None
+        for path, leaf, value in zip(layout.paths, layout.leaves, values, strict=True):
+            _check_ending(f"{what} of {path}", value, leaf.shape)
+        return layout.join(values)
+
+    def arguments(self, template: Recipe) -> dict[str, Any]:
+        """The maker's arguments. One that may differ between leaves is always a tree."""
+        arguments, layout = Arguments(template, self.scope), self.scope.layout
+        merged = arguments.merged({})
+        if self.elementwise:
+            own: dict[Any, Any] = {key: arguments.of_buffer(key) for key in self.keys}
+        else:
+            own = {n: arguments.of_leaf(n) for key in self.keys for n in layout.members[key]}
+        own = {place: arguments.merged(x) if x else merged for place, x in own.items()}
+        for name, kind in template.maker.kinds.items():
+            varies = isinstance(kind, Hyperparam) and kind.varies_by != "step"
+            if isinstance(kind, Scoped):
+                merged = merged | {name: (merged[name], self.scope)}
+            elif (varies or isinstance(kind, LeafOption)) and template.arguments[name] is not None:
+                tree = {place: values[name] for place, values in own.items()}
+                if not self.elementwise:
+                    tree = layout.tree_def.unflatten(map(tree.get, range(len(layout.leaves))))
+                merged = merged | {name: tree}
+        return merged
+
+
+def _check_ending(what: str, value: Any, shape: tuple[int, ...]) -> None:
+    for x in jax.tree.leaves(value):
+        if not ends_in(x, shape):
+            raise TypeError(
+                f"{what} has shape {jnp.shape(x)}, which does not end in the parameter's "
+                f"{shape}. Keep anything else in a counter"
+            )

@@ -1,0 +1,66 @@
+"""Reads what a state keeps once for the whole tree."""
+
+import functools
+from typing import Any
+
+import jax.numpy as jnp
+
+from .._base.arrays import unshared
+from .._base.types import Array
+from .._state.node import Node, named_entries, outline
+from .._state.state import OptimizerState, open_state
+
+
+def counters(state: OptimizerState) -> dict[str, Any]:
+    """The scalars in `state` by name: counts, adjustable values and the last skip report.
+
+    A counter `norms` that is a dict gives each entry as `norms/a`, and as `a` too if those names
+    are free. One that is named `report` gives only the short names, or else stays a dict.
+
+    >>> state = minopt.lookahead(minopt.sgd(0.1)).init_fn(jnp.ones(2))
+    >>> minopt.counters(state)
+    {'steps_since_sync': Array(0, dtype=int32)}
+    """
+    _, root = open_state(state)
+    entries = list(named_entries(root.inner, "counters"))
+    found = {public: node.counters[name] for public, node, name in entries} | root.counters
+    for public, _, name in entries:
+        if not isinstance(tree := found[public], dict):
+            continue
+        prefix, _, suffix = public.rpartition(name)
+        short = {f"{prefix}{key}{suffix}": value for key, value in tree.items()}
+        # As in optax, a report repeats the verdict.
+        if not (short.keys() & found.keys()) - {f"{prefix}should_skip{suffix}"}:
+            del found[public]
+            found = short | found
+        if name != "report":
+            found = {f"{public}/{key}": value for key, value in tree.items()} | found
+    return unshared(found, root)
+
+
+def _ran(node: Node) -> list[Array]:
+    """A flag for each innermost wrapper that counts the updates which it lets through."""
+    inside = [flag for child in node.children.values() for flag in _ran(child)]
+    if not node.children or not {"gradient_step", "age"} <= node.counters.keys():
+        return inside
+    counts = node.counters
+    done = (counts.get("mini_step", 0) == 0) & (counts["gradient_step"] > 0)
+    done &= jnp.logical_not(counts.get("should_skip", False))
+    return [done & flag for flag in inside] or [done]
+
+
+def has_updated(state: OptimizerState) -> Array:
+    """Whether the last call of `accumulate` or `guarded` ran the rule inside it.
+
+    With parameter groups in `state`, it tells whether any group with such a wrapper did.
+
+    >>> opt_init, opt_update, _ = minopt.accumulate(minopt.sgd(1.0), 2)
+    >>> print(minopt.has_updated(opt_update(0, 1.0, opt_init(0.0))))
+    False
+    """
+    _, root = open_state(state)
+    if not (flags := _ran(root)):
+        raise TypeError(
+            f"has_updated needs a state of accumulate or guarded, got {outline(root.inner)}"
+        )
+    return functools.reduce(jnp.logical_or, flags)

@@ -1,0 +1,90 @@
+"""All that a rule or a wrapper is written with, whether it is minopt's or yours.
+
+An argument's annotation is its *kind*, which says what it may be:
+`def lion(step_size: Rate, b1: Fraction = 0.9)`. Add `| None` to allow None too.
+"""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Annotated, Any, TypeAlias, TypeVar
+
+from .._base import checks as _checks
+from .._base.types import Array, ArrayTriple, Params, Slots, State, Step
+from .._hyperparams import product
+from .._lift.decorators import optimizer, wrapper
+from .._lift.inner import Inner
+from .._lift.wrapper import Own, WrapperPair
+from .._recipes import kinds as _kinds
+from .._recipes.annotations import Argument
+from .._recipes.recipe import Kind as _Kind
+from .._schedules import warmup
+from . import ops
+
+# Hyperparameters. The caller may pass a number, a schedule, or what `per_leaf`, `adjustable`,
+# `given` or `product` makes. The maker gets the value at this step.
+Rate: TypeAlias = Annotated[
+    Any, _kinds.Hyperparam(always_input=True)
+]  # A new one compiles nothing.
+Number: TypeAlias = Annotated[Any, _kinds.Hyperparam()]
+Fraction: TypeAlias = Annotated[Any, _kinds.Hyperparam(check=_checks.check_fraction)]
+NonNegative: TypeAlias = Annotated[Any, _kinds.Hyperparam(check=_checks.check_nonnegative)]
+Positive: TypeAlias = Annotated[Any, _kinds.Hyperparam(check=_checks.check_positive)]
+
+# Arguments that never change in a run.
+Flag: TypeAlias = Annotated[bool, _Kind(check=_checks.as_flag)]
+Count: TypeAlias = Annotated[int, _Kind(check=_checks.check_count)]
+DType: TypeAlias = Annotated[Any, _Kind(check=_checks.as_dtype_name, optional=True)]
+Function: TypeAlias = Annotated[Callable[..., Any], _Kind(check=_checks.check_callable)]
+Mask: TypeAlias = Annotated[Any, _kinds.MASK]  # The maker gets this leaf's booleans, or None.
+Seed: TypeAlias = Annotated[Any, _kinds.RandomSeed()]  # An integer. The maker gets a new PRNG key.
+
+_T = TypeVar("_T")
+Fixed: TypeAlias = Annotated[_T, Argument(varies_by="nothing")]  # A plain number in that range.
+# A wrapper or a whole-tree rule gets a tree like the gradients, and not one number.
+PerLeaf: TypeAlias = Annotated[_T, Argument(varies_by="element")]
+
+
+def first_slot(slots: Slots) -> Array:
+    """The `get_params` of a rule whose `slots` start with the weights.
+
+    >>> minopt.kit.first_slot((1.0, 0.0))
+    1.0
+    """
+    return slots[0]
+
+
+__all__ = [
+    "Argument",
+    "Array",
+    "ArrayTriple",
+    "Count",
+    "DType",
+    "Fixed",
+    "Flag",
+    "Fraction",
+    "Function",
+    "Inner",
+    "Mask",
+    "NonNegative",
+    "Number",
+    "Own",
+    "Params",
+    "PerLeaf",
+    "Positive",
+    "Rate",
+    "Seed",
+    "Slots",
+    "State",
+    "Step",
+    "WrapperPair",
+    "first_slot",
+    "ops",
+    "optimizer",
+    "product",
+    "warmup",
+    "wrapper",
+]
+
+if not TYPE_CHECKING:  # A type checker would take it that any name exists.
+
+    def __getattr__(name: str) -> Any:
+        raise AttributeError(f"minopt.kit has no {name!r}; it has {', '.join(__all__)}")
