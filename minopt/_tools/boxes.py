@@ -13,7 +13,7 @@ from .._base.paths import is_function
 from .._base.types import Params
 from .._hyperparams import per_leaf, product
 from .._lift.triple import Optimizer
-from .._recipes.hyperparams import LeafOption, Product
+from .._recipes.kinds import LeafOption, Product
 from .._recipes.recipe import Recipe, Wrapped, recipe_of
 
 
