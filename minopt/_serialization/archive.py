@@ -12,6 +12,7 @@ import numpy as np
 
 _CHUNK = 2**20
 _SEAL = 8  # The archive's comment: a checksum in hexadecimal.
+_HEADER = "{{'descr': '{}', 'fortran_order': False, 'shape': {}, }}"
 _HEADER_LIMIT = 1024
 
 
@@ -56,6 +57,13 @@ def write(file: BinaryIO, arrays: Iterable[tuple[str, np.ndarray]]) -> None:
     file.write(seal)
 
 
+def directory_size(file: BinaryIO) -> int:
+    """The bytes in the zip's list of members, all of which a `Reader` parses."""
+    file.seek(max(file.seek(0, os.SEEK_END) - 2**17, 0))  # A comment has less than 64 KiB.
+    record = file.read().rpartition(b"PK\5\6")[2]
+    return int.from_bytes(record[8:12], "little")
+
+
 class Reader:
     def __init__(self, file: BinaryIO) -> None:
         self._file = file
@@ -77,12 +85,13 @@ class Reader:
             raise ValueError(f"its {name} is compressed or damaged")
         return member
 
-    def text(self, name: str, limit: int) -> bytes:
+    def size(self, name: str) -> int:
+        """The least number of bytes in a member's array."""
+        return self._member(name).file_size - _HEADER_LIMIT
+
+    def text(self, name: str) -> bytes:
         """A member that holds one string of bytes."""
-        member = self._member(name)
-        if member.file_size > limit + _HEADER_LIMIT:
-            raise ValueError(f"its {name} is larger than the limit of {limit} bytes")
-        stream = io.BytesIO(self._archive.read(member))
+        stream = io.BytesIO(self._archive.read(self._member(name)))
         np.lib.format.read_magic(stream)
         np.lib.format.read_array_header_1_0(stream)
         return stream.read()
@@ -98,7 +107,9 @@ class Reader:
         target = _bytes(array)
         with self._archive.open(self._member(name)) as stream:
             np.lib.format.read_magic(stream)
-            if np.lib.format.read_array_header_1_0(stream) != (shape, False, array.dtype):
+            # Compared as text: NumPy's parser is slow, and leaves cycles for the collector.
+            header = stream.read(int.from_bytes(stream.read(2), "little"))
+            if header.rstrip() != _HEADER.format(array.dtype.str, shape).encode():
                 raise ValueError(f"its {name} is not the {dtype}{list(shape)} that it lists")
             for start in range(0, len(target), _CHUNK):
                 target[start : start + _CHUNK] = stream.read(_CHUNK)

@@ -11,7 +11,7 @@ import numpy as np
 
 from .._base.checks import as_scalar, as_step, check_nonnegative, describe
 from .._base.types import Step
-from .._state.host import require_whole
+from .._state.host import collector_paused, require_whole
 from .._state.node import outline
 from .._state.state import OptimizerState, open_state
 from . import archive, atomic
@@ -62,6 +62,7 @@ def save(path: Path, state: OptimizerState, step: Step) -> None:
         archive.write(file, itertools.chain([("manifest", np.array(text))], entries(state)))
 
 
+@collector_paused()
 def load(path: Path, like: OptimizerState) -> tuple[OptimizerState, Step]:
     """`(state, step)` from the file that `save` wrote at `path`. It runs no code from the file.
 
@@ -93,8 +94,17 @@ def _read(
         raise ValueError(
             "it is truncated or damaged" if start == b"PK" else "it is no minopt checkpoint"
         )
+    # There is room for a somewhat larger model, so that the error can list the differences.
+    limit = min(
+        2 * len(json.dumps([outline(open_state(like)[1].inner), wanted])) + 2**20, MANIFEST_LIMIT
+    )
+    too_large = f"its list of entries is larger than the limit of {limit} bytes for this `like`"
+    if archive.directory_size(file) > 4 * limit:  # A member takes more room there.
+        raise ValueError(too_large)
     reader = archive.Reader(file)
-    manifest: Any = json.loads(reader.text("manifest", MANIFEST_LIMIT))
+    if reader.size("manifest") > limit:
+        raise ValueError(too_large)
+    manifest: Any = json.loads(reader.text("manifest"))
     if not isinstance(manifest, dict) or manifest.get("format") != FORMAT:
         raise ValueError("it is no minopt checkpoint")
     if manifest["version"] != VERSION:

@@ -169,6 +169,8 @@ def state_dict(state: OptimizerState) -> dict[str, np.ndarray]:
 def load_state_dict(like: OptimizerState, arrays: Mapping[str, Any]) -> OptimizerState:
     """The state that `state_dict` turned into `arrays`, with `like`'s buffers and shardings.
 
+    `arrays` may also be `numpy.load` of a checkpoint.
+
     >>> like = minopt.sgd(0.1).init_fn({"w": 0.0})
     >>> state = minopt.load_state_dict(like, {"['w']/sgd/params": jnp.float32(2)})
     >>> print(minopt.eval_params(state)["w"])
@@ -176,7 +178,8 @@ def load_state_dict(like: OptimizerState, arrays: Mapping[str, Any]) -> Optimize
     """
     if not isinstance(arrays, Mapping):
         raise TypeError(f"arrays must map names to arrays, got {describe(arrays)}")
-    wanted, given = types(like), {name: np.asarray(x) for name, x in arrays.items()}
+    wanted = types(like)
+    given = {name: np.asarray(arrays[name]) for name in arrays if name != "manifest"}
     for name, x in given.items():
         # NumPy's own files keep bfloat16 as raw bytes.
         if name in wanted and x.dtype == f"V{np.dtype(wanted[name][0]).itemsize}":

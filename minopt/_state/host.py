@@ -1,5 +1,8 @@
 """Copies of arrays on the host, for pickles, files and comparisons."""
 
+import contextlib
+import gc
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -18,6 +21,21 @@ def check_pickle_version(version: int) -> None:
             f"this pickle has format {version}, and this minopt reads up to "
             f"{PICKLE_VERSION}: upgrade minopt"
         )
+
+
+@contextlib.contextmanager
+def collector_paused() -> Iterator[None]:
+    """For work that holds some objects for each leaf, and then frees them.
+
+    Once they are many, they would set off Python's scans of the whole heap, again and again.
+    """
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def require_whole(x: Any) -> None:

@@ -15,6 +15,7 @@ from jax.tree_util import PyTreeDef
 
 from .._base.arrays import abstract, ends_in, is_inexact, is_key, is_narrow, unshared
 from .cells import to_cell, to_entries
+from .host import collector_paused
 from .layout import Layout, Leaf, sharing_key
 from .node import Node, map_nodes, outline
 
@@ -90,9 +91,11 @@ def _leaf(view: Node, group: Hashable) -> Leaf:
     return Leaf(shape, dtype, (group, dtype, lead, structure, keys))
 
 
+@collector_paused()
 def to_subtrees(layout: Layout, root: Node) -> list[tuple[Any, Hint]]:
     """What users see of each parameter's state, with the hint that goes with it."""
     results: list[tuple[Any, Hint]] = []
+    hints: dict[Leaf, Hint] = {}  # Equal leaves share one, which a pickle then holds once.
     copied = unshared(root, root)  # So that they outlive a step that donates the state.
     for view, leaf in zip(to_views(layout, copied), layout.leaves, strict=True):
         rule = view.inner
@@ -101,8 +104,9 @@ def to_subtrees(layout: Layout, root: Node) -> list[tuple[Any, Hint]]:
         if narrow or more or rule.children or not rule.slots:
             results.append((view, Hint(leaf.group)))
         else:
-            cell = to_cell(rule.form, rule.entries)
-            results.append((cell, Hint(leaf.group, _blank(view))))
+            if leaf not in hints:
+                hints[leaf] = Hint(leaf.group, _blank(view))
+            results.append((to_cell(rule.form, rule.entries), hints[leaf]))
     return results
 
 
@@ -115,6 +119,7 @@ def _filled(blank: Node, cell: Any) -> Node:
     return blank.replace(inner=rule.put(None, **to_entries(rule.form, cell)))
 
 
+@collector_paused()
 def from_subtrees(
     tree_def: PyTreeDef, subtrees: Sequence[Any], hints: Sequence[Hint]
 ) -> tuple[Layout, Node]:
@@ -141,6 +146,7 @@ def from_subtrees(
     return from_views(tree_def, views, [hint.group for hint in hints])
 
 
+@collector_paused()
 def from_subtrees_like(
     layout: Layout, root: Node, subtrees: Sequence[Any], hints: Sequence[Hint]
 ) -> tuple[Layout, Node]:

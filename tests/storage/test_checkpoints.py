@@ -71,9 +71,8 @@ def test_odd_keys_never_collide_and_numpy_opens_the_file(tmp_path):
     with np.load(file) as arrays:
         assert json.loads(arrays["manifest"].item())["optimizer"] == "adamw"
         assert arrays["['é']/adamw/params"] == opt.params_fn(state)["é"]
-        rest = {name: arrays[name] for name in arrays if name != "manifest"}
-    assert len(rest) == 3 * len(params)
-    assert_same_bits(minopt.load_state_dict(state, rest), state)
+        assert len(arrays) == 3 * len(params) + 1
+        assert_same_bits(minopt.load_state_dict(opt.init_fn(params), arrays), state)
     with pytest.raises(ValueError, match=r"\['1'\]"):
         minopt.load_state_dict(opt.init_fn({1: 0.0}), minopt.state_dict(opt.init_fn({"1": 0.0})))
 
@@ -165,6 +164,27 @@ def test_saving_and_refusing_take_little_memory(saved):
     assert peak_bytes(lambda: minopt.save(saved, state, 0)) < 4 * 2**20
     like = ADAM.init_fn([jnp.ones(2)] * 4)
     assert peak_bytes(lambda: pytest.raises(ValueError, minopt.load, saved, like)) < 2**20
+
+
+def test_a_huge_list_of_entries_is_refused_unread(saved):
+    like, refused = ADAM.init_fn(PARAMS), "run: its list of entries is larger"
+
+    def load():
+        pytest.raises(ValueError, minopt.load, saved, like).match(refused)
+
+    saved.write_bytes(npz(manifest=np.array(b'{"arrays": [' + b"[]," * 10**7 + b"[]]}")))
+    assert peak_bytes(load) < 2**20
+    with zipfile.ZipFile(saved, "w") as archive:
+        for n in range(100):
+            archive.writestr(f"{n:060000}", b"")
+    assert peak_bytes(load) < 2**20
+
+
+def test_a_huge_list_of_entries_opens_if_like_has_them(saved):
+    state = ADAM.init_fn({f"{n:é>20000}": 1.0 for n in range(40)})
+    minopt.save(saved, state, 10**300)
+    assert zipfile.ZipFile(saved).getinfo("manifest.npy").file_size > 10 * 2**20
+    assert minopt.load(saved, state) == (state, 10**300)
 
 
 @pytest.fixture

@@ -1,5 +1,9 @@
 """Work grows no faster than the leaves. It is counted, never timed."""
 
+import gc
+import pickle
+import sys
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -71,3 +75,53 @@ def test_a_traced_get_params_uses_no_pool(monkeypatch):
     before = programs()
     monkeypatch.setattr(pools, "LEAST_LEAVES", 8)
     assert list(map(str, programs())) == list(map(str, before))
+
+
+def count_work(function):
+    """How many functions are called, and how many objects Python's collector examines."""
+    counts = [0, 0]
+
+    def on_call(frame, event, argument):
+        counts[0] += event in ("call", "c_call")
+
+    def on_collection(phase, info):
+        if phase == "start":
+            counts[1] += sum(len(gc.get_objects(n)) for n in range(info["generation"] + 1))
+
+    gc.collect(1)
+    gc.callbacks.append(on_collection)
+    sys.setprofile(on_call)
+    try:
+        function()
+    finally:
+        sys.setprofile(None)
+        gc.callbacks.remove(on_collection)
+    return counts
+
+
+@pytest.mark.parametrize("how", ["load", "pickle"])
+def test_ten_times_the_leaves_take_ten_times_the_work(tmp_path, how):
+    def work(leaves):
+        state = minopt.adam(0.1).init_fn(numbered([(2,)] * leaves))
+        minopt.save(tmp_path / "run", state, 0)
+        if how == "load":
+            return count_work(lambda: minopt.load(tmp_path / "run", state))
+        return count_work(lambda: pickle.loads(pickle.dumps(state)))
+
+    (few, _), (many, examined) = work(40), work(400)
+    assert many < 10.5 * few
+    # Objects that survive their examination set off scans of the whole heap.
+    assert examined / 400 < {"load": 10, "pickle": 60}[how]
+    assert gc.isenabled()
+
+
+def test_loading_leaves_the_collector_as_it_was(tmp_path):
+    with pytest.raises(FileNotFoundError):
+        minopt.load(tmp_path / "missing", SGD.init_fn(1.0))
+    assert gc.isenabled()
+    gc.disable()
+    try:
+        pickle.loads(pickle.dumps(SGD.init_fn(1.0)))
+        assert not gc.isenabled()
+    finally:
+        gc.enable()
