@@ -5,13 +5,13 @@ import jax.numpy as jnp
 from common import Classifier, batch_at, digits
 
 import minopt
+from minopt import kit
 
 
-# Plain `@minopt.optimizer` works too. The keywords add jit, checks, names and speed.
-@minopt.optimizer(elementwise=True, slots=("params", "m"))
-def signum(step_size, beta=0.9):
+# The annotations say what each argument may be. Both may be schedules, and beta has a range.
+@kit.optimizer(elementwise=True, slots=("params", "m"))
+def signum(step_size: kit.Rate, beta: kit.Fraction = 0.9):
     """Steps along the sign of the momentum."""
-    rate = minopt.make_schedule(step_size)
 
     def init(x):
         return x, jnp.zeros_like(x)
@@ -19,7 +19,7 @@ def signum(step_size, beta=0.9):
     def update(i, g, slots):
         x, m = slots
         m = beta * m + (1 - beta) * g
-        return x - rate(i) * jnp.sign(m), m
+        return x - step_size * jnp.sign(m), m
 
     def get_params(slots):
         return slots[0]

@@ -5,10 +5,11 @@ import jax.numpy as jnp
 from common import Classifier, batch_at, digits
 
 import minopt
+from minopt import kit
 
 
-@minopt.wrapper(slots=("origin",), hyperparams=("rho",), clock="updates", evaluate="origin")
-def sharpness_aware(inner, rho=0.05):
+@kit.wrapper(slots=("origin",), clock="updates", evaluate="origin")
+def sharpness_aware(inner, rho: kit.NonNegative = 0.05):
     """SAM (Foret et al., 2021). Call it twice with each batch.
 
     The first call climbs a distance `rho`. The second gives the gradient from up there to
@@ -38,14 +39,18 @@ def sharpness_aware(inner, rho=0.05):
 
 
 # It treats each element on its own, so it may see many small leaves as one array.
-@minopt.wrapper(elementwise=True, leaf_hyperparams=("lower", "upper"))
-def bounded(inner, lower=-jnp.inf, upper=jnp.inf):
-    """Moves each weight back between its bounds after every update."""
+@kit.wrapper(elementwise=True)
+def bounded(
+    inner, lower: kit.PerLeaf[kit.Number] = -jnp.inf, upper: kit.PerLeaf[kit.Number] = jnp.inf
+):
+    """`minopt.projected` for a box, with bounds that may be scheduled or differ between leaves."""
+
+    def inside(params):
+        return jax.tree.map(jnp.clip, params, lower, upper)
 
     def update(i, grads, state, own):
-        state = inner.update(i, grads, state)
-        inside = jax.tree.map(jnp.clip, inner.params(state), lower, upper)
-        return inner.set_params(state, inside), own
+        # `set_params` would leave slow and averaged weights outside the box.
+        return inner.map_points(inner.update(i, grads, state), inside), own
 
     return lambda params: (inner.init(params), {}), update
 

@@ -1,6 +1,7 @@
 """Optimizers for people who write their own JAX training loop."""
 
 from . import _released, kit
+from ._base.leaves import rows
 from ._base.norms import clip_grads, l2_norm
 from ._base.types import InitFn, Params, ParamsFn, Schedule, State, Step, UpdateFn, Updates
 from ._hyperparams import adjustable, given, per_leaf, product
@@ -134,6 +135,7 @@ __all__ = [
     "restarted",
     "rmsprop",
     "rmsprop_momentum",
+    "rows",
     "save",
     "schedule_free_adamw",
     "set_params",

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax.example_libraries import optimizers
 
 from . import Optimizer, OptimizerState, Params, State, Step, Updates, set_params, unfused
+from ._lift.triple import wanted_by
 from ._tools.boxes import for_either_form
 from ._tools.plain import from_plain, is_box, to_plain
 
@@ -39,17 +40,19 @@ def _difference(new: jax.Array, old: jax.Array) -> jax.Array:
 
 
 def _step(
-    opt: Optimizer, i: Step, grads: Updates, state: OptimizerState, params: Params
+    opt: Optimizer, i: Step, grads: Updates, state: OptimizerState, params: Params, extra: Any
 ) -> tuple[Updates, OptimizerState]:
     """One update as optax has it: the changes to `params`, which replace the state's own."""
     _, opt_update, get_params = opt
+    structure = jax.tree.structure(grads if params is None else params)
+    loss = {"loss": extra["value"]} if "value" in extra else {}  # optax's name for it.
     if params is None:
         params = get_params(state)
     else:
         state = set_params(state, _boxed_like(state, params))
-    state = opt_update(i, _boxed_like(state, grads), state)
+    state = opt_update(i, _boxed_like(state, grads), state, **wanted_by(opt_update, **loss | extra))
     changes = map(_difference, jax.tree.leaves(get_params(state)), jax.tree.leaves(params))
-    return jax.tree.structure(grads).unflatten(changes), state
+    return structure.unflatten(changes), state
 
 
 def _is_annotated(box: Any) -> bool:
@@ -72,7 +75,7 @@ def _with_own_state(opt: Optimizer, increment: Any) -> tuple[Any, Any]:
         return _OptaxState(jnp.zeros((), jnp.int32), opt[0](params))
 
     def update(grads: Updates, old: _OptaxState, params: Params = None, **extra: Any) -> Any:
-        updates, state = _step(opt, old.step, grads, old.state, params)
+        updates, state = _step(opt, old.step, grads, old.state, params, extra)
         return updates, _OptaxState(increment(old.step), state)
 
     return init, update
@@ -105,7 +108,7 @@ def _like_params(opt: Optimizer, increment: Any) -> tuple[Any, Any]:
         if params is None:
             raise ValueError("with like_params=True the state has no weights: pass params")
         state = from_plain(old, params, jax.eval_shape(opt.init_fn, params))
-        updates, state = _step(opt, old["step"], grads, state, params)
+        updates, state = _step(opt, old["step"], grads, state, params, extra)
         new = to_plain(state, params) | {"step": increment(old["step"])}
         return updates, jax.tree.structure(old).unflatten(jax.tree.leaves(new))
 
@@ -114,6 +117,8 @@ def _like_params(opt: Optimizer, increment: Any) -> tuple[Any, Any]:
 
 def to_optax(opt: Optimizer, *, like_params: bool = False) -> Any:
     """The triple `opt` as an `optax.GradientTransformation`. It must come last in a chain.
+
+    Its update's extra keywords supply `given` values, with optax's `value` for `"loss"`.
 
     Args:
         like_params: makes the state a dict of `step`, `counters` and `slots`, each slot a tree
@@ -168,7 +173,8 @@ class _NumPyroTriple(optimizers.Optimizer):
         return jnp.array(0), self.init_fn(params)
 
     def update(self, grads: Updates, state: tuple[Step, State], value: Any = None) -> Any:
-        return state[0] + 1, self.update_fn(state[0], grads, state[1])
+        given = {} if value is None else wanted_by(self.update_fn, loss=value)
+        return state[0] + 1, self.update_fn(state[0], grads, state[1], **given)
 
     def get_params(self, state: tuple[Step, State]) -> Params:
         return self.params_fn(state[1])

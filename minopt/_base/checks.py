@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .arrays import NUMERIC, is_traced
+from .arrays import NUMERIC, is_key, is_traced
 from .types import Step
 
 
@@ -73,7 +73,7 @@ def as_dtype_name(**argument: Any) -> str:
 
 def as_seed(**argument: Any) -> Any:
     [(name, value)] = argument.items()
-    value, expected = on_host(value), "a whole number in [0, 2³²)"
+    value, expected = value if is_key(value) else on_host(value), "a whole number in [0, 2³²)"
     if is_traced(value) and value.shape == () and jnp.issubdtype(value.dtype, jnp.integer):
         return value
     if type(value) not in (int, float):

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from .arrays import conform, is_key, is_narrow, is_split
-from .rounding import add_noise, checksum, element_noise, noise_key, round_to
+from .rounding import add_noise, content_noise, element_noise, noise_key, round_to
 from .types import Array, Step
 
 BLOCK = 32  # Elements along the last axis that share a scale.
@@ -57,7 +57,8 @@ def stored_as(old: Any, new: Any, step: Step, place: str) -> Any:
         rounds = isinstance(old, jax.Array) and not is_key(old) and is_narrow(old.dtype)
         if not is_coded(old) and not (rounds and jnp.result_type(x) != old.dtype):
             return conform(x, old)
-        noise = element_noise(x.shape, checksum(x) if step is None else step, noise_key(place))
+        key = noise_key(place)
+        noise = content_noise(x, key) if step is None else element_noise(x.shape, step, key)
         return encode(x, old.bits, noise) if is_coded(old) else round_to(x, old.dtype, noise)
 
     return jax.tree.map(one, old, new, is_leaf=is_coded)

@@ -1,5 +1,6 @@
-"""Turns the leaves of a user's tree into JAX arrays."""
+"""The leaves of a user's tree: arrays, or some rows of one."""
 
+import dataclasses
 from typing import Any
 
 import jax
@@ -8,6 +9,38 @@ import numpy as np
 
 from .arrays import NUMERIC
 from .checks import describe
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class Rows:
+    """What `rows` makes. It is checked where it meets its leaf, so that an error can name that."""
+
+    ids: Any
+    values: Any
+
+
+def rows(ids: Any, values: Any) -> Rows:
+    """A leaf's gradient that is zero but in some rows. Only those rows' weights and slots change.
+
+    So a step's cost does not grow with the table. It works with every elementwise rule.
+
+    Args:
+        ids: integers, in any shape. Repeats add up. One below 0 or past the end is padding.
+        values: the rows, in the shape `ids.shape + leaf.shape[1:]`.
+
+    >>> opt_init, opt_update, get_params = minopt.sgd(1.0)
+    >>> grads = minopt.rows(jnp.array([2, 2, -1]), jnp.array([1.0, 2.0, 9.0]))
+    >>> print(get_params(opt_update(0, grads, opt_init(jnp.zeros(3)))))
+    [ 0.  0. -3.]
+    """
+    if ids is None or values is None:
+        raise TypeError("rows needs ids and values, got None")
+    return Rows(*(jnp.array(x) if isinstance(x, list | tuple) else x for x in (ids, values)))
+
+
+def is_rows(value: Any) -> bool:
+    return isinstance(value, Rows)
 
 
 def as_arrays(values: list[Any], paths: Any, what: str) -> list[Any]:

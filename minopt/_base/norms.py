@@ -10,7 +10,7 @@ from jax import lax
 from .arrays import is_inexact, is_key, real_dtype, sqrt, square, varying_axes, widen
 from .branch import shared
 from .checks import check_nonnegative
-from .leaves import as_arrays
+from .leaves import as_arrays, is_rows
 from .paths import leaf_paths
 from .types import Array, AxisName, Scalar, Updates
 
@@ -148,8 +148,18 @@ def _count_not_finite(g: Array) -> Array:
     )
 
 
+def _flatten(tree: Any) -> tuple[list[Any], Any]:
+    values, tree_def = jax.tree.flatten(tree, is_leaf=is_rows)
+    if found := [n for n, value in enumerate(values) if is_rows(value)]:
+        raise TypeError(
+            f"{leaf_paths(tree_def)[found[0]]} is rows(...), whose repeats and padding only the "
+            "optimizer can tell: use the wrappers clipped, monitored or guarded"
+        )
+    return values, tree_def
+
+
 def _floats(tree: Any) -> list[Array]:
-    return [jnp.asarray(x) for x in jax.tree.leaves(tree) if is_inexact(jnp.result_type(x))]
+    return [jnp.asarray(x) for x in _flatten(tree)[0] if is_inexact(jnp.result_type(x))]
 
 
 def count_not_finite(tree: Any) -> Array:
@@ -163,7 +173,7 @@ def squared_norm(tree: Any) -> Array:
 
 
 def _leaves(tree: Any) -> tuple[list[Array], Any]:
-    values, tree_def = jax.tree.flatten(tree)
+    values, tree_def = _flatten(tree)
     return as_arrays(values, lambda: leaf_paths(tree_def), "the leaf"), tree_def
 
 

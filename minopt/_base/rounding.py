@@ -74,10 +74,11 @@ def element_noise(shape: tuple[int, ...], step: Step, key: Array, even: bool = F
     return stride * position + start
 
 
-def checksum(x: Array) -> Array:
-    """Stands for a step where there is none: it changes whenever any element does."""
+def content_noise(x: Array, key: Array) -> Array:
+    """`element_noise` where there is no step. It is drawn anew whenever any element changes."""
     bits = lax.bitcast_convert_type(lax.stop_gradient(x).astype(jnp.float32), jnp.uint32)
-    return _hash(jnp.sum(_hash(bits), dtype=jnp.uint32))
+    # Hashed, since noise that moved no element would come again for ever.
+    return _hash(element_noise(x.shape, jnp.sum(_hash(bits), dtype=jnp.uint32), key))
 
 
 def add_noise(x: Array, noise: Array, kept: int) -> Array:

@@ -5,21 +5,18 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from .._base.arrays import (
     cast,
     is_inexact,
-    is_split,
     unshared,
     varying,
     varying_axes,
-    wide_dtype,
     widen,
 )
-from .._base.leaves import as_arrays
+from .._base.leaves import as_arrays, is_rows
 from .._base.paths import leaf_paths, leaves_like
-from .._base.types import Array, Buffers, Params, Step, Updates
+from .._base.types import Params, Step, Updates
 from .._recipes.recipe import Recipe
 from .._recipes.stage import Scope, Stage, all_tagged
 from .._recipes.template import Split
@@ -27,6 +24,8 @@ from .._state import unpacked
 from .._state.layout import Layout, Leaf, plan
 from .._state.node import Node, named_entries
 from .._state.state import OptimizerState, make_state, open_state
+from . import rows
+from .gradients import gradient_buffers
 
 
 def init(
@@ -66,9 +65,7 @@ def with_lasting_types(split: Split, state: OptimizerState) -> OptimizerState:
 
     def step(state: OptimizerState) -> None:
         weights = params(template.built, split.unread, state)
-        grads = jax.tree.map(
-            lambda x: x if is_inexact(x.dtype) else np.zeros(x.shape, int), weights
-        )
+        grads = jax.tree.map(lambda x: x if is_inexact(x.dtype) else None, weights)
         given = dict.fromkeys(split.givens, 0.0)
         new = update(template, split.unread, jnp.int32(0), grads, state, given)
         found[:] = map(varying_axes, jax.tree.leaves(new))
@@ -80,48 +77,6 @@ def with_lasting_types(split: Split, state: OptimizerState) -> OptimizerState:
     if all(axes <= varying_axes(x) for axes, x in zip(found, leaves, strict=True)):
         return state
     return with_lasting_types(split, structure.unflatten(map(varying, leaves, found)))
-
-
-def fit_leaves(layout: Layout, weights: Buffers, values: list[Any], what: str) -> list[Any]:
-    """Checks values for the parameters against `weights`, and gives floats their types.
-
-    A half-precision value stays so if it is a buffer of its own, of its parameter's dtype.
-    """
-    values = as_arrays(values, lambda: layout.paths, what)
-    for key, group in layout.members.items():
-        layout.check(key, x := weights[key])
-        for n in group:
-            value, path = values[n], layout.paths[n]
-            shape = x.shape if len(group) == 1 else x.shape[:-1] + layout.leaves[n].shape
-            if value.shape != shape:
-                raise ValueError(f"{what} {path} must have shape {shape}, got {value.shape}")
-            if not _takes(x.dtype, value.dtype):
-                raise TypeError(
-                    f"{what} {path} has dtype {value.dtype}, which does not fit a "
-                    f"parameter of dtype {layout.leaves[n].dtype or x.dtype}"
-                )
-            if is_inexact(x.dtype):
-                keeps = len(group) == 1 and value.dtype == layout.leaves[n].dtype
-                dtype = value.dtype if keeps else wide_dtype(x.dtype)
-                values[n] = _placed_like(cast(value, dtype), x)
-    return values
-
-
-def _takes(parameter: Any, given: Any) -> bool:
-    if not is_inexact(parameter):
-        return not is_inexact(given)
-    if jnp.issubdtype(given, jnp.complexfloating):
-        return bool(jnp.issubdtype(parameter, jnp.complexfloating))
-    return bool(jnp.issubdtype(given, jnp.number) or given == np.bool_)
-
-
-def _placed_like(value: Array, x: Array) -> Array:
-    """On an explicit mesh, sharding is part of the type that a state must keep."""
-    if not is_split(value):
-        return value
-    mine = jax.typeof(value).sharding
-    spec = jax.typeof(x).sharding.spec if is_split(x) else jax.sharding.PartitionSpec()
-    return value if mine.spec == spec else jax.sharding.reshard(value, mine.update(spec=spec))
 
 
 def is_checked(recipe: Recipe) -> bool:
@@ -139,7 +94,7 @@ def _with_roles(template: Recipe, node: Node) -> Node:
     return node.replace(inner=inner.get("") or inner or None, roles=template.maker.roles)
 
 
-def _scope(layout: Layout, root: Node, inputs: list[Any], i: Step = None) -> Scope:
+def scope_of(layout: Layout, root: Node, inputs: list[Any], i: Step = None) -> Scope:
     return Scope(layout, root.slots["params"], inputs, root.counters, i, i)
 
 
@@ -159,30 +114,37 @@ def update(
         new = update(template, inputs, i, grads, _named(stage, inputs, state), given)
         packed, tree_def, subtree_defs = new
         return OptimizerState(packed, tree_def, tuple(list(subtree_defs)))
-    scope = _scope(layout, root, inputs, i)._replace(given=given)
+    scope = scope_of(layout, root, inputs, i)._replace(given=given)
     node = _with_roles(template, root.inner)
     with jax.numpy_dtype_promotion("standard"):
         if checked:
-            buffers = gradient_buffers(stage, scope, stage.params(scope, node), grads)
+            moving = stage.params(scope, node)
+            buffers, selections = gradient_buffers(scope, moving, grads, stage.needs_gradients)
         else:
-            buffers = layout.join(leaves_like(layout.tree_def, grads, "the gradients"))
-        node = stage.update(scope._replace(gradients=buffers), buffers, node)
+            buffers, selections = layout.join(_bare_leaves(node, layout, grads)), {}
+        scope = scope._replace(gradients=buffers, rows=selections)
+        node = (
+            rows.update(stage, scope, buffers, node)
+            if selections
+            else stage.update(scope, buffers, node)
+        )
     return make_state(layout, root.replace(inner=node))
 
 
-def gradient_buffers(stage: Stage, scope: Scope, moving: Buffers, grads: Updates) -> Buffers:
-    layout, weights = scope.layout, scope.fixed | moving
-    if grads is None and not stage.needs_gradients:
-        grads = jax.tree.map(jnp.zeros_like, layout.tree(weights))
-    values = leaves_like(layout.tree_def, grads, "the gradients")
-    values = fit_leaves(layout, weights, values, "the gradient of")
-    return layout.join([g if x.dtype else None for g, x in zip(values, layout.leaves, strict=True)])
+def _bare_leaves(node: Node, layout: Layout, grads: Updates) -> list[Any]:
+    for path, value in jax.tree.leaves_with_path(grads, is_leaf=is_rows):
+        if is_rows(value):
+            raise TypeError(
+                f"{node.kind} cannot take the rows(...) of {jax.tree_util.keystr(path)}: only a "
+                "rule with elementwise=True can"
+            )
+    return leaves_like(layout.tree_def, grads, "the gradients")
 
 
 def params(stage: Stage, inputs: list[Any], state: OptimizerState) -> Params:
     layout, root = open_state(state)
     with jax.numpy_dtype_promotion("standard"):
-        moving = stage.params(_scope(layout, root, inputs), root.inner) if layout.leaves else {}
+        moving = stage.params(scope_of(layout, root, inputs), root.inner) if layout.leaves else {}
     return layout.tree(layout.narrow(root.slots["params"] | moving))
 
 

@@ -1,9 +1,10 @@
 """`@optimizer` and `@wrapper`."""
 
 import dataclasses
+import functools
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Concatenate, ParamSpec, Protocol, overload
+from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar, cast, overload
 
 from .._base.checks import as_flag, as_names, check_callable
 from .._recipes.kinds import Hyperparam, guess
@@ -16,6 +17,7 @@ from .triple import Optimizer
 from .wrapper import TreeRule, Wrapper
 
 P = ParamSpec("P")
+F = TypeVar("F", bound=Callable[..., Any])
 Lasting = Sequence[str] | Callable[[str], bool]
 
 
@@ -23,6 +25,21 @@ class WrapperMaker(Protocol[P]):
     """To a type checker, a wrapper takes a triple where its author's function gets an `Inner`."""
 
     def __call__(self, inner: Sequence[Any], *args: P.args, **kwargs: P.kwargs) -> Optimizer: ...
+
+
+def _listing_keywords(decorator: F) -> F:
+    """Python's own error for an unknown keyword does not list the choices."""
+    names = list(inspect.signature(decorator).parameters)
+
+    @functools.wraps(decorator)
+    def checked(*args: Any, **keywords: Any) -> Any:
+        if unknown := [name for name in keywords if name not in names]:
+            raise TypeError(
+                f"@{decorator.__name__} has no keyword {unknown[0]!r}, only {names[1:]}"
+            )
+        return decorator(*args, **keywords)
+
+    return cast(F, checked)
 
 
 def _bare_stage(template: Recipe) -> Stage:
@@ -89,6 +106,7 @@ def optimizer(
     prepare: Callable[[dict[str, Any]], dict[str, Any]] | None = None,
     pure: bool = False,
 ) -> Callable[[Callable[P, Any]], Callable[P, Optimizer]]: ...
+@_listing_keywords
 def optimizer(
     opt_maker: Any = None,
     *,
@@ -191,10 +209,12 @@ def wrapper(
     evaluate: str | None = None,
     lasting: Lasting = (),
     clock: str | None = None,
+    sparse: bool = False,
     roles: Mapping[str, str] | None = None,
     prepare: Callable[[dict[str, Any]], dict[str, Any]] | None = None,
     pure: bool = False,
 ) -> Callable[[Callable[Concatenate[Any, P], Any]], WrapperMaker[P]]: ...
+@_listing_keywords
 def wrapper(
     maker: Any = None,
     *,
@@ -205,6 +225,7 @@ def wrapper(
     evaluate: str | None = None,
     lasting: Lasting = (),
     clock: str | None = None,
+    sparse: bool = False,
     roles: Mapping[str, str] | None = None,
     prepare: Callable[[dict[str, Any]], dict[str, Any]] | None = None,
     pure: bool = False,
@@ -224,6 +245,8 @@ def wrapper(
         leaf_hyperparams: those to treat as `PerLeaf[Number]`.
         evaluate: the slot that holds the weights for `eval_params`.
         clock: the counter that schedules inside read in place of the step. It outlives a reset.
+        sparse: promises to be right if it is shown only the `rows` that a gradient names, and no
+            frozen leaf whose gradient is None. Without it, rows are refused, and None is zeros.
         roles, lasting, prepare, pure: as in `optimizer`. A counter that the wrapper passes to
             `inner.update` for `i` may have the role `"age"`, for `carry_over`'s warning.
 
@@ -241,7 +264,7 @@ def wrapper(
     if "params" in names:
         raise ValueError('the slot "params" belongs to the rule: give the wrapper\'s another name')
     shares = as_flag(elementwise=elementwise or False)
-    declared = _roles(names, roles, lasting, evaluate)
+    declared = _roles(names, roles, lasting, evaluate, as_flag(sparse=sparse))
     traits = _traits(prepare, pure) | {"roles": dataclasses.replace(declared, clock=clock)}
 
     def around(template: Recipe) -> Stage:

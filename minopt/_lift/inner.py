@@ -5,15 +5,28 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
-from .._base.arrays import cast, is_inexact, is_narrow, wide_dtype, widen, widen_all
+from .._base.arrays import (
+    cast,
+    is_inexact,
+    is_narrow,
+    is_split,
+    ratio,
+    sqrt,
+    wide_dtype,
+    widen,
+    widen_all,
+)
 from .._base.checks import describe
 from .._base.coding import decoded
-from .._base.types import Buffers, State, Step
+from .._base.norms import l2_norm
+from .._base.types import Array, Buffers, State, Step
 from .._recipes.recipe import Recipe
 from .._recipes.template import given_names
 from .._state.node import Node, map_nodes, named_entries, outline, read_params, require_params
 from .._state.points import map_points, move_params
+from .rows import gather
 from .trees import Trees
 
 
@@ -54,6 +67,7 @@ class Inner:
             raise TypeError(f"inner.update got {unknown.pop()!r}; it takes {list(self.given)}")
         buffers, (passed, wide) = self._floats(grads, "the gradients"), self._trees.passed
         buffers = {key: passed[key] if g is wide.get(key) else g for key, g in buffers.items()}
+        buffers |= dict.fromkeys(self._trees.absent)
         scope = self._scope._replace(age=i, given={**self._scope.given, **given})
         self._newest = self._stage.update(scope, buffers, state)
         return self._newest
@@ -76,7 +90,7 @@ class Inner:
             raise ValueError(f"{self._name} reads the slot {name!r}; {outline(state)} has {names}")
         is_point = name == "params" or found[0][0].role(found[0][1]) == "point"
         frozen = {k: x for k, x in self._scope.fixed.items() if k in self._trees.keys}
-        buffers = frozen if is_point else jax.tree.map(jax.numpy.zeros_like, frozen)
+        buffers = frozen if is_point else jax.tree.map(jnp.zeros_like, frozen)
         for part, own in found:
             buffers |= decoded(part.slots[own])
         if self._trees.elementwise:
@@ -132,9 +146,24 @@ class Inner:
 
     def get_params(self, state: State) -> Any:
         """The weights in the user's tree and dtypes, with None for those of other groups."""
-        fixed, layout = self._scope.fixed, self._scope.layout
-        mine = {k: x for k, x in fixed.items() if k in self._trees.keys or not is_inexact(x.dtype)}
-        return layout.tree(layout.narrow(mine | self._stage.params(self._scope, state)))
+        integers = {key: x for key, x in self._scope.fixed.items() if not is_inexact(x.dtype)}
+        return self._scope.layout.tree(self._scope.layout.narrow(integers | self._weights(state)))
+
+    def norm(self, state: State) -> Array:
+        """The norm of all the weights, also of those that a sparse wrapper is not shown."""
+        weights = widen_all(self._weights(state))
+        for key, selection in self._scope.rows.items():
+            if key in weights and selection.ids is not None:
+                # The rest of the table is what the old rows leave of it. No copy need be made.
+                whole = l2_norm(_row_norms(selection.table))
+                old = l2_norm(jnp.where(selection.named, gather(selection.table, selection), 0))
+                rest = whole * sqrt(jnp.maximum(1 - ratio(old, whole) ** 2, 0))
+                weights[key] = rest, jnp.where(selection.named, weights[key], 0)
+        return l2_norm(weights)
+
+    def _weights(self, state: State) -> Buffers:
+        weights = self._scope.fixed | self._stage.params(self._scope, state)
+        return {key: weights[key] for key in (*self._trees.keys, *self._trees.absent)}
 
     def split(self, tree: Any) -> Any:
         """A tree like the gradients, as the user's tree: one array for each leaf."""
@@ -144,6 +173,14 @@ class Inner:
         """The inverse of `split`."""
         layout = self._scope.layout
         return self._trees.show(layout.join(layout.tree_def.flatten_up_to(tree)))
+
+
+def _row_norms(table: Array) -> Array:
+    """As products, for which a CPU stores no squares."""
+    if is_split(table):  # A product refuses to sum over an explicit mesh's shards.
+        return table
+    rows = widen(table).reshape(len(table), -1)
+    return sqrt(jnp.vecdot(rows, rows, precision="highest").real)
 
 
 def _check_state(state: Any) -> None:

@@ -13,6 +13,7 @@ from .._recipes.recipe import Kind, Maker, Recipe, Wrapped
 from .._recipes.stage import Scope, Stage
 from .._recipes.template import UNREAD
 from .._state.node import Node, outline
+from .rows import only_named
 from .triple import Optimizer, present
 
 P = ParamSpec("P")
@@ -83,9 +84,13 @@ def _signed(template: Recipe, stage: Stage) -> Stage:
                 )
         return node
 
+    def update(scope: Scope, grads: Any, node: Node) -> Node:
+        new = stage.update(scope, grads, mine(node))
+        return only_named(scope.rows, new, node) if scope.rows else new
+
     return stage._replace(
         init=init,
-        update=lambda scope, grads, node: stage.update(scope, grads, mine(node)),
+        update=update,
         params=lambda scope, node: stage.params(scope, mine(node)),
     )
 

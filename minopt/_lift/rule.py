@@ -69,8 +69,9 @@ class ArrayRule:
         form = self.names or find_form(list(cells.values()), get_params)
         if self.names and cells:
             self._check_order(next(iter(cells.values())), get_params)
+        tags = self.tags(scope.abstract_params()) if callable(self.elementwise) else None
         for key, cell in cells.items():
-            if len(scope.layout.members[key]) > 1 and self.elementwise is not True:
+            if tags and tags[scope.layout.members[key][0]]:
                 self._check_shapes({x.shape for x in jax.tree.leaves(cell)}, params[key].shape)
         counters = self._scalars(init) if self.elementwise is True else {}
         slots = dict.fromkeys(name for name in slots_of(form) if name not in counters)
@@ -111,15 +112,21 @@ class ArrayRule:
     def _check_node(self, scope: Scope, node: Node) -> None:
         if node.names != self.names:
             raise TypeError(f"{node.kind} was given a state made by another rule of its name")
-        members = [scope.layout.members[key] for key in node.buffer_keys]
-        if shared := [n for group in members if len(group) > 1 for n in group]:
-            tags = self.tags(scope.abstract_params())
-            if mixed := [scope.layout.paths[n] for n in shared if not tags[n]]:
+        layout = scope.layout
+        keys = [k for k in node.buffer_keys if len(layout.members[k]) > 1 or k in scope.rows]
+        tags = self.tags(scope.abstract_params()) if keys else []
+        if mixed := [(key, n) for key in keys for n in layout.members[key] if not tags[n]]:
+            key, n = mixed[0]
+            if key in scope.rows:
                 raise TypeError(
-                    f"{mixed[0]} shares a buffer in this state, but {node.kind} does not treat it "
-                    "elementwise: use pack_optimizer_state(unpack_optimizer_state(state), "
-                    "like=opt_init(params))"
+                    f"{node.kind} cannot take the rows(...) of {layout.paths[n]}, which it does "
+                    "not treat elementwise: give it an elementwise rule, or a dense gradient"
                 )
+            raise TypeError(
+                f"{layout.paths[n]} shares a buffer in this state, but {node.kind} does not treat "
+                "it elementwise: use pack_optimizer_state(unpack_optimizer_state(state), "
+                "like=opt_init(params))"
+            )
 
     def update(self, scope: Scope, grads: Buffers, node: Node) -> Node:
         self._check_node(scope, node)

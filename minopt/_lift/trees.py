@@ -28,6 +28,7 @@ class Trees:
     elementwise: bool
     # The gradients as they came, and as the functions see them.
     passed: tuple[Buffers, Buffers] = ({}, {})
+    absent: tuple[str, ...] = ()  # Frozen buffers with no gradient, which are not shown.
 
     def show(self, buffers: Buffers) -> Any:
         return buffers if self.elementwise else self.scope.layout.tree(buffers)

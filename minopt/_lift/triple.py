@@ -8,14 +8,13 @@ import jax
 
 from .._base.arrays import is_traced, unshared
 from .._base.checks import as_scalar, as_step
-from .._base.leaves import as_arrays
-from .._base.paths import leaves_like
 from .._base.types import InitFn, Params, ParamsFn, Step, UpdateFn, Updates
 from .._recipes.recipe import Recipe, load_made, recipe_of
 from .._recipes.stage import Stage
 from .._recipes.template import Split, cache_key
 from .._state.state import OptimizerState, make_state, open_state
 from . import boundary
+from .gradients import gradient_leaves
 
 
 class Optimizer(NamedTuple):
@@ -69,7 +68,7 @@ def _pooling(stage: Stage, get_params: Callable[..., Params]) -> Callable[..., P
     def get_pools(inputs: list[Any], state: OptimizerState) -> tuple[list[Any], Any]:
         layout, root = open_state(state)
         with jax.numpy_dtype_promotion("standard"):
-            moving = stage.params(boundary._scope(layout, root, inputs), root.inner)
+            moving = stage.params(boundary.scope_of(layout, root, inputs), root.inner)
         rest, pooled = layout.pool(layout.narrow(root.slots["params"] | moving))
         return layout.split(rest), pooled
 
@@ -155,10 +154,8 @@ class Triple:
         try:
             return self._program.update(inputs, i, grad_tree, make_state(layout, root), given)
         except TypeError:
-            if self._checked and grad_tree is not None:
-                # jit refuses a leaf that is no array before our own checks can name it.
-                values = leaves_like(layout.tree_def, grad_tree, "the gradients")
-                as_arrays(values, lambda: layout.paths, "the gradient of")
+            if self._checked:  # jit refuses a leaf that is no array before we can name it.
+                gradient_leaves(layout, grad_tree)
             raise
 
     def params(self, opt_state: OptimizerState) -> Params:

@@ -5,8 +5,9 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
-from .._base.arrays import conform, strong, widen_all
+from .._base.arrays import conform, strong, widen, widen_all
 from .._base.checks import describe
 from .._base.types import Buffers, State
 from .._recipes.recipe import Recipe
@@ -85,8 +86,16 @@ class Wrapper(_OnTrees):
     def update(self, scope: Scope, grads: Buffers, node: Node) -> Node:
         if clock := self.template.maker.roles.clock:
             scope = scope._replace(step=node.counters[clock])
-        wide = widen_all(grads)
-        trees = Trees(scope, list(grads), self.elementwise, passed=(grads, wide))
+        wide, kept = widen_all(grads), node.buffer_keys
+        # With no gradient, a frozen leaf has zeros, unless the wrapper can do without it.
+        for key in (key for key, g in grads.items() if g is None):
+            if key in kept or not self.template.maker.roles.sparse:
+                wide[key] = jnp.zeros_like(widen(scope.fixed[key]))
+            else:
+                del wide[key]
+        absent = tuple(key for key in grads if key not in wide)
+        keys = [key for key in grads if key in wide]
+        trees = Trees(scope, keys, self.elementwise, (grads, wide), absent)
         update = self._functions(trees)[1]
         inner, own = self._pair(
             update(scope.age, trees.show(wide), node.inner, self._show(trees, node))

@@ -72,7 +72,10 @@ class Arguments:
         """One leaf's part of each argument that differs between leaves."""
         layout, found = self._scope.layout, {}
         for name, trees in self._trees.items():
-            kind, shape = self.kind(name) or Hyperparam(varies_by="element"), layout.leaves[n].shape
+            kind, shape = (
+                self.kind(name) or Hyperparam(varies_by="element"),
+                self._scope.shape_of(n),
+            )
             label = f"{name} of {layout.paths[n]}"
             if isinstance(kind, LeafOption):
                 found[name] = kind.entry(label, trees[0][n], shape)
@@ -84,6 +87,9 @@ class Arguments:
             live = self._template.arguments[name]
             if type(live.common) is float and not (live.adjustables or live.givens):  # It is all.
                 check_entry(kind.check, label, found[name])
+            selection, own = self._scope.rows.get(layout.paths[n]), np.shape(found[name])
+            if selection and len(own) == len(shape) and own[0] > 1:
+                found[name] = jnp.take(found[name], selection.ids, 0, mode="clip")
         return found
 
     def of_buffer(self, key: str) -> dict[str, Any]:

@@ -10,6 +10,15 @@ from .._state.layout import Layout
 from .._state.node import Node
 
 
+class Selection(NamedTuple):
+    """The rows of a buffer that a gradient names. A stage sees only those, in their order."""
+
+    path: str
+    named: Any  # False for padding. It broadcasts against what the stage sees.
+    ids: Any = None  # None for a shared buffer, which is small, and is seen whole.
+    table: Any = None  # All the weights.
+
+
 class Scope(NamedTuple):
     """What a stage may know besides its own buffers."""
 
@@ -21,20 +30,27 @@ class Scope(NamedTuple):
     age: Step = None  # What bias correction reads: less than `step` after a restart.
     gradients: Any = None  # As the user gave them, before any wrapper. Only an update has them.
     given: Mapping[str, Any] = {}  # The update's keywords.
+    rows: Mapping[str, Selection] = {}
+
+    def shape_of(self, n: int) -> tuple[int, ...]:
+        """A leaf's true shape, though the layout may have only some of its rows."""
+        selection = self.rows.get(self.layout.paths[n])
+        return selection.table.shape if selection else self.layout.leaves[n].shape
 
     def abstract_params(self) -> Params:
         """The shapes and dtypes of the user's parameter tree."""
         layout = self.layout
         return layout.tree_def.unflatten(
-            jax.ShapeDtypeStruct(leaf.shape, leaf.dtype or self.fixed[path].dtype)
-            for leaf, path in zip(layout.leaves, layout.paths, strict=True)
+            jax.ShapeDtypeStruct(self.shape_of(n), leaf.dtype or self.fixed[layout.paths[n]].dtype)
+            for n, leaf in enumerate(layout.leaves)
         )
 
 
 class Stage(NamedTuple):
     """`init` and `update` get every float buffer. Weights are float32 at least.
 
-    A gradient is widened only where it is used: a branch would store the wide copy.
+    A gradient is widened only where it is used: a branch would store the wide copy. That of a
+    frozen buffer may be None.
     """
 
     init: Callable[[Scope, Buffers], Node]

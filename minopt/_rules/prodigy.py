@@ -54,8 +54,8 @@ def _apart(arguments: dict[str, Any]) -> dict[str, Any]:
     slots=("params", "m", "v", "s", "moved"),
     counters=("estim_lr", "numerator"),
     roles=dict(m="moment", v="moment", s="moment", moved="travel"),
-    # Without these, each reset would send the step size back to `estim_lr0`.
-    lasting=("s", "moved", "estim_lr", "numerator"),
+    # A reset clears only the momentum. Else `d` would start over, or never let the steps shrink.
+    lasting=lambda name: name not in ("params", "m"),
     prepare=_apart,
     pure=True,
 )

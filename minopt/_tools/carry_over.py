@@ -81,7 +81,7 @@ class _Weights:
 
     def unchanged(self, path: str) -> Any:
         """Where a new weight is the old one, as far as the dtype of either shows."""
-        (old, before), (new, after) = self.old.get(path, (None, Leaf())), self.new[path]
+        (old, before), (new, after) = (x.get(path, (None, Leaf())) for x in (self.old, self.new))
         if not (after.dtype and old is not None and is_inexact(old.dtype) and fits(old, new)):
             return False
         new = new.astype(after.dtype)
@@ -185,6 +185,8 @@ def carry_over(
     old_paths = renamed(old_layout.paths, layout.paths, {} if rename is None else rename)
     earlier = list(_parts(old_root.inner, old_layout, old_paths, ()))
     weights = _Weights(old, old_paths, like)
+    kept = zip(old_paths, old_layout.split(old_root.slots.get("evaluated", {})), strict=True)
+    thawed = {path: x for path, x in kept if x is not None and weights.unchanged(path) is not False}
     parts = list(_parts(root.inner, layout, layout.paths, ()))
     carried: dict[int, Node] = {}
     fresh: dict[str, None] = {}  # Paths, in order and without repeats.
@@ -198,6 +200,10 @@ def carry_over(
                 slots |= _carried(found[path], slots, part.node, unchanged)
             elif path in found:
                 fresh[path] = None
+            if path in thawed and path not in found and part.node.evaluate:
+                *base, name = part.node.evaluate
+                value = _grown(thawed[path], slots[name]) - sum(slots[other] for other in base)
+                slots[name] = jnp.where(unchanged(), value, slots[name])
             is_master = "params" in slots and is_narrow(weights.new[path][1].dtype or float)
             if is_master and (same_digits := unchanged()) is not False:
                 x = slots["params"]  # It gets the old digits wherever they round to the same.

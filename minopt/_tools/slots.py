@@ -13,7 +13,7 @@ from .._base.coding import decoded
 from .._base.leaves import as_arrays
 from .._base.paths import leaves_like
 from .._base.types import Buffers, Params
-from .._lift.boundary import fit_leaves
+from .._lift.gradients import fit_leaves
 from .._state.layout import Layout
 from .._state.node import Node, named_entries, read_params, require_params, write_params
 from .._state.points import move_params, write_slots

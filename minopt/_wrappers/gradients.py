@@ -46,7 +46,7 @@ def _clip_each_leaf(inner: Inner, grads: Params, limits: Params) -> Params:
     return inner.join(jax.tree.map(clip, inner.split(grads), inner.split(limits)))
 
 
-@wrapper(elementwise=True, pure=True)
+@wrapper(elementwise=True, sparse=True, pure=True)
 def clipped(
     inner: Inner,
     *,

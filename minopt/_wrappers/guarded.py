@@ -23,7 +23,13 @@ from .skip import judge, no_verdict, skip_not_finite
 _COUNTS = ("gradient_step", "age", "skipped", "skipped_in_a_row")
 
 
-@wrapper(elementwise=True, clock="gradient_step", lasting=lambda name: name != "age", pure=True)
+@wrapper(
+    elementwise=True,
+    clock="gradient_step",
+    lasting=lambda name: name != "age",
+    sparse=True,
+    pure=True,
+)
 def guarded(inner: Inner, skip: Function = skip_not_finite) -> WrapperPair:
     """Drops a bad gradient: `inner` does not run, and its schedules do not advance.
 

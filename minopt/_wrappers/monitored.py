@@ -17,7 +17,7 @@ from ..kit.ops import (
 )
 
 
-@wrapper(elementwise=True, pure=True)
+@wrapper(elementwise=True, sparse=True, pure=True)
 def monitored(inner: Inner) -> WrapperPair:
     """Keeps `grad_norm`, `update_norm` and `param_norm` of the last update, for `counters`.
 
@@ -41,7 +41,7 @@ def monitored(inner: Inner) -> WrapperPair:
         return new, {
             "grad_norm": l2_norm(grads),
             "update_norm": l2_norm(jax.tree.map(jnp.subtract, after, before)),
-            "param_norm": l2_norm(inner.params(new)),
+            "param_norm": inner.norm(new),
         }
 
     return init, update

@@ -6,6 +6,7 @@ from typing import Annotated, Any
 
 import jax
 
+from .._base.arrays import widen_all
 from .._base.paths import static_entries
 from .._base.types import Buffers, Params
 from .._lift.makers import Triples, stage_maker
@@ -16,7 +17,7 @@ from .._state.roles import Roles
 
 
 def _moved(stage: Stage, scope: Scope, params: Buffers) -> Buffers:
-    return stage.params(scope, stage.init(scope, params))
+    return stage.params(scope, stage.init(scope, widen_all(params)))
 
 
 @stage_maker(roles=Roles(sparse=True))
@@ -66,9 +67,9 @@ def partition(optimizers: Triples, labels: Annotated[Any, LeafOption()]) -> Stag
         for label, stage in stages.items():
             mine, held = groups[label], stage.params(scope, node.inner[label]).keys()
             # The state moves the leaves that a fresh one would, so none was frozen in it.
-            idle = {key: g for key, g in mine.items() if key not in held}
-            moved = idle and jax.eval_shape(functools.partial(_moved, stage, scope), idle)
-            if moved or held - mine.keys() or idle.keys() - scope.fixed.keys():
+            idle = {key: scope.fixed.get(key) for key in mine if key not in held}
+            unknown = held - mine.keys() or idle.keys() - scope.fixed.keys()
+            if unknown or (idle and jax.eval_shape(functools.partial(_moved, stage, scope), idle)):
                 raise TypeError("partition was given a state made with other labels")
             inner[label] = stage.update(scope, groups[label], node.inner[label])
         return node.put(inner)

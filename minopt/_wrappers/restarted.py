@@ -16,7 +16,7 @@ from ..kit.ops import (
 )
 
 
-@wrapper(elementwise=True, roles=dict(since_restart="age"), pure=True)
+@wrapper(elementwise=True, roles=dict(since_restart="age"), sparse=True, pure=True)
 def restarted(inner: Inner) -> WrapperPair:
     """Counts `inner`'s bias correction from this state's first update. Schedules go on.
 

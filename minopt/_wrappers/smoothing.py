@@ -25,7 +25,7 @@ from ..kit.ops import (
 )
 
 
-@wrapper(elementwise=True, slots=("trace",), roles=dict(trace="moment"), pure=True)
+@wrapper(elementwise=True, slots=("trace",), roles=dict(trace="moment"), sparse=True, pure=True)
 def trace(
     inner: Inner, decay: PerLeaf[Fraction], nesterov: Flag = False, accumulator_dtype: DType = None
 ) -> WrapperPair:

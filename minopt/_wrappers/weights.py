@@ -19,7 +19,7 @@ from ..kit import (
 from ..kit.ops import decay_term
 
 
-@wrapper(elementwise=True, pure=True)
+@wrapper(elementwise=True, sparse=True, pure=True)
 def decayed(
     inner: Inner, decay: PerLeaf[Number], mask: Mask = None, *, coupled: Flag = False
 ) -> WrapperPair:

@@ -23,6 +23,7 @@ def test_the_demo_offers_every_rule():
         ("digits", 96, "digits.png"),
         ("custom_optimizer", 94, "'slow'"),
         ("custom_wrapper", 95, "Largest weight: 0.50"),
+        ("recipes", 94, r"(accuracy: 9[3-9].*){4}"),
         ("fine_tune", 94, "Skipped batch 500.*unchanged: True"),
         ("sharded", 95, "holds 2[5-7]%"),
         ("resume", None, "Killed.*Resuming at step.*alone: True"),

@@ -5,6 +5,8 @@ import sys
 
 from catalog import ROOT
 
+import minopt
+
 
 def test_imports_need_only_jax_and_numpy_and_nothing_private():
     for file in (ROOT / "minopt").rglob("*.py"):
@@ -43,3 +45,28 @@ def test_imports_run_one_way():
                     assert all(rank(target) <= rank(parts) for target in targets), file
                 else:
                     assert parts[0] in LAYERS[-2:], file
+
+
+PRIVATE = {"partition", "unfused", "compact", "lbfgs", "line_search"}  # frozen is in partition.
+
+
+def test_rules_and_wrappers_are_written_with_the_kit_alone():
+    files = {f for f in ROOT.glob("minopt/_[rw]*/[a-z]*.py") if f.parent.name != "_recipes"}
+    for file in (f for f in files if f.stem not in PRIVATE):
+        for node in ast.walk(ast.parse(file.read_text())):
+            if isinstance(node, ast.ImportFrom) and node.level == 2:
+                public = {"kit": minopt.kit, "kit.ops": minopt.kit.ops}[node.module].__all__
+                assert {alias.name for alias in node.names} <= set(public), file
+            elif isinstance(node, ast.ImportFrom) and node.level:
+                assert node.module not in PRIVATE, file
+            elif isinstance(node, ast.Attribute):
+                assert not node.attr.startswith("_"), file
+
+
+def test_no_generic_code_names_a_rule_or_a_wrapper():
+    makers = {name for name in minopt.__all__ if hasattr(getattr(minopt, name), "_maker")}
+    folders = "_base _state _recipes _lift _tools _serialization"
+    files = [f for name in in_order(folders) for f in ROOT.glob(f"minopt/{name}/[a-z]*.py")]
+    for file in [*files, ROOT / "minopt/_wrappers/compact.py"]:
+        texts = {n.value for n in ast.walk(ast.parse(file.read_text())) if type(n) is ast.Constant}
+        assert not texts & makers - {"given", "frozen"}, file  # Those are also arguments' names.

@@ -1,5 +1,8 @@
 """Changing a run's optimizer or model: carry_over, restarted and set_slot."""
 
+import pickle
+import warnings
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -163,3 +166,106 @@ def test_joining_a_restarted_group_late_warns():
 def test_trees_with_no_path_in_common_warn():
     with pytest.warns(UserWarning, match=r"like \['w'\] .* like \['params'\]\['w'\]"):
         minopt.carry_over(ADAM.init_fn({"w": 1.0}), ADAM.init_fn({"params": {"w": 1.0}}))
+
+
+def test_a_rename_wins_over_an_old_path_and_must_have_a_target():
+    opt = minopt.momentum(0.1, 0.9)
+    old = minopt.set_slot(opt.init_fn({"head": 0.0, "z": 0.0}), "velocity", {"head": 1, "z": 3})
+
+    def velocity(like, rename):
+        return minopt.get_slot(minopt.carry_over(old, opt.init_fn(like), rename), "velocity")
+
+    assert velocity({"z": 0.0}, {"['head']": "['z']"}) == {"z": 1}
+    assert velocity({"head": 0.0}, {"['z']": "['head']"}) == {"head": 3}
+    assert velocity({"p": {"head": 0.0, "z": 0.0}}, {"": "['p']"}) == {"p": {"head": 1, "z": 3}}
+    with pytest.raises(ValueError, match=r"\['y'\].*new paths"):
+        velocity({"z": 0.0}, {"['head']": "['y']"})
+    with pytest.raises(ValueError, match="takes both"):
+        velocity({"a": 0.0}, {"['head']": "['a']", "['z']": "['a']"})
+
+
+def test_renaming_each_leaf_reads_the_mapping_a_few_times_for_each():
+    class Counting(dict):
+        reads = 0
+
+        def __iter__(self):
+            Counting.reads += len(self)
+            return super().__iter__()
+
+        def __contains__(self, key):
+            Counting.reads += 1
+            return super().__contains__(key)
+
+    old, like = (ADAM.init_fn({f"{c}{n}": 1.0 for n in range(100)}) for c in "ab")
+    minopt.carry_over(old, like, Counting({f"['a{n}']": f"['b{n}']" for n in range(100)}))
+    assert 0 < Counting.reads < 500
+
+
+def test_a_leaf_keeps_all_its_slots_or_none():
+    x, before, after = jnp.ones((2, 2)), minopt.muon(0.01), minopt.muon(0.01, axes=[None])
+    with pytest.warns(UserWarning, match=r"^\[0\].*fresh slots"):
+        state = moved(before.update_fn(0, [x], before.init_fn([x])), before, after)
+    assert_close(after.params_fn(after.update_fn(1, [0 * x], state)), [x], 0.01)
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "kept"),
+    [
+        ((3, 4), (3, 6), True),
+        ((3, 4), (5, 4), False),
+        ((4, 4), (5, 4), False),
+        ((1, 4), (3, 4), False),
+    ],
+)
+def test_adafactors_sums_are_kept_where_they_mean_the_same(before, after, kept):
+    opt = minopt.adafactor(0.1, 2)
+    old = jax.tree.map(jnp.ones_like, opt.init_fn(jnp.ones(before)))
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        new = minopt.carry_over(old, opt.init_fn(jnp.ones(after)))
+    assert (minopt.get_slot(new, "v_row").sum(), len(caught)) == ((3, 0) if kept else (0, 1))
+
+
+def test_adafactor_keeps_its_sums_when_it_gains_a_momentum():
+    old = jax.tree.map(jnp.ones_like, minopt.adafactor().init_fn(1.0))
+    assert (
+        minopt.get_slot(minopt.carry_over(old, minopt.adafactor(momentum=0.9).init_fn(1.0)), "v")
+        == 1
+    )
+
+
+AVERAGED = minopt.average_params(minopt.sgd(0.1), 0.9)
+
+
+def ten_steps(x):
+    return jax.lax.fori_loop(
+        0, 10, lambda i, s: AVERAGED.update_fn(i, [1.0], s), AVERAGED.init_fn([x])
+    )
+
+
+def test_an_average_survives_a_change_of_dtype():
+    old = ten_steps(jnp.bfloat16(0))
+    new = minopt.carry_over(old, AVERAGED.init_fn([AVERAGED.params_fn(old)[0].astype("float32")]))
+    assert_close(minopt.eval_params(new), [-0.4138], 1e-3)
+
+
+@pytest.mark.parametrize("frozen", [minopt.frozen(), minopt.average_params(minopt.frozen(), 0.9)])
+def test_a_frozen_leaf_is_evaluated_as_it_was(frozen, tmp_path):
+    state = moved(ten_steps(0.0), AVERAGED, frozen)
+    minopt.save(tmp_path / "run", frozen.update_fn(0, [None], state), 0)
+    state, _ = minopt.load(tmp_path / "run", frozen.init_fn([0.0]))
+    assert_close([frozen.params_fn(state), minopt.eval_params(state)], [[-1], [-0.4138]], 1e-3)
+    assert_same_bits(pickle.loads(pickle.dumps(state)), state)
+    assert_same_bits(moved(state, frozen, frozen), state)
+    assert_close(minopt.eval_params(moved(state, frozen, AVERAGED)), [-0.4138], 1e-3)
+    assert minopt.eval_params(minopt.set_params(state, [5.0])) == [5]
+
+
+def test_a_counter_that_is_a_tree_keeps_its_name_and_its_values():
+    @minopt.wrapper
+    def noting(inner):
+        return lambda x: (inner.init(x), {"norms": jax.tree.map(jnp.abs, x)}), None
+
+    old = noting(ADAM).init_fn({"a": 2.0, "b": 3.0})
+    assert minopt.counters(old) == {"norms/a": 2, "norms/b": 3, "a": 2, "b": 3}
+    new = minopt.counters(minopt.carry_over(old, noting(ADAM).init_fn(dict.fromkeys("abc", 0.0))))
+    assert [new[f"norms/{name}"] for name in "abc"] == [2, 3, 0]

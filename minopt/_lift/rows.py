@@ -1,0 +1,164 @@
+"""Runs a stage on some rows of a leaf.
+
+Those rows are gathered from every slot, the stage updates them as if they were the whole leaf,
+and they are scattered back. So no rule knows of it, and a branch never holds the table.
+"""
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from .._base.arrays import is_split
+from .._base.leaves import Rows, is_rows
+from .._base.types import Array, Buffers
+from .._recipes.stage import Scope, Selection, Stage
+from .._state import flat
+from .._state.layout import Layout
+from .._state.node import Node, map_nodes
+
+
+def _placed(function: Callable[..., Any], *args: Any, like: Array | None = None) -> Any:
+    """On an explicit mesh, lets XLA move the rows. The result is whole, or placed as `like`."""
+    split = next(filter(is_split, jax.tree.leaves(args)), None)
+    if split is None:
+        return function(*args)
+    spec = jax.P() if like is None else jax.typeof(like).sharding.spec
+    sharding = jax.typeof(split).sharding.update(spec=spec)
+    return jax.sharding.auto_axes(function, out_sharding=sharding)(*args)
+
+
+def _summed(given: Rows, shape: tuple[int, ...]) -> Rows:
+    """Each id once and in order, with its values' sum. Padding follows, with ids past the end."""
+    count, length = given.ids.size, shape[0]
+    ids = given.ids.reshape(count)
+    ids = ids if ids.dtype.itemsize > 4 else ids.astype(jnp.int32)
+    ids = jnp.where((ids < 0) | (ids >= length), length, ids).astype(jnp.int32)
+    values = given.values.reshape(count, *shape[1:])
+    if not count:
+        return Rows(ids, values)
+    distinct, places = jnp.unique(ids, size=count, fill_value=length, return_inverse=True)
+    # Padding is added to no row, whatever it holds.
+    sums = jax.ops.segment_sum(values, jnp.where(ids < length, places, count), count)
+    spare = length + jnp.arange(count, dtype=jnp.int32)
+    return Rows(jnp.where(distinct < length, distinct, spare), sums)
+
+
+def select(given: Rows, table: Array, path: str) -> tuple[Array, Selection]:
+    """The gradient of the rows that are named, for a leaf with a buffer of its own."""
+    summed = _placed(lambda given: _summed(given, table.shape), given)
+    named = (summed.ids < len(table)).reshape(-1, *[1] * (table.ndim - 1))
+    return summed.values, Selection(path, named, summed.ids, table)
+
+
+def join(grads: list[Any], shapes: tuple[flat.Shape, ...], dtype: Any) -> tuple[Array, Any]:
+    """The gradient of a shared buffer, and which elements it names if not all.
+
+    These leaves are small, so their rows are spread out and not gathered.
+    """
+
+    def spread(given: Rows, shape: tuple[int, ...]) -> tuple[Array, Array]:
+        summed = _summed(given, shape)
+        dense = jnp.zeros(shape, dtype).at[summed.ids].set(summed.values, mode="drop")
+        return dense, jnp.zeros(shape, bool).at[summed.ids].set(True, mode="drop")
+
+    dense, named = [], {}
+    for n, (g, shape) in enumerate(zip(grads, shapes, strict=True)):
+        if is_rows(g):
+            g, named[n] = _placed(functools.partial(spread, shape=shape), g)
+        dense.append(jnp.zeros(shape, dtype) if g is None else g)
+    if not named:
+        return flat.join(dense, shapes), None
+    masks = [named[n] if n in named else np.ones(shape, bool) for n, shape in enumerate(shapes)]
+    return flat.join(dense, shapes), flat.join(masks, shapes)
+
+
+def gather(x: Array, selection: Selection) -> Array:
+    """The selected rows of an array that ends in the leaf's shape. Padding repeats the last."""
+    axis = x.ndim - selection.table.ndim
+    return _placed(lambda x, ids: jnp.take(x, ids, axis, mode="clip"), x, selection.ids)
+
+
+def _scatter(x: Array, rows: Array, selection: Selection) -> Array:
+    lead = (slice(None),) * (x.ndim - selection.table.ndim)
+
+    def put(x: Array, rows: Array, ids: Array) -> Array:
+        return x.at[*lead, ids].set(rows, mode="drop", indices_are_sorted=True, unique_indices=True)
+
+    return _placed(put, x, rows, selection.ids, like=x)
+
+
+def _map_rows(
+    function: Callable[..., Array], selections: Mapping[str, Selection], node: Node, *others: Node
+) -> Node:
+    """Maps `function(selection, *arrays)` over the slots' arrays of the selected buffers."""
+
+    def visit(part: Node, *rest: Node) -> Node:
+        slots = {name: dict(buffers) for name, buffers in part.slots.items()}
+        for name, buffers in slots.items():
+            for key in buffers.keys() & selections.keys():
+                one = functools.partial(function, selections[key])
+                buffers[key] = jax.tree.map(one, buffers[key], *(x.slots[name][key] for x in rest))
+        return part.replace(slots=slots)
+
+    return map_nodes(visit, node, *others)
+
+
+def only_named(selections: Mapping[str, Selection], new: Node, old: Node) -> Node:
+    """The new node, but with the old values for padding and for rows that are not named."""
+
+    def choose(selection: Selection, new: Array, old: Array) -> Array:
+        return (
+            new if new is old else jnp.where(jnp.broadcast_to(selection.named, new.shape), new, old)
+        )
+
+    return _map_rows(choose, selections, new, old)
+
+
+def _check(node: Node, key: str, path: str) -> None:
+    """Refuses a rule or a wrapper on this buffer's way that has not declared itself sparse."""
+    if not node.roles.sparse:
+        ways = (
+            f"put {node.kind} inside partition, around the other leaves' rule"
+            if node.children
+            else "give it an elementwise rule with partition"
+        )
+        raise TypeError(
+            f"{node.kind} cannot take the rows(...) of {path}: {ways}, or pass a dense gradient"
+        )
+    for child in node.children.values():
+        if len(node.children) == 1 or any(key in part.buffer_keys for part in child.walk()):
+            _check(child, key, path)
+
+
+def _after(node: Node, ids: Array) -> Array:
+    """The ids, seemingly computed from the node's float counters.
+
+    Such a counter may be a norm of the whole table. On a CPU a barrier would not make the scatter
+    wait for it, and XLA would copy the table.
+    """
+    for x in jax.tree.leaves([part.counters for part in node.walk() if part.children]):
+        if jnp.issubdtype(x.dtype, jnp.floating) and not x.ndim:
+            ids = jnp.where((x <= x) | jnp.isnan(x), ids, 0)
+    return ids
+
+
+def update(stage: Stage, scope: Scope, grads: Buffers, node: Node) -> Node:
+    """`stage.update`, where `scope.rows` says which rows the gradients are of."""
+    layout, leaves = scope.layout, list(scope.layout.leaves)
+    for key, selection in scope.rows.items():
+        _check(node, key, selection.path)
+    tables = {key: selection for key, selection in scope.rows.items() if selection.ids is not None}
+    for key in tables:
+        [n] = layout.members[key]
+        leaves[n] = leaves[n]._replace(shape=grads[key].shape)
+    fixed = {k: gather(x, tables[k]) if k in tables else x for k, x in scope.fixed.items()}
+    scope = scope._replace(layout=Layout(layout.tree_def, leaves), fixed=fixed)
+    new = stage.update(scope, grads, _map_rows(lambda s, x: gather(x, s), tables, node))
+    # Else XLA computes a row again for each scatter, from a table that it must then copy.
+    new = jax.lax.optimization_barrier(new)
+    tables = {key: x._replace(ids=_after(new, x.ids)) for key, x in tables.items()}
+    return _map_rows(lambda s, rows, x: _scatter(x, rows, s), tables, new, node)

@@ -1,0 +1,180 @@
+"""Gradients that name some rows, and None for frozen leaves."""
+
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from catalog import ALL, RULES, WRAPPERS, assert_close, assert_same_bits, path, set_mesh
+from jax.sharding import AxisType, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import minopt
+from minopt import rows
+
+RNG = np.random.default_rng(0)
+# The table has a buffer of its own, and the small one shares its buffer with the bias.
+SHAPES = {"table": (3000, 3), "small": (7, 3), "bias": (3,)}
+PARAMS = {name: RNG.normal(size=shape).astype("float32") for name, shape in SHAPES.items()}
+IDS, NAMED = np.array([[5, 1, 5], [-1, 3000, 2]]), np.array([1, 2, 5])
+ADAM = minopt.adam(0.1)
+TAKE_ROWS = {*RULES, "changing", "clipped", "decayed", "guarded", "monitored", "restarted", "trace"}
+TAKE_ROWS -= {"sm3", "lamb", "prodigy", "adafactor", "muon", "soap"}
+
+
+def gradients(i):
+    """A sparse gradient with repeats and padding, and the same as dense for the named rows."""
+    values = np.random.default_rng(i).normal(size=(2, 3, 3)).astype("float32")
+    values[1, :2] = np.nan
+    summed = np.stack([values[0, 1], values[1, 2], values[0, 0] + values[0, 2]])
+    bias = {"bias": values[0, 0]}
+    return [bias | dict.fromkeys(("table", "small"), g) for g in (rows(IDS, values), summed)]
+
+
+def named(tree):
+    return jax.tree.map(lambda x: x[NAMED] if x.ndim == 2 else x, tree)
+
+
+@pytest.mark.parametrize("name", sorted(TAKE_ROWS - {"changing"}))
+def test_the_named_rows_get_the_dense_update_and_no_other_changes(name):
+    opt = ALL[name](0.1)
+    sparse, dense = fresh = opt.init_fn(PARAMS), opt.init_fn(named(PARAMS))
+    for i in range(2):
+        sparse, dense = map(opt.update_fn, (i, i), gradients(i), (sparse, dense))
+    for slot in minopt.slot_names(sparse):
+        got, old = (jax.device_get(minopt.get_slot(s, slot)) for s in (sparse, fresh[0]))
+        assert_close(named(got), minopt.get_slot(dense, slot))
+        for key in ("table", "small"):
+            assert_same_bits(np.delete(got[key], NAMED, 0), np.delete(old[key], NAMED, 0))
+    whole = {"param_norm": minopt.l2_norm(opt.params_fn(sparse))} if name == "monitored" else {}
+    assert_close(minopt.counters(sparse), minopt.counters(dense) | whole)
+
+
+@pytest.mark.parametrize("name", sorted(set(ALL) - TAKE_ROWS - {"partition"}))
+def test_all_others_refuse_by_name(name):
+    opt = ALL[name](0.1)
+    with pytest.raises(TypeError, match=r"^\w+ cannot take the rows\(...\) of \['(small|table)'\]"):
+        jax.eval_shape(opt.update_fn, 0, gradients(0)[0], jax.eval_shape(opt.init_fn, PARAMS))
+
+
+def test_it_is_sparse_adam():
+    """The formula of torch.optim.SparseAdam, whose eps comes before the bias correction."""
+    x = PARAMS["table"].astype(float)
+    m, v, grads = np.zeros_like(x), np.zeros_like(x), []
+    for t in range(1, 6):
+        ids, values, g = RNG.integers(8, size=4), RNG.normal(size=(4, 3)), np.zeros_like(x)
+        np.add.at(g, ids, values)
+        grads.append(rows(ids, values))
+        m[ids], v[ids] = 0.9 * m[ids] + 0.1 * g[ids], 0.999 * v[ids] + 0.001 * g[ids] ** 2
+        size = 0.1 * np.sqrt(1 - 0.999**t) / (1 - 0.9**t)
+        x[ids] = x[ids] - size * m[ids] / (np.sqrt(v[ids]) + 1e-8)
+    assert_close(path(ADAM, PARAMS["table"], grads)[-1], x)
+
+
+def test_every_row_named_is_the_dense_update_in_any_dtype_with_per_row_step_sizes():
+    sizes = minopt.per_leaf(np.linspace(0.1, 1, 3000)[:, None])
+    opt = minopt.partition({0: minopt.adamw(sizes), 1: minopt.lookahead(ADAM)}, [0, 1])
+    x, order = (
+        [jnp.asarray(PARAMS["table"], jnp.bfloat16)] * 2,
+        RNG.permutation(3000).astype("uint16"),
+    )
+    with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
+        got = opt.update_fn(0, [rows(order, x[0][order]), x[1]], opt.init_fn(x))
+    assert_close(got, opt.update_fn(0, x, opt.init_fn(x)))
+
+
+def test_no_rows_or_bad_rows_change_nothing():
+    opt, x = minopt.unfused(minopt.guarded(ADAM)), PARAMS["small"]
+    grads = [rows(np.zeros(0, int), np.zeros((0, 3))), rows([1], [[1.0, np.inf, 1.0]])]
+    assert_same_bits(path(opt, x, grads), [x, x])
+
+
+def test_derivatives_and_vmap_pass_through():
+    def final(rate, ids):
+        return path(minopt.momentum(rate, 0.5), PARAMS["table"], [rows(ids, jnp.ones((2, 3)))] * 2)[
+            -1
+        ].sum()
+
+    slopes = jax.jit(jax.vmap(jax.grad(final), (None, 0)))(0.1, jnp.array([[0, 1], [4, -1]]))
+    assert_close(slopes, np.array([-15, -7.5]))
+
+
+TABLE = jax.ShapeDtypeStruct((1_000_000, 32), "float32")
+
+
+@pytest.mark.parametrize("kind", [None, AxisType.Auto, AxisType.Explicit])
+def test_the_table_is_never_copied_or_gathered(kind):
+    opt = minopt.guarded(minopt.clipped(ADAM, global_norm=1.0))
+    mesh = jax.make_mesh((4 if kind else 1,), ("d",), axis_types=(kind or AxisType.Auto,))
+    with set_mesh(mesh):
+        placement = minopt.state_shardings(
+            jax.eval_shape(opt.init_fn, TABLE), NamedSharding(mesh, P("d"))
+        )
+        state = jax.tree.map(
+            lambda x, s: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=s),
+            jax.eval_shape(opt.init_fn, TABLE),
+            placement,
+        )
+        grads = rows(np.arange(1024), np.ones((1024, 32), "float32"))
+        update = jax.jit(opt.update_fn, donate_argnums=2, out_shardings=placement)
+        compiled = update.lower(0, grads, state).compile()
+        assert compiled.memory_analysis().temp_size_in_bytes < 4e6
+        assert not re.search(r"0000,32\]\S* (copy|all-\w+)\(", compiled.as_text())
+        x = jax.device_put(PARAMS["table"], NamedSharding(mesh, P("d")))
+        got = np.asarray(path(ADAM, x, [rows([2999, 0], np.ones((2, 3)))])[0])
+    assert_close((PARAMS["table"] - got)[[0, 1, 2999], 0], np.array([0.1, 0, 0.1]))
+
+
+@pytest.mark.parametrize(
+    ("name", "given", "error", "message"),
+    [
+        (
+            "table",
+            rows([1], np.ones((2, 3))),
+            ValueError,
+            r"must have shape \(1, 3\), got \(2, 3\)",
+        ),
+        ("small", rows([1.0], np.ones((1, 3))), TypeError, "must be integers, got float32"),
+        ("small", rows([True], np.ones((1, 3))), TypeError, "must be integers"),
+        ("table", rows([1], np.ones((1, 3), "complex64")), TypeError, "has dtype complex64"),
+        ("table", rows("first", np.ones(3)), TypeError, "must be an array"),
+        ("table", None, TypeError, "is missing: None is only for a frozen leaf"),
+    ],
+)
+def test_errors_name_the_leaf(name, given, error, message):
+    with pytest.raises(error, match=rf"\['{name}'\] {message}"):
+        ADAM.update_fn(0, PARAMS | {name: given}, ADAM.init_fn(PARAMS))
+
+
+def test_a_norm_of_rows_is_refused_outside_an_optimizer():
+    with pytest.raises(TypeError, match=r"\['small'\] is rows.*clipped"):
+        minopt.clip_grads(gradients(0)[0], 1.0)
+
+
+LORA = {
+    "base": {"w": np.ones((100, 100), "float32"), "b": np.ones(3), "n": 1},
+    "a": np.ones((2, 2)),
+}
+GROUPS = minopt.partition({0: minopt.frozen(), 1: ADAM}, {"base": 0, "a": 1})
+
+
+@pytest.mark.parametrize("name", [name for name in WRAPPERS if name != "partition"])
+def test_none_for_frozen_leaves_counts_as_zeros(name):
+    opt = WRAPPERS[name](GROUPS)
+    zeros = {"w": 0 * LORA["base"]["w"], "b": np.zeros(3), "n": 0}
+
+    def step(base):
+        return opt.update_fn(0, {"base": base, "a": 3 * LORA["a"]}, opt.init_fn(LORA))
+
+    assert_close(*jax.jit(lambda: (step(None), step(zeros)))())
+
+
+def test_none_costs_nothing():
+    def flops(opt, params, grads):
+        opt = minopt.guarded(minopt.lookahead(minopt.clipped(opt, global_norm=1.0)))
+        update = jax.jit(opt.update_fn, donate_argnums=2)
+        return update.lower(0, grads, opt.init_fn(params)).compile().cost_analysis()["flops"]
+
+    alone = flops(ADAM, LORA["a"], LORA["a"])
+    assert flops(GROUPS, LORA, {"base": {"w": None, "b": None, "n": None}, "a": LORA["a"]}) == alone
