@@ -28,9 +28,10 @@ from .._recipes.stage import Stage
 from .._state.layout import Layout
 from .._state.roles import Roles
 from ..kit import Count, first_slot
-from .line_search import Point, ValueAndGrad, dot, search
+from .line_search import MAX_TRIALS, Point, ValueAndGrad, dot, search
 
-PATIENCE = 25  # Evaluations in a row that may lower neither the loss nor the gradient.
+PATIENCE = 15  # Evaluations in a row that may lower neither the loss nor the gradient.
+PROBES = 10  # And the trials after those that may only measure the curvature.
 
 
 class LbfgsState(NamedTuple):
@@ -52,6 +53,9 @@ class LbfgsState(NamedTuple):
     evaluations: Array
     evaluated: Array
     stalled: Array  # Nothing more can be gained from this point.
+
+
+_COUNTERS = LbfgsState._fields[5:]
 
 
 def start(params: Params, history: int) -> LbfgsState:
@@ -110,14 +114,14 @@ def _direction(state: LbfgsState) -> Params:
     return _combine(jnp.array(-1), q, v, state.s)
 
 
-def _remember(state: LbfgsState, new: Point, moved: Array) -> LbfgsState:
+def _remember(state: LbfgsState, new: Point, wanted: Array) -> LbfgsState:
     """Puts the step to `new` in the place of the oldest, and brings S g and γ up to date."""
     dtype, row = state.loss.dtype, state.pairs.astype(jnp.uint32) % len(state.slopes)
     s = jax.tree.map(jnp.subtract, new.params, state.point)
     y = jax.tree.map(jnp.subtract, new.grads, state.grads)
     curvature = dot(s, y, dtype)
     # Only a step along which the loss curves upwards keeps the next direction downhill.
-    useful = moved & (curvature > 0) & jnp.isfinite(curvature + 1 / curvature)
+    useful = wanted & (curvature > 0) & jnp.isfinite(curvature + 1 / curvature)
 
     def store(rings: Params) -> Params:
         write = partial(lax.dynamic_update_index_in_dim, index=row, axis=0)
@@ -128,7 +132,7 @@ def _remember(state: LbfgsState, new: Point, moved: Array) -> LbfgsState:
     slopes = _project(ring_s, new.grads, state.slopes)
     # R loses its oldest row and column and gains the column S y, and so does its inverse.
     here = useful & (jnp.arange(len(slopes), dtype=row.dtype) == row)
-    kept = jnp.where(here[:, None] | here[None, :] | (state.pairs == 0), 0, state.inverse)
+    kept = jnp.where(here[:, None] | here[None, :], 0, state.inverse)
     column = jnp.where(here, 1, -_product(kept, slopes - state.slopes)) / curvature
     # γ is s·y / y·y. Without a history, it gives the first trial a length of 1.
     norm = l2_norm(jax.tree.map(lambda a, b: jnp.where(useful, a, b), y, new.grads)).astype(dtype)
@@ -144,46 +148,114 @@ def _remember(state: LbfgsState, new: Point, moved: Array) -> LbfgsState:
     )
 
 
+def _forget(state: LbfgsState, due: Array) -> LbfgsState:
+    """Clears the history, if that is `due`."""
+    pairs, inverse = (jnp.where(due, 0, x) for x in (state.pairs, state.inverse))
+    return state._replace(pairs=pairs, inverse=inverse)
+
+
+def _recover(state: LbfgsState, due: Array) -> LbfgsState:
+    """Finds S g and γ anew, after a search that did not move or before a probe."""
+
+    def anew(old: tuple[Array, Array]) -> tuple[Array, Array]:
+        # A probe is long enough that its pair does not just measure rounding.
+        probe = 1000 * jnp.finfo(state.loss.dtype).eps * l2_norm(state.point)
+        length = jnp.where(state.idle >= PATIENCE, probe, 1)
+        return _project(state.s, state.grads, state.slopes), length / l2_norm(state.grads)
+
+    slopes, scale = when(due, anew, (state.slopes, state.scale))
+    return state._replace(slopes=slopes, scale=scale)
+
+
+def _equal(a: Any, b: Any) -> Array:
+    same = jax.tree.map(partial(jnp.array_equal, equal_nan=True), a, b)
+    return jnp.array(jax.tree.leaves(same), bool).all()
+
+
 def _advance(value_and_grad: ValueAndGrad, state: LbfgsState) -> LbfgsState:
-    """One search or, if the point has not been evaluated, that evaluation alone."""
+    """One search or, if the point is new or the run has stalled, one evaluation there.
+
+    In a narrow valley, steps can shrink until rounding spoils them, while longer ones along the
+    valley would still gain. So before it gives up, it builds a new history from *probes*: single
+    trials, which are remembered even if they are not taken.
+    """
+    stay, spent = ~state.evaluated | state.stalled, state.stalled | (state.idle >= PATIENCE)
+    probing = spent & ~stay
     old = Point(state.point, state.loss, state.grads)
-    new, found, trials = search(value_and_grad, old, _direction(state), ~state.evaluated)
-    moved = found & state.evaluated
+    last, found, trials = search(value_and_grad, old, _direction(state), stay, probing)
+    new, moved = jax.tree.map(partial(jnp.where, found), last, old), found & ~stay
     steepest = _largest(new.grads, new.loss.dtype)
     levels = jnp.stack([new.loss, steepest])
     # Near the limit of precision, steps go on being found that gain nothing.
     # So the loss must fall by a few roundings, or the gradient by a tenth.
     margins = jnp.array([4 * jnp.finfo(levels.dtype).eps, 0.1], levels.dtype)
-    gained = ~state.evaluated | (levels < state.records - margins * abs(state.records))
-    records = jnp.where(gained, levels, state.records)
+    gained = stay | (levels < state.records - margins * abs(state.records))
     idle = jnp.where(gained.any(), 0, state.idle + trials)
-    # A failure clears the history, so that one more search goes straight downhill.
-    cleared = state._replace(pairs=jnp.where(found, state.pairs, 0))
-    return _remember(cleared, new, moved)._replace(
+    # A failure clears the history, so that one more search goes straight downhill. That is no
+    # use if this one did, or if it was cut short by rounding.
+    failed = ~probing & ~found
+    rounded = (trials > 0) & (trials < MAX_TRIALS)
+    stuck = (failed & ((state.pairs == 0) | rounded)) | (~probing & (idle >= PATIENCE))
+    after = _remember(_forget(state, spent & stay), last, moved | probing)._replace(
         point=new.params,
         grads=new.grads,
         loss=new.loss,
         steepest=steepest,
-        records=records,
-        idle=idle,
+        records=jnp.where(gained, levels, state.records),
+        idle=jnp.where(stuck, PATIENCE, idle),
         steps=state.steps + moved.astype(jnp.int32),
         evaluations=state.evaluations + trials,
         evaluated=jnp.bool_(True),
-        stalled=(~found & (state.pairs == 0)) | (idle >= PATIENCE),
     )
+    # A probe that taught nothing would only be repeated.
+    exhausted = (after.pairs == state.pairs) | (idle >= PATIENCE + PROBES)
+    after = after._replace(stalled=probing & exhausted)
+    after = _recover(_forget(after, failed | stuck), ~found | (after.idle >= PATIENCE))
+    # A stall stands if the loss is still what it was.
+    stands = state.evaluated & state.stalled & _equal(levels, jnp.stack([old.loss, state.steepest]))
+    kept = {name: getattr(state, name) for name in _COUNTERS}
+    return after._replace(**{n: jnp.where(stands, x, getattr(after, n)) for n, x in kept.items()})
 
 
 def descend(
     value_and_grad: ValueAndGrad, state: LbfgsState, finished: Callable[[LbfgsState], Array]
 ) -> LbfgsState:
-    """Takes steps until `finished(state)`, or until nothing more can be gained."""
+    """Takes steps until `finished(state)`, or until nothing more can be gained.
+
+    The loss and gradient that come with `state` may be another function's, as after
+    `carry_over`. So a stall ends the loop only if this one has been evaluated at that point.
+    """
+
+    def goes_on(carry: tuple[LbfgsState, Array]) -> Array:
+        state, checked = carry
+        return ~(state.evaluated & ((state.stalled & checked) | finished(state)))
+
+    def step(carry: tuple[LbfgsState, Array]) -> tuple[LbfgsState, Array]:
+        old, checked = carry
+        new = _advance(value_and_grad, old)
+        return new, checked | ~old.evaluated | old.stalled | (new.steps != old.steps)
+
     # Inside the loop `point` stands for the weights, which saves a copy at each step.
-    state = lax.while_loop(
-        lambda state: ~(state.evaluated & (state.stalled | finished(state))),
-        lambda state: _advance(value_and_grad, state),
-        state._replace(params=None, point=state.params),
-    )
+    first = state._replace(params=None, point=state.params), ~state.evaluated
+    state, _ = lax.while_loop(goes_on, step, first)
     return state._replace(params=state.point)
+
+
+def _taken_back(state: LbfgsState) -> Array:
+    """Whether weights were moved from outside to where the last step began, as a bound does.
+
+    The history then leads to a minimum that is out of reach, and only going straight downhill
+    finds the best point that is not. After another move, such as `lookahead`'s, it still helps.
+    """
+    row = (state.pairs - 1).astype(jnp.uint32) % len(state.slopes)
+    move = jax.tree.map(jnp.subtract, state.params, state.point)
+
+    def taken_back(move: Array, steps: Array) -> Array:
+        left = move + lax.dynamic_index_in_dim(steps, row, keepdims=False)
+        return jnp.where(abs(left) < 0.01 * abs(move), move, 0)
+
+    # Among many weights, a few are taken back by chance.
+    return l2_norm(jax.tree.map(taken_back, move, state.s)) > 0.5 * l2_norm(move)
 
 
 @jax.custom_jvp
@@ -245,8 +317,8 @@ def lbfgs(loss_fn: Annotated[Any, Scoped(check=check_callable)], history: Count 
 
     def update(i: Step, grads: Buffers, state: LbfgsState) -> LbfgsState:
         # After `set_params`, or inside `lookahead`, the loss that is kept is another point's.
-        same = jax.tree.leaves(jax.tree.map(jnp.array_equal, state.params, state.point))
-        state = state._replace(evaluated=jnp.array([state.evaluated, *same]).all())
+        state = state._replace(evaluated=state.evaluated & _equal(state.params, state.point))
+        state = _forget(state, _taken_back(state))
         value_and_grad = on_buffers(function, scope.layout, scope.fixed)
         return descend(value_and_grad, state, lambda new: new.steps != state.steps)
 

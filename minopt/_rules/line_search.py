@@ -58,12 +58,13 @@ def _interpolate(low: Array, high: Array) -> Array:
 
 
 def search(
-    value_and_grad: ValueAndGrad, start: Point, direction: Params, stay: Array
+    value_and_grad: ValueAndGrad, start: Point, direction: Params, stay: Array, once: Any = False
 ) -> tuple[Point, Array, Array]:
-    """`(point, found, evaluations)`, where the point is `start` unless one was found.
+    """`(point, found, evaluations)`, where the point is the last one that was tried.
 
     With `stay`, it evaluates `start.params` itself and returns that point, so that the
-    caller needs no second copy of the loss in its compiled code.
+    caller needs no second copy of the loss in its compiled code. With `once`, it tries
+    the whole step and no other, and any fall will do if the loss curves upwards.
     """
     dtype = start.loss.dtype
     first_slope = dot(start.grads, direction, dtype)
@@ -101,12 +102,15 @@ def search(
 
         wolfe = fell & (abs(slope) <= FLATTENING * -first_slope)
         settled = old.length == old.low[0]
-        found = stay | wolfe | (settled & (point.loss < start.loss))
-        return _Search(point, length, low, high, old.trials + 1, found | settled, found)
+        enough = settled | (once & fell & (slope > first_slope))
+        found = stay | wolfe | (enough & (point.loss < start.loss))
+        # No step is left if this one changes nothing, and twice as much is too long.
+        hopeless = unchanged & (high[0] < 2 * old.length)
+        done = found | settled | once | hopeless
+        return _Search(point, length, low, high, old.trials + 1, done, found)
 
     downhill = jnp.isfinite(start.loss) & jnp.isfinite(first_slope) & (first_slope < 0)
     low, high = jnp.zeros(3, dtype).at[2].set(first_slope), jnp.full(3, jnp.inf, dtype)
     first = _Search(start, jnp.ones((), dtype), low, high, jnp.int32(0), ~downhill & ~stay, stay)
     last = jax.lax.while_loop(lambda old: ~old.done & (old.trials < MAX_TRIALS), attempt, first)
-    point = jax.tree.map(lambda new, old: jnp.where(last.found, new, old), last.point, start)
-    return point, last.found, last.trials
+    return last.point, last.found, last.trials

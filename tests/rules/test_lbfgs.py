@@ -130,6 +130,15 @@ def test_bad_scales_and_trials_outside_the_domain(name, least):
     assert result.evaluations < 150
 
 
+def test_rounding_does_not_end_the_run_in_a_long_narrow_valley():
+    def chained(x):
+        return jnp.sum(100 * (x[1:] - x[:-1] ** 2) ** 2 + (1 - x[:-1]) ** 2)
+
+    # Whether rounding traps one run is luck, so there are many. A local minimum is near 4.
+    starts = np.array([60, 90, 30, 110, 0.1, 1e4]) * np.linspace(1, 1.2, 20)[:, None]
+    assert jax.lax.map(lambda x: minopt.minimize(chained, x).loss, starts).max() < 5
+
+
 def test_max_steps():
     result = awkward("plain", max_steps=3)
     assert result.steps == 3 and not result.converged
@@ -203,6 +212,52 @@ def test_the_triple_notices_new_weights():
     np.testing.assert_allclose(
         minopt.get_slot(revived, "grads"), jax.grad(rosenbrock)(LBFGS.params_fn(revived)), 1e-5
     )
+
+
+def bowl(center):
+    return minopt.lbfgs(lambda x: jnp.sum((x - center) ** 2))
+
+
+@pytest.mark.parametrize("before", [1, 6], ids=["going", "stalled"])
+def test_the_triple_notices_another_loss(before):
+    first, second = bowl(1), bowl(3)
+    state = steps(first, first.init_fn(jnp.zeros(2)), before)
+    assert minopt.counters(state)["stalled"] == (before == 6)
+    grown = minopt.carry_over(state, first.init_fn(jnp.append(first.params_fn(state), 0)))
+    np.testing.assert_allclose(first.params_fn(steps(first, grown, 6)), [1, 1, 1], 1e-5)
+    state = steps(second, state, 1, 2 * (second.params_fn(state) - 3))
+    assert not minopt.counters(state)["stalled"]
+    np.testing.assert_allclose(second.params_fn(steps(second, state, 5, jnp.zeros(2))), 3, 1e-5)
+
+
+@minopt.wrapper(elementwise=True, leaf_hyperparams=("lower", "upper"))
+def bounded(inner, lower=-jnp.inf, upper=jnp.inf):
+    def update(i, grads, state, own):
+        state = inner.update(i, grads, state)
+        inside = jax.tree.map(jnp.clip, inner.params(state), lower, upper)
+        return inner.set_params(state, inside), own
+
+    return lambda params: (inner.init(params), {}), update
+
+
+def test_the_triple_finds_the_minimum_on_a_bound():
+    def loss(x):
+        return x @ jnp.array([[2, 1.8], [1.8, 2]]) @ x / 2 - jnp.array([4.0, 1.0]) @ x
+
+    opt = bounded(minopt.lbfgs(loss), 0, 10)
+    state = steps(opt, opt.init_fn(jnp.ones(2)), 30, jnp.zeros(2))
+    for _ in range(5):  # And it stays there.
+        state = steps(opt, state, 1, jnp.zeros(2))
+        np.testing.assert_allclose(opt.params_fn(state), [2, 0], atol=1e-3)
+
+
+@pytest.mark.parametrize("share", [0.5, 2.0])
+def test_the_history_outlasts_other_moves(share):
+    before = steps(LBFGS, LBFGS.init_fn(jnp.zeros(4)), 5)
+    after = steps(LBFGS, before, 1)
+    start, end = LBFGS.params_fn(before), LBFGS.params_fn(after)
+    moved = steps(LBFGS, minopt.set_params(after, start + share * (end - start)), 1)
+    assert minopt.counters(moved)["pairs"] == 7
 
 
 def test_the_history_is_updated_in_place():
