@@ -12,6 +12,7 @@ from ..kit import (
     Argument,
     Array,
     ArrayTriple,
+    Axes,
     Count,
     DType,
     Flag,
@@ -29,34 +30,28 @@ from ..kit.ops import (
     average,
     count,
     decay_term,
-    ratio,
+    from_matrices,
+    map_matrices,
+    orthogonalize,
     real_zeros,
-    sqrt,
     square,
+    to_matrices,
     zeros,
 )
 from .adam import MOMENTS, debiased, scaled
-from .axes import Axes, from_matrices, to_matrices
 
 
-def _orthogonalize(m: Array, coefficients: Array, eps: Number) -> Array:
-    """Newton-Schulz iterations, which drive each matrix's singular values towards 1."""
-    if m.shape[-2] > m.shape[-1]:  # The smaller Gram matrix is cheaper.
-        return _orthogonalize(m.mT, coefficients, eps).mT
-
-    def iterate(x: Array, row: Array) -> tuple[Array, None]:
-        a, b, c = row
-        gram = x @ x.conj().mT
-        return a * x + (b * gram + c * gram @ gram) @ x, None
-
-    x = m * ratio(1, sqrt(jnp.sum(square(m), (-2, -1), keepdims=True)) + eps)
-    return jax.lax.scan(iterate, x, coefficients.astype(jnp.finfo(x.dtype).dtype))[0]
+def _orthogonalize_all(i: Step, works: dict[str, Any]) -> dict[str, Array]:
+    """Only `eps` may differ between leaves, so the first one's function serves all."""
+    function = next(iter(works.values()))[0]
+    return map_matrices(function, {key: work[1:] for key, work in works.items()})
 
 
 @optimizer(
     elementwise=lambda x, own: own["axes"] is None if "axes" in own else x.ndim != 2,
     slots=("params", "m", "v"),
     roles=MOMENTS,
+    together=_orthogonalize_all,
     pure=True,
 )
 def muon(
@@ -78,6 +73,7 @@ def muon(
     adam_learning_rate: Rate | None = None,
     consistent_rms: NonNegative | None = None,
     axes: Axes = None,
+    ns_dtype: Annotated[DType, Argument(added=True)] = None,
 ) -> ArrayTriple:
     """Muon (Jordan et al., 2024): a matrix moves along its orthogonalized momentum.
 
@@ -95,6 +91,7 @@ def muon(
         axes: a tree, prefix or function that gives each leaf a letter for each axis, or None
             for AdamW. `b` axes hold separate matrices, `i` axes make the rows and `o` axes
             the columns: stacked layers are `"bio"`. By default, two axes make a matrix.
+        ns_dtype: that of the iteration's products. On an accelerator, bfloat16 is usual.
 
     >>> layers = {"w": jnp.ones((12, 4, 3)), "b": jnp.ones((12, 3))}
     >>> state = minopt.muon(0.02, axes={"w": "bio", "b": None}).init_fn(layers)
@@ -113,6 +110,9 @@ def muon(
         given = "io" * (x.ndim == 2) if axes is None else axes
         return given if x.size else ""
 
+    def orthogonal(matrix: Array, eps: Number) -> Array:
+        return orthogonalize(matrix, ns_steps, ns_coeffs, eps, ns_dtype)
+
     def init(x: Array) -> Slots:
         if axes is None and x.ndim > 2:
             warnings.warn(
@@ -130,7 +130,7 @@ def muon(
             return x - adam_step_size * (u + adam_weight_decay * x), m, v
         m = average(m, g, beta)
         ahead = to_matrices(debiased(t, g, m, beta, nesterov), letters(x))
-        u = _orthogonalize(ahead, jnp.broadcast_to(jnp.asarray(ns_coeffs), (int(ns_steps), 3)), eps)
+        u = yield orthogonal, ahead, eps
         if adaptive:
             u *= jnp.sum(ahead.conj() * u, (-2, -1), keepdims=True)
         fan_in, fan_out = u.shape[-2:]

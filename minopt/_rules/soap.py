@@ -1,18 +1,19 @@
 """SOAP."""
 
 import functools
+import warnings
 from collections.abc import Sequence
 from typing import Annotated, Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 
 from ..kit import (
     Argument,
     Array,
     ArrayTriple,
+    Axes,
     Count,
     Fixed,
     Fraction,
@@ -29,13 +30,15 @@ from ..kit.ops import (
     average,
     count,
     decay_term,
+    from_matrices,
+    map_matrices,
     ratio,
     real_zeros,
     square,
+    to_matrices,
     when,
 )
 from .adam import debiased, scaled
-from .axes import Axes, from_matrices, to_matrices
 
 # By default an accelerator multiplies in fewer bits, and rotations would not undo each other.
 _matmul = functools.partial(jnp.matmul, precision="highest")
@@ -46,11 +49,10 @@ def _eigh(gram: Array) -> Array:
 
 
 @jax.custom_jvp
-def _eigenvectors(grams: Array) -> Array:
-    # On a CPU, jaxlib hands a batch to the thread pool and waits inside it, so as many batches
-    # at once as there are cores hang for ever. There the matrices take turns, under vmap too.
-    in_turn = jax.vmap(jax.custom_batching.sequential_vmap(_eigh))
-    return lax.platform_dependent(grams, cpu=in_turn, default=_eigh)
+def _eigenvectors(gram: Array) -> Array:
+    # On a CPU batches of `eigh` can hang, so the runs of a user's `vmap` take turns too.
+    in_turn = jax.custom_batching.sequential_vmap(_eigh)
+    return lax.platform_dependent(gram, cpu=in_turn, default=_eigh)
 
 
 @_eigenvectors.defjvp
@@ -65,58 +67,65 @@ def _eigenvectors_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Ar
     return q, _matmul(q, inverse_gaps * _matmul(q.conj().mT, _matmul(tangents[0], q)))
 
 
-def _rows(x: Array, side: int, sides: int) -> Array:
-    """`x` as matrices whose rows run along one of its last `sides` axes."""
-    x = jnp.moveaxis(x, side - sides, -sides)
-    return x.reshape(*x.shape[: x.ndim - sides + 1], -1)
+def _rows(x: Array, side: int) -> Array:
+    """`x` as a matrix whose rows run along this axis."""
+    return jnp.moveaxis(x, side, 0).reshape(x.shape[side], -1)
 
 
-def _transform(x: Array, matrices: Sequence[Array | None], axes: str | None) -> Array:
+def _transform(x: Array, matrices: Sequence[Array | None]) -> Array:
     """Multiplies each side of `x` by its matrix, if it has one."""
-    y, sides = to_matrices(x, axes) if axes else x, len(matrices)
     for side, matrix in enumerate(matrices):
         if matrix is not None:
-            shape = jnp.moveaxis(y, side - sides, -sides).shape
-            y = _matmul(matrix, _rows(y, side, sides)).reshape(shape)
-            y = jnp.moveaxis(y, -sides, side - sides)
-    return from_matrices(y, axes, x.shape) if axes else y
+            shape = jnp.moveaxis(x, side, 0).shape
+            x = jnp.moveaxis(_matmul(matrix, _rows(x, side)).reshape(shape), 0, side)
+    return x
 
 
-def _gram(g: Array, side: int, axes: str | None) -> Array:
-    rows = _rows(to_matrices(g, axes), side, 2) if axes else _rows(g, side, g.ndim)
+def _gram(g: Array, side: int) -> Array:
+    rows = _rows(g, side)
     return _matmul(rows, rows.conj().mT)
 
 
-def _all_eigenvectors(grams: Any) -> Any:
-    """The bases of a tree of Gram matrices, with one call for all that have one size."""
-    leaves, structure = jax.tree.flatten(grams)
-    kinds = [(x.shape[-2:], x.dtype) for x in leaves]
-    for kind in dict.fromkeys(kinds):
-        members = [n for n, other in enumerate(kinds) if other == kind]
-        stacks = [leaves[n].reshape(-1, *kind[0]) for n in members]
-        ends = np.cumsum([len(stack) for stack in stacks])
-        bases = jnp.split(_eigenvectors(jnp.concatenate(stacks)), ends[:-1])
-        for n, basis in zip(members, bases, strict=True):
-            leaves[n] = basis.reshape(leaves[n].shape)
-    return structure.unflatten(leaves)
+def _late(i: Step, g: Array) -> tuple[Array, Array]:
+    """Adam's gradient and count, where it starts a step late.
+
+    In the identity basis `v` would start far too large in most directions, and in the first
+    gradient's own basis most would be rounding noise.
+    """
+    return jnp.where(count(i) > 1, g, 0), jnp.maximum(count(i) - 1, 1)
 
 
-@functools.partial(jax.jit, static_argnums=3)  # Traced once for each shape.
-def _carried(v: Array, old: Any, new: Any, axes: str | None) -> Array:
+def _step(i: Step, g: Array, v: Array, gram: Any, basis: Any, m: Array, *numbers: Number) -> Any:
+    """One matrix's direction, `v` and Gram matrices. `m` is already the new one."""
+    b1, b2, eps = numbers
+    gram = [s if s is None else average(s, _gram(g, n), b2) for n, s in enumerate(gram)]
+    (g, t), inverse = _late(i, g), jax.tree.map(lambda q: q.conj().mT, basis)
+    v = average(v, square(_transform(g, inverse)), b2)
+    u = scaled(t, debiased(t, g, _transform(m, inverse), b1), v, b2, eps)
+    return _transform(u, basis), v, gram
+
+
+def _carried(v: Array, old: Any, new: Any) -> Array:
     """`v` in the new bases, as the variances of independent coordinates would be."""
-    return _transform(v, jax.tree.map(lambda p, q: square(_matmul(p.conj().mT, q)), new, old), axes)
+    return _transform(v, jax.tree.map(lambda p, q: square(_matmul(p.conj().mT, q)), new, old))
 
 
-def _refresh(i: Step, works: dict[str, Any]) -> dict[str, Any]:
-    """Finds all bases anew when that is due, in one branch for the whole tree."""
+def _step_all(i: Step, works: dict[str, Any]) -> dict[str, Any]:
+    """Steps each matrix. Then, when that is due, one branch finds all bases anew."""
+    stack_axes = {key: work["stack_axes"] for key, work in works.items()}
+    each = functools.partial(map_matrices, stack_axes=stack_axes)
+    stepped = each(functools.partial(_step, i), {key: work["step"] for key, work in works.items()})
 
     def refresh(old: dict[str, Any]) -> dict[str, Any]:
-        bases = _all_eigenvectors({key: work["gram"] for key, work in works.items()})
-        return {k: (_carried(*old[k], bases[k], works[k]["axes"]), bases[k]) for k in old}
+        grams, structure = jax.tree.flatten({key: gram for key, (_, _, gram) in stepped.items()})
+        bases = structure.unflatten(map_matrices(_eigenvectors, dict(enumerate(grams))).values())
+        carried = each(_carried, {key: (*old[key], bases[key]) for key in old})
+        return {key: (carried[key], bases[key]) for key in old}
 
     every = next(iter(works.values()))["every"]
     due = (i == 0) | (i % every == every - 1)
-    return when(due, refresh, {key: work["old"] for key, work in works.items()})
+    new = when(due, refresh, {key: (v, works[key]["basis"]) for key, (_, v, _) in stepped.items()})
+    return {key: (u, gram, *new[key]) for key, (u, _, gram) in stepped.items()}
 
 
 # `m` is rotated into directions where `v` is tiny, so rounding it would change steps a lot.
@@ -124,7 +133,7 @@ def _refresh(i: Step, works: dict[str, Any]) -> dict[str, Any]:
     elementwise=lambda x, own: own["axes"] is None if "axes" in own else x.ndim < 2,
     slots=("params", "m", "v", "gram", "basis"),
     roles=dict(m="exact", v="moment", gram="exact", basis="exact"),
-    together=_refresh,
+    together=_step_all,
     pure=True,
 )
 def soap(
@@ -148,7 +157,7 @@ def soap(
     Args:
         step_size, b1, b2, eps, weight_decay, mask: as in `adamw`.
         precondition_frequency: the steps after which the bases are found anew.
-        max_precond_dim: a longer axis is left as it is.
+        max_precond_dim: a longer axis is left as it is. If all of a leaf's are, it warns.
         axes: as in `muon`. By default, each axis of a leaf has a basis of its own.
 
     >>> state = minopt.soap(3e-3, max_precond_dim=100).init_fn(jnp.ones((1000, 8)))
@@ -159,8 +168,15 @@ def soap(
     def init(x: Array) -> Slots:
         if x.ndim < 2 or x.size == 0 or axes == "":
             return x, jnp.zeros_like(x), real_zeros(x), None, None
-        shape = jax.eval_shape(lambda x: to_matrices(x, axes), x).shape if axes else x.shape
+        like = jax.ShapeDtypeStruct(x.shape, x.dtype)  # With no sharding, which may not reshape.
+        shape = jax.eval_shape(lambda x: to_matrices(x, axes), like).shape if axes else x.shape
         stack, sides = (shape[:-2], shape[-2:]) if axes else ((), shape)
+        if min((n for n in sides if n > 1), default=0) > max_precond_dim > 1:
+            warnings.warn(
+                f"soap is plain AdamW on a leaf of shape {x.shape}, since no side is within "
+                f"max_precond_dim={max_precond_dim}: raise that, or give the leaf None in axes=",
+                stacklevel=1,
+            )
         basis = [jnp.eye(n, dtype=x.dtype) if 1 < n <= max_precond_dim else None for n in sides]
         basis = jax.tree.map(lambda q: jnp.broadcast_to(q, stack + q.shape), basis)
         return x, jnp.zeros_like(x), real_zeros(x), jax.tree.map(jnp.zeros_like, basis), basis
@@ -168,20 +184,18 @@ def soap(
     def update(i: Step, g: Array, slots: Slots) -> Slots:
         (x, m, v, gram, basis), t = slots, count(i)
         if jax.tree.leaves(basis):
-            gram = [
-                s if s is None else average(s, _gram(g, n, axes), b2) for n, s in enumerate(gram)
-            ]
-            # In the identity basis `v` would start far too large in most directions, and in
-            # the gradient's own basis most would be rounding noise. So Adam starts a step late.
-            g, t = jnp.where(t > 1, g, 0), jnp.maximum(t - 1, 1)
-        inverse = jax.tree.map(lambda q: q.conj().mT, basis or [])
-        m, v = average(m, g, b1), average(v, square(_transform(g, inverse, axes)), b2)
-        u = scaled(t, debiased(t, g, _transform(m, inverse, axes), b1), v, b2, eps)
-        x = x - step_size * (_transform(u, basis or [], axes) + decay_term(x, weight_decay, mask))
-        if jax.tree.leaves(basis):
-            v, basis = yield dict(
-                old=(v, basis), gram=gram, axes=axes, every=precondition_frequency
+            m = average(m, _late(i, g)[0], b1)
+            gs, vs, ms = (to_matrices(y, axes) if axes else y for y in (g, v, m))
+            u, gram, v, basis = yield dict(
+                step=(gs, vs, gram, basis, ms, b1, b2, eps),
+                stack_axes=(axes or "").count("b"),
+                basis=basis,
+                every=precondition_frequency,
             )
-        return x, m, v, gram, basis
+            u, v = (from_matrices(y, axes, x.shape) if axes else y for y in (u, v))
+        else:
+            m, v = average(m, g, b1), average(v, square(g), b2)
+            u = scaled(t, debiased(t, g, m, b1), v, b2, eps)
+        return x - step_size * (u + decay_term(x, weight_decay, mask)), m, v, gram, basis
 
     return init, update, first_slot

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Annotated, Any, TypeAlias, TypeVar
 
 from .._base import checks as _checks
+from .._base.axes import as_letters as _as_letters
 from .._base.types import Array, ArrayTriple, Params, Slots, State, Step
 from .._hyperparams import product
 from .._lift.decorators import optimizer, wrapper
@@ -35,6 +36,8 @@ Count: TypeAlias = Annotated[int, _Kind(check=_checks.check_count)]
 DType: TypeAlias = Annotated[Any, _Kind(check=_checks.as_dtype_name, optional=True)]
 Function: TypeAlias = Annotated[Callable[..., Any], _Kind(check=_checks.check_callable)]
 Mask: TypeAlias = Annotated[Any, _kinds.MASK]  # The maker gets this leaf's booleans, or None.
+# The maker gets this leaf's letters, "" if it has None, or None if no axes were given.
+Axes: TypeAlias = Annotated[Any, _kinds.LeafOption(entry=_as_letters, added=True)]
 Seed: TypeAlias = Annotated[Any, _kinds.RandomSeed()]  # An integer. The maker gets a new PRNG key.
 
 _T = TypeVar("_T")
@@ -56,6 +59,7 @@ __all__ = [
     "Argument",
     "Array",
     "ArrayTriple",
+    "Axes",
     "Count",
     "DType",
     "Fixed",

@@ -6,9 +6,12 @@ from typing import Any
 import jax.numpy as jnp
 
 from .._base.arrays import narrow, ratio, real_dtype, sqrt, square
+from .._base.axes import from_matrices, to_matrices
 from .._base.branch import when
 from .._base.checks import real_step
+from .._base.matrices import map_matrices
 from .._base.norms import clip_grads, count_not_finite, l2_norm, squared_norm
+from .._base.orthogonal import orthogonalize
 from .._base.types import Array, Scalar, Step
 
 __all__ = [
@@ -18,14 +21,18 @@ __all__ = [
     "count",
     "count_not_finite",
     "decay_term",
+    "from_matrices",
     "increment",
     "l2_norm",
+    "map_matrices",
     "narrow",
+    "orthogonalize",
     "ratio",
     "real_zeros",
     "sqrt",
     "square",
     "squared_norm",
+    "to_matrices",
     "when",
     "zeros",
 ]

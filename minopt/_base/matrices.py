@@ -1,0 +1,138 @@
+"""Runs a function of one matrix on many, and chooses how."""
+
+import functools
+import math
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from .arrays import is_split
+from .owners import (
+    Arrays,
+    Function,
+    Shape,
+    automatic,
+    by_owner,
+    joined,
+    mesh_of,
+    unless_transformed,
+)
+from .types import Array
+
+K = TypeVar("K", bound=Hashable)
+
+# With more devices than this for each matrix, most owners would work on padding.
+MAX_DEVICES_A_MATRIX = 4
+FACTORIZATIONS = {"cholesky", "eig", "eigh", "geqrf", "lu", "qr", "svd", "triangular_solve"}
+
+
+def map_matrices(
+    function: Callable[..., Any],
+    works: Mapping[K, Any],
+    *,
+    stack_axes: Mapping[K, int] | None = None,
+) -> dict[K, Any]:
+    """`function` of each matrix of each work, with the results stacked as the matrices were.
+
+    A work is an array, or a tuple of arguments, which may be trees. The last two axes of its
+    first array are a matrix, and those before are a stack. Its other arrays begin with that
+    stack, or are scalars, which the stack shares. What is no array is passed as it is.
+
+    On a mesh, each device gets whole matrices of its own, and a result is sharded like the array
+    in the same place of the work, if it has that shape. Under `vmap`, `grad`, `shard_map` or
+    `pmap`, or with few matrices of a shape, nothing is moved.
+
+    Args:
+        stack_axes: for each work, how many axes are the stack, if not all but two.
+
+    >>> works = {"layers": jnp.ones((3, 2, 2)), "head": jnp.ones((4, 4))}
+    >>> print(*minopt.kit.ops.map_matrices(jnp.trace, works).values())
+    [2. 2. 2.] 4.0
+    """
+    groups: dict[Any, dict[K, Arrays]] = {}
+    for key, work in works.items():
+        leaves, structure = jax.tree.flatten(work if isinstance(work, tuple) else (work,))
+        arrays = [jnp.asarray(x) for x in leaves if _is_array(x)]
+        static = tuple(None if _is_array(x) else (x, type(x)) for x in leaves)
+        stack = _stack(key, arrays, None if stack_axes is None else stack_axes[key])
+        types = tuple((x.shape, x.dtype) for x in arrays)
+        groups.setdefault((structure, static, stack, types, mesh_of(arrays)), {})[key] = arrays
+    results: dict[K, Any] = {}
+    for (structure, static, stack, *_), group in groups.items():
+        of_arrays = jax.jit(functools.partial(_call, function, structure, static))
+        results |= zip(group, _map_group(of_arrays, stack, list(group.values())), strict=True)
+    return {key: results[key] for key in works}
+
+
+def _is_array(x: Any) -> bool:
+    return isinstance(x, jax.Array | np.ndarray | np.number)
+
+
+def _call(function: Function, structure: Any, static: tuple[Any, ...], *arrays: Array) -> Any:
+    rest = iter(arrays)
+    return function(*structure.unflatten(next(rest) if x is None else x[0] for x in static))
+
+
+def _stack(key: Hashable, arrays: Arrays, axes: int | None) -> Shape:
+    shapes = [x.shape for x in arrays]
+    if not shapes or len(shapes[0]) < (2 if axes is None else axes):
+        raise ValueError(f"the work {key!r} must begin with matrices, but has the shapes {shapes}")
+    stack = shapes[0][: -2 if axes is None else axes]
+    if any(shape and shape[: len(stack)] != stack for shape in shapes):
+        raise ValueError(
+            f"each array of the work {key!r} must begin with the axes {stack}, or be a scalar, "
+            f"but their shapes are {shapes}"
+        )
+    return stack
+
+
+def _map_group(function: Function, stack: Shape, works: list[Arrays]) -> list[Any]:
+    """The results of works that have equal shapes."""
+    one = [
+        jax.ShapeDtypeStruct(x.shape[len(stack) :], x.dtype, weak_type=jax.typeof(x).weak_type)
+        for x in works[0]
+    ]
+    trace, result = jax.make_jaxpr(function, return_shape=True)(*one)
+    if _factorizes(trace):  # That is slow to compile, so one call serves all works.
+        each = functools.partial(_in_turn_on_cpu, function)
+        in_place = functools.partial(joined, each, stack)
+    else:
+        each = jax.vmap(function)
+        in_place = functools.partial(_apart, function, stack)
+    if any(map(is_split, jax.tree.leaves(works))):
+        in_place = functools.partial(automatic, in_place, stack, result)
+    mesh, count = mesh_of(works[0]), len(works) * math.prod(stack)
+    few = mesh is None or min(count, mesh.size) < 2 or mesh.size > MAX_DEVICES_A_MATRIX * count
+    if few or trace.effects:  # A print or a check must not see the padding.
+        return in_place(works)
+    dealt = functools.partial(by_owner, each, stack)
+    if mesh.explicit_axes:
+        dealt = functools.partial(automatic, dealt, stack, result)
+    return jax.jit(functools.partial(unless_transformed, dealt, in_place))(works)
+
+
+def _factorizes(value: Any) -> bool:
+    """Whether a traced function, or any inside it, calls `eigh` or its like."""
+    equations = getattr(getattr(value, "jaxpr", value), "eqns", ())
+    return any(
+        e.primitive.name in FACTORIZATIONS or any(map(_factorizes, jax.tree.leaves(e.params)))
+        for e in equations
+    )
+
+
+def _in_turn_on_cpu(function: Function, *arrays: Array) -> Any:
+    # On a CPU, jaxlib hands a batch to the thread pool and waits inside it, so as many batches
+    # at once as there are cores hang for ever.
+    in_turn = functools.partial(lax.map, lambda one: function(*one))
+    return lax.platform_dependent(arrays, cpu=in_turn, default=lambda x: jax.vmap(function)(*x))
+
+
+def _apart(function: Function, stack: Shape, works: list[Arrays]) -> list[Any]:
+    """Each work by itself, which copies nothing."""
+    for _ in stack:
+        function = jax.vmap(function, [0 if x.ndim else None for x in works[0]])
+    return [function(*arrays) for arrays in works]

@@ -1,0 +1,86 @@
+"""Muon's Newton-Schulz iteration."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from .arrays import is_inexact, is_narrow, ratio, real_dtype, sqrt, square, widen
+from .checks import as_dtype_name, check_count, describe, is_real
+from .types import Array, Scalar
+
+
+def orthogonalize(
+    x: Array,
+    steps: int = 5,
+    coefficients: Any = (3.4445, -4.775, 2.0315),
+    eps: Scalar = 1e-8,
+    dtype: Any = None,
+) -> Array:
+    """`x` with its singular values driven towards 1. Leading axes are a stack of matrices.
+
+    Each matrix is divided by its Frobenius norm plus `eps`. Then each step, with its
+    coefficients `(a, b, c)`, sets `X = aX + b(XXᴴ)X + c(XXᴴ)²X` (Jordan et al., 2024).
+
+    Args:
+        coefficients: three numbers, or a row of three for each step.
+        dtype: that of the products. By default it is that of `x`, and float32 at least.
+
+    >>> u = minopt.kit.ops.orthogonalize(jnp.diag(jnp.array([100.0, 1.0])))
+    >>> print(*(f"{value:.2f}" for value in jnp.diag(u)))
+    0.70 0.70
+    """
+    x = jnp.asarray(x)
+    if x.ndim < 2 or not is_inexact(x.dtype):
+        raise TypeError(f"x must be a matrix of floats, or a stack of them, got {describe(x)}")
+    dtype = None if dtype is None else as_dtype_name(dtype=dtype)
+    if dtype is not None and jnp.iscomplexobj(x) != jnp.issubdtype(dtype, jnp.complexfloating):
+        raise TypeError(f"cannot multiply matrices of {x.dtype} in {dtype}")
+    check_count(steps=steps)
+    are_numbers = all(map(is_real, jax.tree.leaves(coefficients)))
+    if not are_numbers or jnp.asarray(coefficients).shape not in ((3,), (steps, 3)):
+        raise ValueError(f"coefficients must be 3 numbers or {steps} rows of 3, got {coefficients}")
+    rows = jnp.broadcast_to(jnp.asarray(coefficients), (int(steps), 3))
+    return _orthogonalize(x, rows, eps, dtype)
+
+
+@functools.partial(jax.jit, static_argnums=3)  # Traced once for each shape.
+def _orthogonalize(x: Array, rows: Array, eps: Scalar, dtype: Any) -> Array:
+    y = widen(x)
+    rows = rows.astype(real_dtype(y.dtype))
+    norm = sqrt(jnp.sum(square(y), (-2, -1), keepdims=True))
+    y = (y * ratio(1, norm + eps)).astype(dtype or y.dtype)
+    plain, pairs, triples = (functools.partial(_iterate, length=n) for n in (1, 2, 3))
+    short, long = sorted(x.shape[-2:])
+    if long < 2 * short or is_narrow(y.dtype):
+        return plain(y, rows).astype(x.dtype)
+    # Rounding grows twelvefold with each step of a run. A GPU multiplies float32 with 11 bits,
+    # which allows two steps. A TPU has the 8 of bfloat16, with which two can diverge.
+    return lax.platform_dependent(y, rows, cpu=triples, cuda=pairs, default=plain).astype(x.dtype)
+
+
+def _iterate(x: Array, rows: Array, length: int) -> Array:
+    """All steps, in runs of `length`. A shorter run comes first, where errors are cheapest."""
+    first = len(rows) % length
+    x = _run(x, rows[:first]) if first else x
+    return lax.scan(lambda x, run: (_run(x, run), None), x, rows[first:].reshape(-1, length, 3))[0]
+
+
+def _run(x: Array, rows: Array) -> Array:
+    """Some steps for the price of two products with the long side (Zhang et al., 2026).
+
+    A step multiplies `x` by a polynomial in its smaller Gram matrix. So the next Gram matrix
+    follows from that one alone, and `x` is multiplied once, by all the polynomials.
+    """
+    is_wide = x.shape[-2] <= x.shape[-1]
+    gram = x @ x.conj().mT if is_wide else x.conj().mT @ x
+    identity = jnp.eye(gram.shape[-1], dtype=rows.dtype)
+    factors: list[Array] = []
+    for a, b, c in rows:
+        if factors:
+            gram = factors[-1] @ (gram @ factors[-1])
+        factors.append((a * identity + b * gram + c * (gram @ gram)).astype(x.dtype))
+    product = functools.reduce(jnp.matmul, factors)
+    return product @ x if is_wide else x @ product
