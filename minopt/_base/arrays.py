@@ -60,10 +60,17 @@ def widen_all(tree: Any) -> Any:
     return jax.tree.map(lambda x: x if is_key(x) else widen(x), tree)
 
 
+def on_mesh(x: Array) -> Array:
+    """A constant with the explicit mesh in its type. Else `vmap` could not shard it."""
+    if jax.sharding.get_abstract_mesh().explicit_axes and jax.typeof(x).sharding.mesh.empty:
+        return jax.sharding.reshard(x, jax.P())
+    return x
+
+
 def strong(tree: Any) -> Any:
     """`tree` as JAX arrays whose types an update cannot change."""
     return jax.tree.map(
-        lambda x: x if is_key(x) else cast(jnp.asarray(x), jnp.result_type(x)), tree
+        lambda x: x if is_key(x) else on_mesh(cast(jnp.asarray(x), jnp.result_type(x))), tree
     )
 
 

@@ -186,7 +186,11 @@ def carry_over(
     earlier = list(_parts(old_root.inner, old_layout, old_paths, ()))
     weights = _Weights(old, old_paths, like)
     kept = zip(old_paths, old_layout.split(old_root.slots.get("evaluated", {})), strict=True)
-    thawed = {path: x for path, x in kept if x is not None and weights.unchanged(path) is not False}
+    thawed = {
+        path: x
+        for path, x in kept
+        if path and x is not None and weights.unchanged(path) is not False
+    }
     parts = list(_parts(root.inner, layout, layout.paths, ()))
     carried: dict[int, Node] = {}
     fresh: dict[str, None] = {}  # Paths, in order and without repeats.

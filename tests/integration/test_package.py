@@ -69,4 +69,4 @@ def test_no_generic_code_names_a_rule_or_a_wrapper():
     files = [f for name in in_order(folders) for f in ROOT.glob(f"minopt/{name}/[a-z]*.py")]
     for file in [*files, ROOT / "minopt/_wrappers/compact.py"]:
         texts = {n.value for n in ast.walk(ast.parse(file.read_text())) if type(n) is ast.Constant}
-        assert not texts & makers - {"given", "frozen"}, file  # Those are also arguments' names.
+        assert not texts & makers - {"adjustable", "frozen", "given"}, file  # Also fields' names.
