@@ -56,22 +56,23 @@ def noise_key(name: str) -> Array:
 
 
 def element_noise(shape: tuple[int, ...], step: Step, key: Array, even: bool = False) -> Array:
-    """32 uniform bits for each element, which cost it only a product and a sum.
+    """32 uniform bits for each element, which are linear in its position, and so cheap.
 
     They are independent between steps, and between any two elements. With `even`, each element
     gets `step_noise` in an order of its own instead. That is for 8 bits, where independent errors
     would let a slow average stray by a third; the price is a bias of under one code.
     """
     if even:
-        noise = step_noise(step)
-        stride, start = (key[0] | 1) + 2 * noise, key[1] + noise
+        start = step_noise(step)
+        stride = 2 * start
     else:
-        word = _hash(_word(step))
-        stride, start = key[0] ^ word, key[1] + _hash(word)
+        stride = _hash(_word(step))
+        start = _hash(stride)
     position = jnp.zeros((), jnp.uint32)
     for axis, size in enumerate(shape):
         position = position * np.uint32(size) + lax.broadcasted_iota(jnp.uint32, shape, axis)
-    return stride * position + start
+    # In two parts, since a TPU's compiler counts a fifth more cycles for their sum's product.
+    return (stride * position + start) + ((key[0] | 1) * position + key[1])
 
 
 def content_noise(x: Array, key: Array) -> Array:
