@@ -73,7 +73,7 @@ def fine_tune(params, training, held_out, steps, store, checkpoint):
 
 def load():
     """The pretrained parameters, the training tokens, and held-out windows."""
-    params, encode = gpt2.download()
+    params, encode, _ = gpt2.download()
     training, held_out = (encode(part.tobytes().decode()) for part in char_model.load_text())
     return params, training, char_model.windows(held_out, 16, seed=0)
 

@@ -9,7 +9,7 @@ LAYERS = ("ln_1", "attn.c_attn", "attn.c_proj", "ln_2", "mlp.c_fc", "mlp.c_proj"
 
 
 def download():
-    """`(params, encode)`: the weights in bfloat16, and a function from text to tokens."""
+    """`(params, encode, decode)`: the weights in bfloat16, and from text to tokens and back."""
     from huggingface_hub import hf_hub_download
     from safetensors.numpy import load_file
     from tokenizers import Tokenizer
@@ -24,9 +24,13 @@ def download():
             f"HF_HOME at a cache that has it.\n{type(error).__name__}: {error}"
         ) from None
     tokenizer = Tokenizer.from_file(tokens)
-    if hasattr(tokenizer, "compile"):  # From tokenizers 1.0 on, only a compiled one encodes.
-        tokenizer = tokenizer.compile()
-    return from_arrays(load_file(weights)), lambda text: np.array(tokenizer.encode(text).ids)
+    # From tokenizers 1.0 on, only a compiled one encodes.
+    coder = tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
+    return (
+        from_arrays(load_file(weights)),
+        lambda text: np.array(coder.encode(text).ids),
+        lambda tokens: coder.decode(tokens.tolist()),
+    )
 
 
 def from_arrays(arrays):
@@ -71,18 +75,19 @@ def random_arrays(depth, width, vocabulary, positions):
     }
 
 
-def loss(params, tokens):
-    """Nats per token of predicting each window's next tokens."""
+def logits(params, tokens):
+    """Scores for the token after each of these."""
     # A CPU multiplies float32 faster than bfloat16. On an accelerator, leave this line out.
     params = jax.tree.map(lambda x: x.astype(jnp.float32), params)
 
     def dense(x, layer):
-        return x @ layer["weight"] + layer["bias"]
+        y = x @ layer["weight"] + layer["bias"]
+        return y + x @ layer["down"] @ layer["up"] if "down" in layer else y  # An adapter.
 
     def norm(x, layer):
         return jax.nn.standardize(x, epsilon=1e-5) * layer["weight"] + layer["bias"]
 
-    h = params["tokens"][tokens[:, :-1]] + params["positions"][: tokens.shape[1] - 1]
+    h = params["tokens"][tokens] + params["positions"][: tokens.shape[1]]
     for block in params["blocks"]:
         qkv = dense(norm(h, block["ln_1"]), block["attn.c_attn"])
         heads = jnp.split(qkv.reshape(*h.shape[:2], -1, HEAD_SIZE), 3, axis=2)
@@ -90,5 +95,10 @@ def loss(params, tokens):
         h += dense(attended.reshape(h.shape), block["attn.c_proj"])
         hidden = jax.nn.gelu(dense(norm(h, block["ln_2"]), block["mlp.c_fc"]))
         h += dense(hidden, block["mlp.c_proj"])
-    log_probabilities = jax.nn.log_softmax(norm(h, params["norm"]) @ params["tokens"].T)
+    return norm(h, params["norm"]) @ params["tokens"].T
+
+
+def loss(params, tokens):
+    """Nats per token of predicting each window's next tokens."""
+    log_probabilities = jax.nn.log_softmax(logits(params, tokens[:, :-1]))
     return -jnp.take_along_axis(log_probabilities, tokens[:, 1:, None], axis=-1).mean()

@@ -4,11 +4,15 @@ import re
 
 import fine_tune_gpt2
 import gpt2
+import jax
+import lora
 import numpy as np
 import pretrain
 import pytest
 from catalog import ROOT, RULES, finish, python
 from char_model import init, load_text, stacked, windows
+
+import minopt
 
 
 def test_the_demo_offers_every_rule():
@@ -26,6 +30,7 @@ def test_the_demo_offers_every_rule():
         ("recipes", 94, r"(accuracy: 9[3-9].*){4}"),
         ("fine_tune", 94, "Skipped batch 500.*unchanged: True"),
         ("sharded", 95, "holds 2[5-7]%"),
+        ("word_vectors", None, r"4.159 to [23]\..*Near true: .*false"),
         ("resume", None, "Killed.*Resuming at step.*alone: True"),
     ],
 )
@@ -55,6 +60,17 @@ def test_fine_tuning_a_tiny_random_model(tmp_path, monkeypatch):
     )
     assert list(curve) == [0, 6, 7, 8, 9, 10, 12]
     assert np.all(np.diff(list(curve.values())) < 0)
+
+
+def test_lora_on_a_tiny_random_model_saves_only_its_adapters(tmp_path, monkeypatch):
+    monkeypatch.setattr(gpt2, "HEAD_SIZE", 8)
+    base = gpt2.from_arrays(gpt2.random_arrays(depth=1, width=16, vocabulary=128, positions=64))
+    start, (text, _), file = lora.with_adapters(base), load_text(), tmp_path / "run"
+    lora.train(start, text, 6, file)
+    assert not [name for name in np.load(file) if "base" in name]
+    end, loss = minopt.load_params(file, start), jax.jit(lora.loss)
+    before, after = (loss(x["adapters"], x["base"], windows(text, 8, 0)) for x in (start, end))
+    assert after < before and len(set(lora.generate(end, np.array([1, 2]), 3))) == 5
 
 
 def test_a_failed_download_says_what_to_do(monkeypatch):
