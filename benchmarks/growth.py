@@ -95,6 +95,33 @@ def checkpoints(width: int) -> dict[str, list[str]]:
     }
 
 
+def bytes_read() -> int:
+    return int(Path("/proc/self/io").read_text().split()[1])
+
+
+def save_model(path: Path, width: int) -> Any:
+    """Writes a checkpoint, and gives the abstract parameters."""
+    minopt.save(path, ADAM.init_fn(params := models.transformer(width)), 0)
+    return [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in params]
+
+
+def weights_alone(path: Path, like: Any) -> list[str]:
+    """`load_params`: its time, what it reads, and its memory beyond that of the result."""
+    sizes = [x.size * x.dtype.itemsize for x in like]
+    jax.device_put(0.0).block_until_ready()  # Starts the backend.
+    before = bytes_read()
+    seconds, memory = measure(lambda: minopt.load_params(path, like))
+    share = (bytes_read() - before) / path.stat().st_size
+    megabytes = [f"{size / 1e6:.0f} MB" for size in (memory - sum(sizes), max(sizes))]
+    return [harness.seconds(seconds), f"{share:.1%}", *megabytes]
+
+
+def first_params(count: int) -> list[str]:
+    state = jax.block_until_ready(ADAM.init_fn(models.many_leaves(count)))
+    first, *later = (measure(lambda: ADAM.params_fn(state)) for _ in range(10))
+    return [show(*first), harness.seconds(statistics.median(s for s, _ in later))]
+
+
 def alone(function: Callable[..., Any], *args: Any) -> Any:
     context = multiprocessing.get_context("spawn")
     with concurrent.futures.ProcessPoolExecutor(1, context) as pool:
@@ -113,3 +140,11 @@ if __name__ == "__main__":
     for name, width in widths.items():
         for tool, cells in alone(checkpoints, width).items():
             harness.row([name, tool, *cells])
+    harness.header("Tree", "load_params", "Of the file", "Extra memory", "Largest array")
+    for name, width in widths.items():
+        with tempfile.TemporaryDirectory() as folder:
+            like = alone(save_model, Path(folder, "run"), width)
+            harness.row([name, *alone(weights_alone, Path(folder, "run"), like)])
+    harness.header("Tree", "First get_params without jit", "Later")
+    for count in (1000, 10_000):
+        harness.row([f"{count:,} leaves", *alone(first_params, count)])

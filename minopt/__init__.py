@@ -33,6 +33,7 @@ from ._schedules import (
 )
 from ._serialization.checkpoint import load, save
 from ._serialization.config import from_config, get_config
+from ._serialization.params import load_params
 from ._serialization.state_dict import load_state_dict, state_dict
 from ._state.state import JoinPoint, OptimizerState, pack_optimizer_state, unpack_optimizer_state
 from ._tools.carry_over import carry_over
@@ -112,6 +113,7 @@ __all__ = [
     "lbfgs",
     "lion",
     "load",
+    "load_params",
     "load_state_dict",
     "lookahead",
     "make_schedule",

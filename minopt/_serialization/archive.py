@@ -22,36 +22,43 @@ def _storage(dtype: np.dtype) -> np.dtype:
     return dtype.newbyteorder("<") if known else np.dtype(f"V{dtype.itemsize}")
 
 
+def _as_stored(array: np.ndarray) -> np.ndarray:
+    storage = _storage(array.dtype)
+    return array.view(storage) if storage.kind == "V" else array.astype(storage, copy=False)
+
+
 def _bytes(array: np.ndarray) -> Any:
-    return array.reshape(-1).view(np.uint8).data
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
+
+
+def checksum(array: np.ndarray) -> int:
+    """The CRC-32 of the bytes that would be stored."""
+    return zlib.crc32(_bytes(_as_stored(array)))
 
 
 def _seal(file: BinaryIO, members: list[zipfile.ZipInfo], directory: int) -> bytes:
     """A checksum of all that the members' own checksums leave out: the zip's headers."""
     size = file.seek(0, os.SEEK_END)
     ends = [member.header_offset for member in members[1:]] + [directory]
-    position = checksum = 0
+    position = crc = 0
     gaps = [(end - member.compress_size, end) for member, end in zip(members, ends, strict=True)]
     for start, end in [*gaps, (size - _SEAL, size)]:
         file.seek(position)
         for offset in range(position, min(start, size), _CHUNK):
-            checksum = zlib.crc32(file.read(min(_CHUNK, start - offset)), checksum)
+            crc = zlib.crc32(file.read(min(_CHUNK, start - offset)), crc)
         position = end
-    return b"%08x" % checksum
+    return b"%08x" % crc
 
 
 def write(file: BinaryIO, arrays: Iterable[tuple[str, np.ndarray]]) -> None:
     with zipfile.ZipFile(file, "w") as archive:
         archive.comment = bytes(_SEAL)
         for name, array in arrays:
-            storage = _storage(array.dtype)
-            array = (
-                array.view(storage) if storage.kind == "V" else array.astype(storage, copy=False)
-            )
-            header = {"descr": storage.str, "fortran_order": False, "shape": array.shape}
+            array = _as_stored(array)
+            header = {"descr": array.dtype.str, "fortran_order": False, "shape": array.shape}
             with archive.open(zipfile.ZipInfo(name + ".npy"), "w", force_zip64=True) as member:
                 np.lib.format.write_array_header_1_0(member, header)
-                member.write(_bytes(np.ascontiguousarray(array)))
+                member.write(_bytes(array))
     seal = _seal(file, archive.infolist(), archive.start_dir)
     file.seek(-_SEAL, os.SEEK_END)
     file.write(seal)

@@ -139,7 +139,7 @@ def manifest(**fields):
         (lambda: npz(x=np.ones(2)), "no minopt checkpoint"),
         (lambda: npz(manifest=np.array([Explosive()])), "damaged"),
         (lambda: npz(manifest=np.array(b"[" * 10**5)), "damaged"),
-        (lambda: npz(manifest=manifest(version=2)), "version 2.*newer"),
+        (lambda: npz(manifest=manifest(version=3)), "version 3.*newer"),
         (lambda: npz(manifest=np.zeros(2**25 + 2000, "uint8")), "larger than the limit"),
         (lambda: npz(True, manifest=np.zeros(2**22)), "compressed"),
     ],

@@ -187,7 +187,9 @@ def contents(file):
     """A checkpoint's manifest and its arrays' bytes, read without minopt."""
     with np.load(file) as arrays:
         raw = {name: arrays[name].tobytes() for name in arrays if name != "manifest"}
-        return json.loads(arrays["manifest"].item()), raw
+        manifest = json.loads(arrays["manifest"].item())
+    manifest.pop("evaluate", None)  # Added since, and ignored by the releases.
+    return manifest, raw
 
 
 def unpickled(folder, name):

@@ -4,11 +4,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from catalog import assert_close, set_mesh, train
+from catalog import assert_close, assert_same_bits, set_mesh, train
+from clients import client
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import minopt
+
+ocp = client("orbax.checkpoint")
 
 SHAPES = {"large": (192, 96), "b": (4,), "c": (4,)}
 PARAMS = {name: np.ones(shape, "float32") for name, shape in SHAPES.items()}
@@ -92,3 +95,29 @@ def test_sharded_moments_under_replicated_weights_train_as_one_device_does(kind)
         state = train(opt, params, 2, jax.device_put(state, placement))
     assert [x.addressable_data(0).shape[0] for x in jax.tree.leaves(state)] == [2, 8, 2]
     assert_close(state, want)
+
+
+def test_load_in_place_on_an_automatic_mesh(tmp_path):
+    minopt.save(tmp_path / "run", state := train(ADAM, PARAMS, 1), 1)
+    placement = minopt.state_shardings(jax.eval_shape(ADAM.init_fn, PARAMS), on("d"))
+    like = jax.jit(ADAM.init_fn, out_shardings=placement).eval_shape(PARAMS)
+    loaded, _ = minopt.load(tmp_path / "run", like)
+    assert [x.sharding for x in jax.tree.leaves(loaded)] == jax.tree.leaves(placement)
+    assert_same_bits(loaded, state)
+
+
+def test_orbax_restores_shared_buffers_for_an_explicit_mesh_that_shards_them(tmp_path):
+    params = jax.tree.map(jnp.bfloat16, PARAMS)  # So that there are master copies to keep.
+    saved = train(ADAM, params, 1)
+    with ocp.StandardCheckpointer() as checkpointer:
+        checkpointer.save(tmp_path / "run", saved)
+        with set_mesh(make_mesh(AxisType.Explicit)):
+            fresh = ADAM.init_fn(jax.device_put(params, P("d")))
+            with pytest.raises(ValueError, match="do not match"):
+                checkpointer.restore(tmp_path / "run", fresh)
+            like = ADAM.init_fn(jax.device_put(params, {"large": P("d"), "b": P(), "c": P()}))
+            restored = checkpointer.restore(tmp_path / "run", like)
+            state = minopt.load_state_dict(fresh, minopt.state_dict(restored))
+    assert jax.tree.structure(state) == jax.tree.structure(fresh)
+    assert all(4 * x.addressable_data(0).size == x.size for x in jax.tree.leaves(state))
+    assert_same_bits(minopt.state_dict(state), minopt.state_dict(saved))

@@ -1,0 +1,55 @@
+"""What a checkpoint says of itself. docs/checkpoints.md describes the format."""
+
+import json
+from typing import Any, NamedTuple
+
+from .._base.checks import as_step
+from .._base.types import Step
+
+NAME = "manifest"
+FORMAT = "minopt checkpoint"
+VERSION = 2
+LIMIT = 32 * 2**20
+
+# An entry's dtype and shape.
+Type = tuple[str, tuple[int, ...]]
+
+
+class Manifest(NamedTuple):
+    step: Step
+    optimizer: str
+    types: dict[str, Type]  # Of every entry, stored or not.
+    checksums: dict[str, int]  # Of the entries that are left out.
+    evaluate: list[list[str]] | None  # See `evaluated_slots`. Earlier releases did not say.
+
+    def encode(self, version: int) -> bytes:
+        fields = {
+            "format": FORMAT,
+            "version": version,
+            "step": self.step,
+            "optimizer": self.optimizer,
+            "arrays": {k: kind for k, kind in self.types.items() if k not in self.checksums},
+            "evaluate": self.evaluate,
+        }
+        if self.checksums:
+            fields["frozen"] = {k: [*self.types[k], crc] for k, crc in self.checksums.items()}
+        return json.dumps(fields, allow_nan=False).encode()
+
+
+def decode(text: bytes) -> Manifest:
+    fields: Any = json.loads(text)
+    if not isinstance(fields, dict) or fields.get("format") != FORMAT:
+        raise ValueError("it is no minopt checkpoint")
+    if fields["version"] not in range(1, VERSION + 1):
+        raise ValueError(
+            f"it has format version {fields['version']!r}, and this minopt reads up to version "
+            f"{VERSION}: a newer minopt may open it"
+        )
+    frozen = fields.get("frozen", {})
+    return Manifest(
+        as_step(fields["step"]),
+        fields["optimizer"],
+        {name: (row[0], tuple(row[1])) for name, row in (fields["arrays"] | frozen).items()},
+        {name: checksum for name, (_, _, checksum) in frozen.items()},
+        fields.get("evaluate"),
+    )

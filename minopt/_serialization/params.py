@@ -1,0 +1,136 @@
+"""The weights of a checkpoint, found by the names of its entries, with no optimizer."""
+
+import json
+import re
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from .._base.arrays import is_key, strong
+from .._base.checks import as_flag
+from .._base.coding import BLOCK, Coded, decoded
+from .._base.paths import leaf_paths
+from .._base.types import Params
+from .._state.host import collector_paused
+from .._state.state import OptimizerState
+from .archive import Reader
+from .checkpoint import Path, as_path, opened
+from .entries import Source
+from .manifest import Manifest, Type
+from .restore import check_left_out, differences, placed
+
+_WEIGHT = re.compile(r"/params(?::(key<.*>))?$")
+
+
+@collector_paused()
+def load_params(path: Path, like: Params, *, evaluate: bool = False) -> Params:
+    """The weights in the file that `save` wrote at `path`. It reads no other arrays.
+
+    `like` is a tree of parameters, which gives the result its shardings. It may be abstract,
+    but for the frozen leaves that the file lacks. With `evaluate`, the result is what
+    `eval_params` would give.
+
+    >>> minopt.save("run.npz", minopt.adam(0.1).init_fn({"w": jnp.ones(2)}), step=7)
+    >>> minopt.load_params("run.npz", like={"w": jax.ShapeDtypeStruct((2,), "float32")})
+    {'w': Array([1., 1.], dtype=float32)}
+    """
+    path, evaluate = as_path(path), as_flag(evaluate=evaluate)
+    if isinstance(like, OptimizerState):
+        raise TypeError("like must be a tree of parameters: a whole state is opened with load")
+    values, tree_def = jax.tree.flatten(like)
+    leaves = dict(zip(leaf_paths(tree_def), values, strict=True))
+    wanted = {leaf: _type(leaf, x) for leaf, x in leaves.items()}
+    # The optimizer is not known, so there is room for 32 entries of long names for each leaf.
+    with opened(path, room=32 * (len(json.dumps(wanted)) + 100 * len(wanted))) as (reader, found):
+        weights = _find_weights(found, wanted)
+        if (choices := found.evaluate if evaluate else []) is None:
+            raise ValueError(
+                "an earlier minopt wrote it, so it does not say which weights to evaluate with: "
+                "use eval_params(load(path, like)[0]), or load it and save it again"
+            )
+        sums = {leaf: _terms(found, *weights[leaf], choices) for leaf in leaves}
+        for leaf, (name, *_) in sums.items():
+            if name in found.checksums:
+                leaves[leaf] = _concrete(leaves[leaf])
+                check_left_out(Source(leaves[leaf], [name]), found.checksums)
+
+        def read(leaf: str) -> jax.Array:
+            if sums[leaf][0] in found.checksums:
+                return leaves[leaf]
+            value = _sum(reader, found, sums[leaf], found.types[weights[leaf][1]])
+            if not is_key(leaves[leaf]):
+                value = value.astype(wanted[leaf][0], copy=False)
+            # Waiting frees the host's copy before the next one is read.
+            return placed(value, leaves[leaf]).block_until_ready()
+
+        return tree_def.unflatten(map(read, leaves))
+
+
+def _type(leaf: str, x: Any) -> Type:
+    """The dtype that `opt_init` would see, and the stored shape."""
+    stored = Source(x, [leaf]).stored_type()
+    dtype = x.dtype if is_key(x) else jax.dtypes.canonicalize_dtype(stored.dtype)
+    return str(dtype), stored.shape
+
+
+def _concrete(x: Any) -> Any:
+    """A leaf as `get_params` would give it, if it has values."""
+    lacks_values = isinstance(x, jax.ShapeDtypeStruct) or getattr(x, "is_deleted", bool)()
+    return x if lacks_values else strong(x)
+
+
+def _find_weights(found: Manifest, wanted: dict[str, Type]) -> dict[str, tuple[str, str]]:
+    """Each leaf's label, and the name of its weight. A file of another model is refused."""
+    weights, kinds, known = {}, {}, set()
+    for name, (dtype, shape) in found.types.items():
+        # A path may hold these characters too.
+        starts = (name[: mark.start()] for mark in re.finditer("[:/]", name))
+        leaf = next((start for start in starts if start in wanted), name)
+        known.add(leaf)
+        if (weight := _WEIGHT.search(name)) and not name.startswith("counters/"):
+            suffix = name[len(leaf) :].partition("/")[0]  # Such as ":bfloat16".
+            weights[leaf] = leaf + suffix, name
+            kinds[leaf] = weight[1] or suffix[1:] or dtype, shape
+    if hidden := [leaf for leaf in wanted if leaf in known and leaf not in weights]:
+        raise ValueError(
+            f"only the get_params of {found.optimizer} can find the weights of {hidden[0]}: "
+            "use get_params(load(path, like)[0])"
+        )
+    if problems := differences(wanted, kinds):
+        raise ValueError(f"its weights differ from those of `like`{problems}")
+    return weights
+
+
+def _terms(found: Manifest, label: str, weight: str, choices: list[list[str]]) -> list[str]:
+    """The entries whose sum is the result for one leaf."""
+    for first, *others in choices:
+        if label + first in found.types or f"{label}{first}.codes" in found.types:
+            return [label + slot for slot in (first, *others)]
+    return [weight]
+
+
+def _sum(reader: Reader, found: Manifest, names: list[str], kind: Type) -> np.ndarray:
+    """The sum of some entries, in the type in which their leaf's weight is stored."""
+    dtype, shape = kind
+
+    def read(name: str, shape: tuple[int, ...]) -> Any:
+        stored = found.types[name][0]
+        if not (jnp.issubdtype(stored, jnp.number) or stored == "bool"):
+            raise ValueError(f"its {name} holds no numbers")
+        reader.check_size(name, stored, shape)
+        return reader.array(name, stored, shape)
+
+    def term(name: str) -> np.ndarray:
+        if name in found.types:
+            return read(name, shape).astype(dtype, copy=False)
+        scales = None
+        if f"{name}.scales" in found.types:
+            scales = read(f"{name}.scales", (*shape[:-1], -(-shape[-1] // BLOCK)))
+        return np.asarray(decoded(Coded(read(f"{name}.codes", shape), scales)), dtype)
+
+    total = term(names[0])
+    for name in names[1:]:
+        total += term(name)  # In place, to need no third array.
+    return total
