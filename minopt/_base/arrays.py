@@ -75,7 +75,7 @@ def strong(tree: Any) -> Any:
 
 
 def narrow(x: Array, dtype: Any, step: Step) -> Array:
-    """`cast`, but rounding to a narrow float without bias over the steps, if there is a step."""
+    """`x` in this dtype. A narrow float is rounded without bias over the steps, if there is one."""
     if step is None or x.dtype == dtype or not is_narrow(dtype):
         return cast(x, dtype)
     return round_to(x, dtype, step_noise(step))

@@ -109,4 +109,5 @@ def test_links(page):
 
 
 def test_the_reference_has_every_public_name():
-    assert [name for name in PUBLIC if not re.search(rf"`[\w.@]*\b{name}\b", REFERENCE)] == []
+    names = [*PUBLIC, *minopt.kit.__all__, *minopt.kit.ops.__all__]
+    assert [name for name in names if not re.search(rf"`[\w.@]*\b{name}\b", REFERENCE)] == []
