@@ -102,17 +102,21 @@ def header(*titles: str) -> None:
 
 
 def race_header() -> None:
-    header("Work", "Contender", "Step", "Ratio", "First call", "Ratio", "Temporaries")
+    header("Work", "Step", "First call", "Temporaries", "Others: step, first call, temporaries")
 
 
 def report(work: str, results: dict[str, Result]) -> None:
-    """A ratio is the peer's time over minopt's, which comes first."""
-    ours = next(iter(results.values()))
-    for name, r in results.items():
-        ratios = [f"{r.step / ours.step:.2f}", f"{r.first_call / ours.first_call:.2f}"]
-        step, first = ("", "") if r is ours else ratios
-        cells = [seconds(r.step), step, seconds(r.first_call), first, megabytes(r.temporary_bytes)]
-        row([work if r is ours else "", name, *cells])
+    """One row. The first contender's times are in seconds, and each other's are ratios to those."""
+    (name, ours), *others = results.items()
+
+    def beside(name: str, r: Result) -> str:
+        first = f", {r.first_call / ours.first_call:.2f}" if r.first_call else ""
+        memory = "" if r.temporary_bytes is None else f", {r.temporary_bytes / 1e6:.2f}"
+        return f"{name} **{r.step / ours.step:.2f}**{first}{memory}"
+
+    times = seconds(ours.step), seconds(ours.first_call), megabytes(ours.temporary_bytes)
+    peers = "<br>".join(beside(*other) for other in others)
+    row([work if name == "minopt" else f"{work}: {name}", *times, peers])
 
 
 def print_machine(*packages: str) -> None:

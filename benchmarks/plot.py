@@ -1,22 +1,17 @@
-"""Draws docs/speed.png from the tables in docs/speed.md."""
+"""Draws the plot of the manual's page on speed, from that page's tables."""
 
+import re
 from pathlib import Path
 
 from matplotlib.figure import Figure
 
-DOCS = Path(__file__).parent.parent / "docs"
+PAGE = Path(__file__).parents[1] / "docs" / "measurements" / "speed.md"
 
 
 def speedups() -> dict[str, float]:
     """optax's step time over minopt's, for each kind of work."""
-    found, work = {}, ""
-    for line in (DOCS / "speed.md").read_text().splitlines():
-        cells = [cell.strip() for cell in line.split("|")[1:-1]]
-        if len(cells) == 7:
-            work = cells[0].replace("`", "") or work
-            if cells[1] == "optax":
-                found[work] = float(cells[3])
-    return found
+    rows = re.findall(r"^\| (.*?) \|.*(?:\| |<br>)optax \*\*([\d.]+)", PAGE.read_text(), re.M)
+    return {work.replace("`", ""): float(ratio) for work, ratio in rows}
 
 
 if __name__ == "__main__":
@@ -27,4 +22,4 @@ if __name__ == "__main__":
     axes.axvline(1, color="black", linewidth=0.8)
     axes.set_xticks([1, 2, 5, 10, 20, 50, 100], ["1", "2", "5", "10", "20", "50", "100"])
     axes.set_xlabel("minopt's speed over optax's, on two CPU cores")
-    axes.figure.savefig(DOCS / "speed.png", dpi=100)
+    axes.figure.savefig(PAGE.with_suffix(".png"), dpi=100)

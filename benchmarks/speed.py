@@ -69,12 +69,8 @@ def large() -> None:
     for work, make in (("transformer", models.transformer), ("two 4096×4096", models.two_large)):
         params = make()
         results = race(adams(params) | {"add": functools.partial(in_place_add, params)})
-        limit = results.pop("add").step * 7 / 6
-        report(f"Update, {work}", results)
-        ratio = f"{limit / results['minopt'].step:.2f}"
-        harness.row(
-            ["", "7 passes at an add's bandwidth", harness.seconds(limit), ratio, "", "", ""]
-        )
+        limit = harness.Result(results.pop("add").step * 7 / 6, 0, None)
+        report(f"Update, {work}", results | {"7 passes at an add's bandwidth": limit})
 
 
 def compact() -> None:

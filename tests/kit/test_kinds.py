@@ -1,5 +1,6 @@
 """Annotations, and what they make of an argument."""
 
+import pickle
 import warnings
 from typing import Annotated
 
@@ -250,3 +251,13 @@ def test_a_population_is_adjusted_with_a_vector():
     ]
     with pytest.raises(TypeError, match=r"rate .* shape \(2,\)"):
         minopt.adjust(states, rate=np.ones(3))
+
+
+def test_seeds_and_givens_pickle_have_configs_and_shard():
+    opt = minopt.accumulate(minopt.decayed(draws(7), given("decay")), 1)
+    assert pickle.loads(pickle.dumps(opt)) == opt
+    assert minopt.from_config(minopt.get_config(opt), {"draws": draws}) == opt
+    mesh = jax.make_mesh((4,), ("d",), axis_types=(jax.sharding.AxisType.Auto,))
+    whole = jnp.ones((96, 96))
+    split = jax.device_put(whole, jax.NamedSharding(mesh, jax.P("d")))
+    assert_close(*(opt.update_fn(0, x, opt.init_fn(x), decay=0.5) for x in (whole, split)))
