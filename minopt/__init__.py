@@ -6,6 +6,7 @@ from ._base.norms import clip_grads, l2_norm
 from ._base.types import InitFn, Params, ParamsFn, Schedule, State, Step, UpdateFn, Updates
 from ._hyperparams import adjustable, given, per_leaf, product
 from ._lift.decorators import optimizer, wrapper
+from ._lift.matrices import per_matrix
 from ._lift.triple import Optimizer
 from ._recipes.recipe import BUILT_IN as _BUILT_IN
 from ._rules.adafactor import adafactor
@@ -128,6 +129,7 @@ __all__ = [
     "pack_optimizer_state",
     "partition",
     "per_leaf",
+    "per_matrix",
     "piecewise_constant",
     "polynomial_decay",
     "prodigy",

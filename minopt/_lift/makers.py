@@ -50,7 +50,7 @@ def maker_of(
     """The function that users call, for an author's function that `lift` makes stages of."""
 
     def build(template: Recipe) -> Stage:
-        return _signed(template, lift(template)) if template.maker.has_node else lift(template)
+        return signed(template, lift(template)) if template.maker.has_node else lift(template)
 
     return Maker(function, build, show, **traits).public
 
@@ -64,7 +64,7 @@ def stage_maker(
     )
 
 
-def _signed(template: Recipe, stage: Stage) -> Stage:
+def signed(template: Recipe, stage: Stage) -> Stage:
     """The stage, putting its name and roles on its node, and refusing the nodes of others."""
     kind, roles = template.maker.name, template.maker.roles
 

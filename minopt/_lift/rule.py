@@ -20,6 +20,7 @@ from .._recipes.kinds import LeafOption
 from .._recipes.recipe import Recipe
 from .._recipes.stage import Scope, Stage
 from .._state.cells import Names, check_structure, find_form, slots_of, to_cell, to_entries
+from .._state.grams import with_grams_placed
 from .._state.node import Node
 
 
@@ -36,7 +37,7 @@ class ArrayRule:
     together: Callable[..., Buffers] | None = None
 
     def stage(self) -> Stage:
-        return Stage(self.init, self.update, self.params, self.tags)
+        return Stage(self.init, self.update, self.params, self.tags, on_arrays=self)
 
     def tags(self, params: Params) -> list[Hashable]:
         leaves = jax.tree.leaves(params)
@@ -60,11 +61,16 @@ class ArrayRule:
     def bare_functions(self) -> Any:
         return self.template.call()  # Once, as in JAX's module.
 
-    def init(self, scope: Scope, params: Buffers) -> Node:
-        arguments, cells = Arguments(self.template, scope), {}
+    def _init_cells(self, scope: Scope, arguments: Arguments, params: Buffers) -> Buffers:
+        cells = {}
         for key, x in params.items():
             cell = self._functions(arguments, arguments.of_buffer(key))[0](x)
             cells[key] = cell if self.template.maker.bare else strong(cell)
+        return cells
+
+    def init(self, scope: Scope, params: Buffers) -> Node:
+        arguments = Arguments(self.template, scope)
+        cells = self._init_cells(scope, arguments, params)
         init, _, get_params = self._functions(arguments, {})
         form = self.names or find_form(list(cells.values()), get_params)
         if self.names and cells:
@@ -76,7 +82,10 @@ class ArrayRule:
         counters = self._scalars(init) if self.elementwise is True else {}
         slots = dict.fromkeys(name for name in slots_of(form) if name not in counters)
         node = Node(None, slots, counters, form=form, evaluate=self.evaluate)
-        return node.with_cells(cells).put(None, **counters)
+        node = node.with_cells(cells).put(None, **counters)
+        if self.template.maker.bare:  # Its leaves and its state may be anything.
+            return node
+        return with_grams_placed(node, params, self.template.maker.roles.of)
 
     def _check_order(self, cell: Slots, get_params: Any) -> None:
         """`set_params` and `eval_params` take the slot "params" for the weights."""
@@ -144,7 +153,7 @@ class ArrayRule:
         grads = {key: grads[key] for key in cells}
         if self.elementwise is True:
             return node.with_cells(run(scope, grads, cells))
-        return node.with_cells(_placed(run, scope, grads, cells))
+        return node.with_cells(placed(run, scope, grads, cells))
 
     def _update_cells(self, scope: Scope, node: Node, grads: Buffers, cells: Buffers) -> Buffers:
         arguments = Arguments(self.template, scope)
@@ -221,7 +230,7 @@ def _resume(generator: Any, sent: Any) -> tuple[bool, Any]:
         return True, end.value
 
 
-def _placed(run: Callable[..., Buffers], scope: Scope, grads: Buffers, cells: Buffers) -> Buffers:
+def placed(run: Callable[..., Buffers], scope: Scope, grads: Buffers, cells: Buffers) -> Buffers:
     """On an explicit mesh, lets XLA place what a rule computes, such as a matrix product."""
     split = next(filter(is_split, jax.tree.leaves(cells)), None)
     if split is None:

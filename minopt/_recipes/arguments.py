@@ -27,7 +27,7 @@ class Arguments:
         self.common: dict[str, Any] = {}  # What all leaves have alike.
         self._trees: dict[str, list[list[Any]]] = {}  # The rest: entries, for each factor.
         self._seeds: list[str] = []
-        self._template, self._scope = template, scope
+        self.template, self._scope = template, scope
         for name, value in template.arguments.items():
             kind = self.kind(name)
             if isinstance(value, Live):
@@ -46,7 +46,7 @@ class Arguments:
 
     def kind(self, name: str) -> Any:
         """The declared kind, if there is one."""
-        return self._template.maker.kinds.get(name)
+        return self.template.maker.kinds.get(name)
 
     def _fill(self, tree: Any) -> Any:
         return jax.tree.map(lambda x: self._scope.inputs[x.index] if type(x) is Input else x, tree)
@@ -84,7 +84,7 @@ class Arguments:
                 check_entry(check_number, label, entries[n])
                 _check_shape(label, np.shape(entries[n]), shape, kind)
             found[name] = functools.reduce(operator.mul, (entries[n] for entries in trees))
-            live = self._template.arguments[name]
+            live = self.template.arguments[name]
             if type(live.common) is float and not (live.adjustables or live.givens):  # It is all.
                 check_entry(kind.check, label, found[name])
             selection, own = self._scope.rows.get(layout.paths[n]), np.shape(found[name])
@@ -115,7 +115,7 @@ class Arguments:
     def merged(self, own: dict[str, Any], like: Any = None, i: Step = None) -> dict[str, Any]:
         """All the arguments, with `own` for one leaf or buffer, in the precision of `like`."""
         merged = self.common | own
-        for name, value in self._template.arguments.items():
+        for name, value in self.template.arguments.items():
             if isinstance(value, Live):
                 factors = [self.common[name], *([own[name]] if name in own else [])]
                 if like is not None:

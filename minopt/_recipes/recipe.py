@@ -156,11 +156,12 @@ class Recipe:
     @property
     def inner(self) -> dict[str, "Recipe"]:
         """The recipes that this one wraps, labelled as its node's children are."""
-        for name, kind in self.maker.kinds.items():
-            if isinstance(kind, Wrapped):
-                groups = self.arguments[name] if kind.by_label else {"": self.arguments[name]}
-                return {str(label): recipe for label, recipe in groups.items()}
-        return {}
+        kinds = {n: kind for n, kind in self.maker.kinds.items() if isinstance(kind, Wrapped)}
+        groups = {name: self.arguments[name] for name in kinds if self.arguments[name] is not None}
+        if len(groups) != 1:  # Several are labelled by their arguments' names.
+            return groups
+        [(name, only)] = groups.items()
+        return {str(label): x for label, x in only.items()} if kinds[name].by_label else {"": only}
 
     @property
     def stored(self) -> dict[str, Any]:

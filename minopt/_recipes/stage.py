@@ -58,6 +58,7 @@ class Stage(NamedTuple):
     params: Callable[[Scope, Node], Buffers]  # The weights that this stage moves.
     tags: Callable[[Params], list[Hashable]]  # Leaves share only if equal and not None.
     needs_gradients: bool = True
+    on_arrays: Any = None  # The rule on one array that it lifts, if it does.
 
 
 def all_tagged(tag: Hashable) -> Callable[[Params], list[Hashable]]:

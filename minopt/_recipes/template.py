@@ -135,8 +135,9 @@ class Split:
                 value = maker.accept(name, value)
             if isinstance(kind, Wrapped) and kind.by_label:
                 value = {k: self._split(x, (*path, str(k)), clock) for k, x in value.items()}
-            elif isinstance(kind, Wrapped):
-                value = self._split(value, (*path, "") if maker.has_node else path, clock)
+            elif isinstance(kind, Wrapped) and value is not None:
+                label = name if name in recipe.inner else ""
+                value = self._split(value, (*path, label) if maker.has_node else path, clock)
             elif isinstance(kind, Hyperparam) and value is not None:
                 value = self._hyperparam(name, kind, value, clock)
             elif isinstance(kind, RandomSeed) and value is not None:

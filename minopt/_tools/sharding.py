@@ -10,6 +10,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from .._base.checks import describe
 from .._base.coding import Coded, is_coded
 from .._base.paths import spread
+from .._state.grams import gram_sharding, is_gram
 from .._state.layout import Layout
 from .._state.node import Node, map_nodes, read_params, require_params
 from .._state.state import OptimizerState, make_state, open_state
@@ -58,8 +59,9 @@ def state_shardings(
 ) -> OptimizerState:
     """A sharding for each array of `state`, as `jit` takes for `out_shardings`.
 
-    A slot with its parameter's shape is sharded as that parameter is. Shared buffers,
-    counters and other slots are replicated. All keep their parameters' `memory_kind`.
+    A slot with its parameter's shape is sharded as that parameter is. A sharded parameter's
+    square matrices, such as SOAP's bases, are spread along their stack or their rows. Shared
+    buffers, counters and other slots are replicated. All keep their parameters' `memory_kind`.
 
     Args:
         state: a state, perhaps from `jax.eval_shape`.
@@ -79,7 +81,7 @@ def state_shardings(
     of_counters = _replicated(of_params or jax.tree.leaves(param_shardings))
     weights = read_params(root)
 
-    def place(name: str, key: str, value: Any) -> Any:
+    def place(node: Node, name: str, key: str, value: Any) -> Any:
         members = layout.members[key]
         own = [(of_params if name == "params" else of_slots)[n] for n in members]
         if len(kinds := _memory_kinds(own)) > 1:
@@ -94,13 +96,15 @@ def state_shardings(
             if is_coded(x):
                 scales = x.scales if x.scales is None else _of_scales(own[0], x.scales.shape)
                 return Coded(own[0], scales)
+            if is_gram(x, shape, value, node.role(name)):
+                return gram_sharding(own[0], x.shape) or _replicated(own)
             return own[0] if len(own) == 1 and x.shape == shape else _replicated(own)
 
         return jax.tree.map(one, value, is_leaf=is_coded)
 
     def place_all(node: Node) -> Node:
         placed = {
-            name: {key: place(name, key, value) for key, value in buffers.items()}
+            name: {key: place(node, name, key, value) for key, value in buffers.items()}
             for name, buffers in node.slots.items()
         }
         return node.put(None, **placed, **jax.tree.map(lambda _: of_counters, node.counters))

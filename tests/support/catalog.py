@@ -181,6 +181,7 @@ ALL = (
         "recipe": _recipe,
         "users_tree_rule": normalized,
         "changing": _changing,
+        "per_matrix": lambda s: minopt.per_matrix(minopt.lamb(s), matrices_last, minopt.sgd(s)),
         "wrapped_bare": lambda s: minopt.accumulate(minopt.lookahead(heavy_ball(s), 2), 2),
     }
 )

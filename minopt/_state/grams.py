@@ -1,0 +1,64 @@
+"""Where the square matrices that a rule keeps, such as Gram matrices, go on a mesh."""
+
+from typing import Any
+
+import jax
+from jax.sharding import NamedSharding, PartitionSpec
+
+from .._base.arrays import is_split, is_traced
+from .._base.types import Array, Buffers
+from .node import Node
+
+
+def is_gram(x: Any, weights: tuple[int, ...], slot: Any, role: str) -> bool:
+    """Whether `x`, in this slot, is square matrices and no entry for each weight."""
+    if not 2 <= len(shape := getattr(x, "shape", ())) <= len(weights) or shape[-1] != shape[-2]:
+        return False
+    # Those of square weights have their shape by chance, but come in an exact list.
+    return shape != weights or (role == "exact" and slot is not x)
+
+
+def gram_sharding(of_weights: Any, shape: tuple[int, ...]) -> Any:
+    """Over all devices if the weights are sharded: along the stack, else by rows, else None."""
+    spec = getattr(of_weights, "spec", of_weights)
+    mesh = getattr(of_weights, "mesh", jax.sharding.get_abstract_mesh())
+    if not isinstance(spec, PartitionSpec) or mesh.empty or mesh.manual_axes or not any(spec):
+        return None
+    axis = next((n for n, size in enumerate(shape[:-1]) if size % mesh.size == 0), None)
+    if axis is None:
+        return None
+    sharded = PartitionSpec(*[None] * axis, mesh.axis_names)
+    return sharded if spec is of_weights else of_weights.update(spec=sharded)
+
+
+def sharding_of(x: Array) -> Any:
+    """How `x` is spread over a mesh, if that is known. In `jit` it is only on an explicit one."""
+    if is_traced(x):
+        return jax.typeof(x).sharding if is_split(x) else None
+    sharding = getattr(x, "sharding", None)
+    return sharding if isinstance(sharding, NamedSharding) else None
+
+
+def put(x: Array, sharding: Any) -> Array:
+    if sharding is None:
+        return x
+    is_explicit = is_traced(x) and sharding.mesh.explicit_axes
+    return jax.sharding.reshard(x, sharding) if is_explicit else jax.device_put(x, sharding)
+
+
+def with_grams_placed(node: Node, params: Buffers, roles: Any) -> Node:
+    """A rule's fresh node, with its Gram matrices where `state_shardings` would put them."""
+
+    def place(name: str, weights: Array, slot: Any) -> Any:
+        def one(x: Any) -> Any:
+            if not is_gram(x, weights.shape, slot, roles.get(name, "")):
+                return x
+            return put(x, gram_sharding(sharding_of(weights), x.shape))
+
+        return jax.tree.map(one, slot)
+
+    slots = {
+        name: {key: place(name, params[key], slot) for key, slot in buffers.items()}
+        for name, buffers in node.slots.items()
+    }
+    return node.put(None, **slots)
