@@ -1,11 +1,12 @@
 """Steps and seconds to tuned AdamW's final held-out loss, on the example's transformer.
 
 Each rule runs at the example's step size, at a third of it and at three times it on one seed,
-and the best of these runs on three.
+and the best of these runs on three. Give names of rules to run only those, beside AdamW.
 """
 
 import functools
 import statistics
+import sys
 from typing import Any
 
 import harness
@@ -49,12 +50,16 @@ def size(tree: Any) -> int:
     return sum(x.nbytes for x in jax.tree.leaves(tree))
 
 
-def main() -> None:
+def main(chosen: list[str]) -> None:
+    if unknown := set(chosen) - set(char_model.STEP_SIZES):
+        sys.exit(f"unknown rules {sorted(unknown)}; choose from {list(char_model.STEP_SIZES)}")
     harness.print_machine()
-    names, params, best = list(char_model.STEP_SIZES), char_model.init(0), {}
+    names = [name for name in char_model.STEP_SIZES if name in {"adamw", *(chosen or [name])}]
+    params, best = char_model.init(0), {}
     print(f"{size(params) // 4:,} weights, {len(TRAINING):,} training characters")
     harness.header("Final loss at", "Step size", "A third of it", "It", "Three times it")
-    for name, middle in char_model.STEP_SIZES.items():
+    for name in names:
+        middle = char_model.STEP_SIZES[name]
         finals = [curve(name, factor * middle, 0)[STEPS] for factor in SWEEP]
         best[name] = SWEEP[np.nanargmin(finals)] * middle
         harness.row([name, f"{middle:.3g}", *(f"{value:.3f}" for value in finals)])
@@ -88,4 +93,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    main(sys.argv[1:])

@@ -7,6 +7,7 @@ from pydoc_data.topics import topics
 import jax
 import jax.numpy as jnp
 import numpy as np
+from frontier import POLAR_EXPRESS, cautiously_decayed, normuon
 
 import minopt
 
@@ -72,6 +73,21 @@ def loss(params, codes):
     return -jnp.take_along_axis(log_probabilities, codes[:, 1:, None], axis=-1).mean()
 
 
+def all_three(step_size):
+    rule = minopt.per_matrix(normuon(step_size, coefficients=POLAR_EXPRESS), None)
+    return cautiously_decayed(rule, minopt.product(step_size, 0.1))
+
+
+# Rules for the blocks' matrices. `muon_decayed` shows what plain decay does.
+MUONS = {
+    "muon": minopt.muon,
+    "normuon": lambda s: minopt.per_matrix(normuon(s), None),
+    "polar_express": lambda s: minopt.muon(s, ns_coeffs=POLAR_EXPRESS),
+    "muon_decayed": lambda s: minopt.muon(s, weight_decay=0.1),
+    "cautious_decay": lambda s: cautiously_decayed(minopt.muon(s), minopt.product(s, 0.1)),
+    "all_three": all_three,
+}
+
 # The best step size of each rule in benchmarks/rules.py.
 STEP_SIZES = {
     "adamw": 3e-3,
@@ -84,7 +100,18 @@ STEP_SIZES = {
     "lamb": 1e-2,
     "ademamix": 3e-3,
     "prodigy": 1 / 3,
+    "normuon": 3e-2,
+    "polar_express": 3e-2,
+    "muon_decayed": 3e-2,
+    "cautious_decay": 3e-2,
+    "all_three": 3e-2,
 }
+
+
+def labels(params):
+    """Embeddings and the head are matrices, but not Muon's kind."""
+    blocks = jax.tree.map(lambda x: "matrices" if x.ndim == 2 else "gains", params["blocks"])
+    return {"blocks": blocks, "ends": "ends"}
 
 
 def make_optimizer(name, step_size, steps):
@@ -95,9 +122,10 @@ def make_optimizer(name, step_size, steps):
         opt = minopt.schedule_free_adamw(step_size, warm)
     elif name == "adafactor":  # By default it would factor none of these narrow matrices.
         opt = minopt.adafactor(schedule, min_dim_size_to_factor=WIDTH)
-    elif name == "muon":  # Embeddings and the head are matrices, but not Muon's kind.
-        groups = {"blocks": minopt.muon(schedule), "ends": minopt.adamw(schedule)}
-        opt = minopt.partition(groups, {"blocks": "blocks", "ends": "ends"})
+    elif name in MUONS:
+        gains = minopt.adamw(schedule, weight_decay=0.0, nesterov=True)  # What `muon` gives them.
+        groups = {"matrices": MUONS[name](schedule), "gains": gains, "ends": minopt.adamw(schedule)}
+        opt = minopt.partition(groups, labels)
     else:
         opt = getattr(minopt, name)(schedule)
     return minopt.clipped(opt, global_norm=1.0)
