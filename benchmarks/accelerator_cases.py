@@ -242,6 +242,7 @@ def groups() -> dict[str, list[Case]]:
             case("AdamW", adamw, tx, dense_layers(), devices=4),
             case("`clipped`, global norm", clipped, clipped_tx, dense_layers(), devices=4),
             case("`accumulate` 8", *accumulate, dense_layers(), devices=4),
+            case("`muon`, four layers of 1,024", *muon, dense_layers(4, 1024), devices=4),
             case("`moments=8, weights=16`", widths["`moments=8, weights=16`"], None, square, 4),
         ],
     }

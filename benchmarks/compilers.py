@@ -1,6 +1,7 @@
 """XLA's compilers for an H100 and a TPU v5e, run without either device, and what they count."""
 
 import dataclasses
+import math
 import os
 import re
 import sys
@@ -73,26 +74,57 @@ class Counts:
     cycles: int
 
 
-def _instructions(text: str) -> Iterator[tuple[str, str]]:
-    """The opcode and line of each instruction that runs by itself, not as part of a kernel."""
+def _instructions(text: str, kernels: bool = False) -> Iterator[tuple[str, str, int]]:
+    """Each instruction's opcode and line, and how often the loops of known length run it.
+
+    Those that are part of a kernel are left out, unless `kernels` asks for them.
+    """
     bodies = dict(re.findall(r"^(?:ENTRY )?%(\S+) \(.*?\{\n(.*?)^\}", text, re.M | re.S))
-    pending = re.findall(r"^ENTRY %(\S+)", text, re.M)
+    pending = [(name, 1) for name in re.findall(r"^ENTRY %(\S+)", text, re.M)]
     while pending:
-        for line in bodies[pending.pop()].splitlines():
+        body, times = pending.pop()
+        for line in bodies[body].splitlines():
             if not (found := re.search(r" = .*? ([a-z][a-z-]*)\(", line)):
                 continue
-            yield found[1], line
-            if found[1] in {*WAITS, "call", "async-start"}:
-                attributes = line[found.end() :]
+            yield found[1], line, times
+            if found[1] in {*WAITS, "call", "async-start"} or (kernels and found[1] == "fusion"):
+                trips = re.search(r'known_trip_count":\{"n":"(\d+)', line)
+                names = re.findall(r"%([\w.-]+)", line[found.end() :])
                 pending += [
-                    name for name in re.findall(r"%([\w.-]+)", attributes) if name in bodies
+                    (n, times * int(trips[1] if trips else 1)) for n in names if n in bodies
                 ]
+
+
+def _shapes(text: str) -> list[list[int]]:
+    return [[int(n) for n in axes.split(",") if n] for axes in re.findall(r"\w\[([\d,]*)\]", text)]
+
+
+def work(compiled: Any) -> Counter[str]:
+    """What one CPU device does in a program on float32, with loops multiplied out.
+
+    `flops` are those of matrix products, and `traffic` is the bytes that collectives return.
+    """
+    text = compiled.as_text()
+    types = dict(re.findall(r"%(\S+) = (.*?) [a-z][a-z-]*\(", text))
+    found: Counter[str] = Counter()
+    for opcode, line, times in _instructions(text, kernels=True):
+        results = _shapes(types[re.findall(r"%(\S+) = ", line)[0]])
+        if opcode == "dot":
+            left, axes = re.findall(r"dot\(%([\w.-]+).*lhs_contracting_dims=\{([\d,]*)", line)[0]
+            inner = [_shapes(types[left])[0][int(n)] for n in axes.split(",") if n]
+            found["flops"] += 2 * times * math.prod(results[0] + inner)
+        elif opcode.removesuffix("-start") in COLLECTIVES:
+            found["collectives"] += times
+            found["traffic"] += 4 * times * sum(map(math.prod, results))
+        elif opcode == "custom-call" and "syevd" in line:
+            found["eigh"] += times * math.prod(results[0][:-2])
+    return found
 
 
 def count(compiled: Any) -> Counts:
     opcodes: Counter[str] = Counter()
     waits = cycles = 0
-    for opcode, line in _instructions(compiled.as_text()):
+    for opcode, line, _ in _instructions(compiled.as_text()):
         if opcode not in FREE and not opcode.endswith("-done") and opcode != "async-start":
             opcodes[opcode.removesuffix("-start")] += 1
         # The host runs a loop of known length without reading from the device.
