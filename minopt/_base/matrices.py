@@ -98,7 +98,7 @@ def _map_group(function: Function, stack: Shape, works: list[Arrays]) -> list[An
     ]
     trace, result = jax.make_jaxpr(function, return_shape=True)(*one)
     if _factorizes(trace):  # That is slow to compile, so one call serves all works.
-        each = functools.partial(_in_turn_on_cpu, function)
+        each: Function = functools.partial(_in_turn_on_cpu, function)
         in_place = functools.partial(joined, each, stack)
     else:
         each = jax.vmap(function)

@@ -148,7 +148,10 @@ def automatic(function: Function, stack: Shape, result: Any, works: list[Arrays]
 def unless_transformed(usual: Function, other: Function, works: list[Arrays]) -> list[Any]:
     """`usual(works)`, but `other` under `vmap`, whose own axis may be what the mesh shards."""
     # Tracing turns what the functions close over into arguments, which these rules need.
-    first, results = jax.make_jaxpr(usual, return_shape=True)(works)
+    try:
+        first, results = jax.make_jaxpr(usual, return_shape=True)(works)
+    except ValueError:  # `shard_map` refuses an explicit axis that a `vmap` around it has taken.
+        return other(works)
     traces = first, jax.make_jaxpr(other)(works)
     values, structure = jax.tree.flatten(([t.consts for t in traces], jax.tree.leaves(works)))
 

@@ -12,7 +12,8 @@ from .node import Node
 
 def is_gram(x: Any, weights: tuple[int, ...], slot: Any, role: str) -> bool:
     """Whether `x`, in this slot, is square matrices and no entry for each weight."""
-    if not 2 <= len(shape := getattr(x, "shape", ())) <= len(weights) or shape[-1] != shape[-2]:
+    shape: Any = getattr(x, "shape", ())
+    if not 2 <= len(shape) <= len(weights) or shape[-1] != shape[-2]:
         return False
     # Those of square weights have their shape by chance, but come in an exact list.
     return shape != weights or (role == "exact" and slot is not x)

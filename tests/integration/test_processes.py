@@ -16,16 +16,20 @@ import minopt
 
 ocp = client("orbax.checkpoint")
 
-OPT = minopt.accumulate(minopt.clipped(minopt.adam(0.01), global_norm=1.0), 2)
+# Each matrix of the stack has its owner in one process or the other.
+RULE = minopt.muon(0.01, axes={"w": None, "stack": "bio", "b": None, "s": None})
+OPT = minopt.accumulate(minopt.clipped(RULE, global_norm=1.0), 2)
 PARAMS = {
     "w": np.full((256, 128), 0.01, "float32"),
+    "stack": np.random.default_rng(0).normal(size=(3, 8, 4)).astype("float32"),
     "b": np.zeros(128, "float32"),
     "s": np.float32(1),
 }
 
 
 def loss(p, x):
-    return jnp.mean((p["s"] * jnp.tanh(x @ p["w"] + p["b"]) - x[:, :128]) ** 2)
+    other = jnp.mean(jnp.tanh(x[:, :8] @ p["stack"]) ** 2)
+    return other + jnp.mean((p["s"] * jnp.tanh(x @ p["w"] + p["b"]) - x[:, :128]) ** 2)
 
 
 def run(state, steps, place=jnp.asarray, **shardings):
@@ -42,8 +46,9 @@ def worker(address, rank, folder):
     )
     mesh = jax.make_mesh((4,), ("d",), axis_types=(AxisType.Auto,))
     rows, whole = NamedSharding(mesh, PartitionSpec("d")), NamedSharding(mesh, PartitionSpec())
+    stack = NamedSharding(mesh, PartitionSpec(None, "d"))
     shardings = minopt.state_shardings(
-        jax.eval_shape(OPT.init_fn, PARAMS), {"w": rows, "b": whole, "s": whole}
+        jax.eval_shape(OPT.init_fn, PARAMS), {"w": rows, "stack": stack, "b": whole, "s": whole}
     )
     init = jax.jit(OPT.init_fn, out_shardings=shardings)
 

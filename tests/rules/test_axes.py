@@ -85,3 +85,18 @@ def test_muon_warns_of_a_stack_without_axes():
 def test_wrong_letters_are_refused(letters):
     with pytest.raises(ValueError, match=r"axes of \['w'\].*\(3, 4, 4\)"):
         minopt.soap(0.1, axes=AXES | {"w": letters}).init_fn(STACK)
+
+
+def test_soap_warns_where_it_is_only_adamw():
+    def init(shape):
+        return jax.eval_shape(minopt.soap(0.1).init_fn, jax.ShapeDtypeStruct(shape, jnp.float32))
+
+    init((50_000, 8))  # One side is enough.
+    with pytest.warns(UserWarning, match="plain AdamW.*max_precond_dim=2048"):
+        init((4096, 4096))
+
+
+def test_muon_multiplies_in_ns_dtype():
+    x, g = jnp.zeros((4, 4)), [gradients(jnp.zeros((4, 4)), 0)]
+    narrow, wide = (final(minopt.muon(1.0, ns_dtype=d), x, g) for d in (jnp.bfloat16, None))
+    assert 1e-4 < jnp.abs(narrow - wide).max() < 0.1
