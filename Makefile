@@ -35,6 +35,7 @@ bench: .venv/test.installed
 bench-more: .venv/test.installed
 	$(BIN)/python benchmarks/sweep.py
 	$(BIN)/python benchmarks/growth.py
+	$(BIN)/python benchmarks/matrices.py
 	$(BIN)/python benchmarks/sparse.py
 	$(BIN)/python benchmarks/unroll.py
 	$(BIN)/python benchmarks/online_memory.py

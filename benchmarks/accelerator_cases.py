@@ -16,7 +16,10 @@ RATE = 1e-3
 
 
 class Model(NamedTuple):
-    """With a loss, a whole training step is compiled. Without, only the update."""
+    """With a loss, a whole training step is compiled. Without, only the update.
+
+    An update's gradient is like the parameters, unless `batch` is another.
+    """
 
     params: Any
     loss: Callable[[Any, Any], jax.Array] | None = None
@@ -58,6 +61,11 @@ def dense_layers(count: int = 1, width: int = 4096) -> Model:
 
 def leaves(dtype: Any, *shapes: tuple[int, ...]) -> Model:
     return Model([jax.ShapeDtypeStruct(shape, dtype) for shape in shapes])
+
+
+def table(length: int = 1_000_000, width: int = 32, named: int = 1024) -> Model:
+    grads = jax.eval_shape(lambda: [minopt.rows(jnp.arange(named), jnp.ones((named, width)))])
+    return leaves(jnp.float32, (length, width))._replace(batch=grads)
 
 
 def gpt_loss(params: Any, tokens: jax.Array) -> jax.Array:
@@ -229,6 +237,10 @@ def groups() -> dict[str, list[Case]]:
             *(case(f"GPT, {name}", opt, tx, gpt(jnp.bfloat16)) for name, opt in widths.items()),
             *(case(f"768×50,257, {name}", opt, None, odd) for name, opt in widths.items()),
         ],
+        "rows": [
+            case("1,024 rows", adamw, None, table()),
+            case("1,024 rows, `guarded(clipped(...))`", minopt.guarded(clipped), None, table()),
+        ],
         "steps": [
             case("GPT, clipped", clipped, clipped_tx, training(gpt(width=256))),
             case(
@@ -243,6 +255,7 @@ def groups() -> dict[str, list[Case]]:
             case("`clipped`, global norm", clipped, clipped_tx, dense_layers(), devices=4),
             case("`accumulate` 8", *accumulate, dense_layers(), devices=4),
             case("`muon`, four layers of 1,024", *muon, dense_layers(4, 1024), devices=4),
+            case("1,024 rows, `guarded(clipped(...))`", minopt.guarded(clipped), None, table(), 4),
             case("`moments=8, weights=16`", widths["`moments=8, weights=16`"], None, square, 4),
         ],
     }

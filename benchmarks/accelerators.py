@@ -42,7 +42,7 @@ def compile_step(triple: Any, case: Case, devices: Sequence[Any]) -> Any:
         (
             jax.ShapeDtypeStruct((), jnp.int32),
             jax.eval_shape(init, model.params),
-            model.batch if model.loss else model.params,
+            model.params if model.batch is None else model.batch,
         ),
     )
     shardings = jax.tree.map(lambda x: x.sharding, state)

@@ -126,6 +126,21 @@ def is_split(x: Any) -> bool:
     return any(axis is not None for axis in jax.typeof(x).sharding.spec)
 
 
+def sharding_of(x: Array) -> Any:
+    """How `x` is spread over a mesh, if that is known. In `jit` it is only on an explicit one."""
+    if is_traced(x):
+        return jax.typeof(x).sharding if is_split(x) else None
+    sharding = getattr(x, "sharding", None)
+    return sharding if isinstance(sharding, jax.sharding.NamedSharding) else None
+
+
+def put(x: Array, sharding: Any) -> Array:
+    if sharding is None:
+        return x
+    is_explicit = is_traced(x) and sharding.mesh.explicit_axes
+    return jax.sharding.reshard(x, sharding) if is_explicit else jax.device_put(x, sharding)
+
+
 def conform(new: Any, old: Any, step: Step = None) -> Any:
     """The tree `new` with the dtypes of `old`, so that a state's types never change."""
 

@@ -16,7 +16,7 @@ from .._base.arrays import (
 )
 from .._base.leaves import as_arrays, is_rows
 from .._base.paths import leaf_paths, leaves_like
-from .._base.types import Params, Step, Updates
+from .._base.types import Buffers, Params, Step, Updates
 from .._recipes.recipe import Recipe
 from .._recipes.stage import Scope, Stage, all_tagged
 from .._recipes.template import Split
@@ -94,7 +94,7 @@ def _with_roles(template: Recipe, node: Node) -> Node:
     return node.replace(inner=inner.get("") or inner or None, roles=template.maker.roles)
 
 
-def scope_of(layout: Layout, root: Node, inputs: list[Any], i: Step = None) -> Scope:
+def _scope(layout: Layout, root: Node, inputs: list[Any], i: Step = None) -> Scope:
     return Scope(layout, root.slots["params"], inputs, root.counters, i, i)
 
 
@@ -114,7 +114,7 @@ def update(
         new = update(template, inputs, i, grads, _named(stage, inputs, state), given)
         packed, tree_def, subtree_defs = new
         return OptimizerState(packed, tree_def, tuple(list(subtree_defs)))
-    scope = scope_of(layout, root, inputs, i)._replace(given=given)
+    scope = _scope(layout, root, inputs, i)._replace(given=given)
     node = _with_roles(template, root.inner)
     with jax.numpy_dtype_promotion("standard"):
         if checked:
@@ -141,11 +141,16 @@ def _bare_leaves(node: Node, layout: Layout, grads: Updates) -> list[Any]:
     return leaves_like(layout.tree_def, grads, "the gradients")
 
 
-def params(stage: Stage, inputs: list[Any], state: OptimizerState) -> Params:
+def weights(stage: Stage, inputs: list[Any], state: OptimizerState) -> Buffers:
+    """The buffers of the live weights, in the user's dtypes."""
     layout, root = open_state(state)
     with jax.numpy_dtype_promotion("standard"):
-        moving = stage.params(scope_of(layout, root, inputs), root.inner) if layout.leaves else {}
-    return layout.tree(layout.narrow(root.slots["params"] | moving))
+        moving = stage.params(_scope(layout, root, inputs), root.inner) if layout.leaves else {}
+    return layout.narrow(root.slots["params"] | moving)
+
+
+def params(stage: Stage, inputs: list[Any], state: OptimizerState) -> Params:
+    return open_state(state)[0].tree(weights(stage, inputs, state))
 
 
 def _named(stage: Stage, inputs: list[Any], state: OptimizerState) -> OptimizerState:

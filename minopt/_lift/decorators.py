@@ -156,10 +156,8 @@ def optimizer(
     >>> print(get_params(opt_update(0, jnp.array([3.0, -9.0]), opt_init(jnp.zeros(2)))))
     [-0.5  0.5]
     """
-    names, whole_tree = (
-        None if slots is None else as_names("slots", slots),
-        as_flag(whole_tree=whole_tree),
-    )
+    names = None if slots is None else as_names("slots", slots)
+    whole_tree = as_flag(whole_tree=whole_tree)
     if (whole_tree or names is not None) and "params" not in (names or ()):
         raise ValueError(f'slots must be distinct names that include "params", got {slots!r}')
     if not whole_tree and (counters or leaf_hyperparams):

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._base.arrays import conform, is_split, strong, wide_dtype, widen_all
+from .._base.arrays import conform, is_split, put, sharding_of, strong, wide_dtype, widen_all
 from .._base.axes import as_letters, from_matrices, matrices_shape, to_matrices
 from .._base.matrices import map_matrices
 from .._base.paths import static_entries
@@ -20,7 +20,6 @@ from .._recipes.kinds import LeafOption
 from .._recipes.stage import Scope, Stage
 from .._recipes.template import Live, Seeded
 from .._state.cells import check_structure, find_form
-from .._state.grams import put, sharding_of
 from .._state.node import Node
 from .._state.roles import Roles
 from .makers import OneTriple, signed, stage_maker
@@ -225,12 +224,10 @@ class MatrixRule(ArrayRule):
     def update(self, scope: Scope, grads: Buffers, node: Node) -> Node:
         self._check_node(scope, node)
         mine, rest = self._divided(scope, cells := node.cells())
-        rest = (
-            super().update(scope, {key: grads[key] for key in rest}, node.with_cells(rest)).cells()
-        )
+        others = super().update(scope, {key: grads[key] for key in rest}, node.with_cells(rest))
         run = functools.partial(self._update_matrices, node)
         mine = placed(run, scope, {key: grads[key] for key in mine}, mine)
-        return node.with_cells(cells | rest | mine)
+        return node.with_cells(cells | others.cells() | mine)
 
     def _update_matrices(self, node: Node, scope: Scope, grads: Buffers, cells: Buffers) -> Buffers:
         arguments = Arguments(self.template, scope)
@@ -251,10 +248,8 @@ class MatrixRule(ArrayRule):
         return {key: leaf.stored(new[key]) for key, leaf in leaves.items()}
 
     def params(self, scope: Scope, node: Node) -> Buffers:
-        arguments, (mine, rest) = (
-            Arguments(self.template, scope),
-            self._divided(scope, node.cells()),
-        )
+        arguments = Arguments(self.template, scope)
+        mine, rest = self._divided(scope, node.cells())
         weights = super().params(scope, node.with_cells(rest))
         get_params = self._functions(arguments, {})[2]
 

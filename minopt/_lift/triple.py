@@ -66,10 +66,8 @@ def _pooling(stage: Stage, get_params: Callable[..., Params]) -> Callable[..., P
 
     @jax.jit
     def get_pools(inputs: list[Any], state: OptimizerState) -> tuple[list[Any], Any]:
-        layout, root = open_state(state)
-        with jax.numpy_dtype_promotion("standard"):
-            moving = stage.params(boundary.scope_of(layout, root, inputs), root.inner)
-        rest, pooled = layout.pool(layout.narrow(root.slots["params"] | moving))
+        layout = open_state(state)[0]
+        rest, pooled = layout.pool(boundary.weights(stage, inputs, state))
         return layout.split(rest), pooled
 
     def either(inputs: list[Any], state: OptimizerState) -> Params:

@@ -3,9 +3,9 @@
 from typing import Any
 
 import jax
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.sharding import PartitionSpec
 
-from .._base.arrays import is_split, is_traced
+from .._base.arrays import put, sharding_of
 from .._base.types import Array, Buffers
 from .node import Node
 
@@ -30,21 +30,6 @@ def gram_sharding(of_weights: Any, shape: tuple[int, ...]) -> Any:
         return None
     sharded = PartitionSpec(*[None] * axis, mesh.axis_names)
     return sharded if spec is of_weights else of_weights.update(spec=sharded)
-
-
-def sharding_of(x: Array) -> Any:
-    """How `x` is spread over a mesh, if that is known. In `jit` it is only on an explicit one."""
-    if is_traced(x):
-        return jax.typeof(x).sharding if is_split(x) else None
-    sharding = getattr(x, "sharding", None)
-    return sharding if isinstance(sharding, NamedSharding) else None
-
-
-def put(x: Array, sharding: Any) -> Array:
-    if sharding is None:
-        return x
-    is_explicit = is_traced(x) and sharding.mesh.explicit_axes
-    return jax.sharding.reshard(x, sharding) if is_explicit else jax.device_put(x, sharding)
 
 
 def with_grams_placed(node: Node, params: Buffers, roles: Any) -> Node:

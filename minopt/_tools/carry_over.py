@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from .._base.arrays import cast, is_inexact, is_key, is_narrow
+from .._base.arrays import cast, is_inexact, is_key, is_narrow, is_split, put, sharding_of
 from .._base.coding import decoded, encode, is_coded
 from .._base.paths import leaf_paths
 from .._base.rounding import NEAREST
@@ -49,8 +49,13 @@ def _rules(parts: list[_Part]) -> set[Any]:
 
 
 def _grown(old: Any, new: Any) -> Any:
+    """`new`, with `old` in its first corner."""
     old = old if is_key(old) else jnp.asarray(old, jnp.result_type(new))
-    return old if old.shape == jnp.shape(new) else new.at[tuple(map(slice, old.shape))].set(old)
+    # On an explicit mesh, arrays of two shapes meet only whole, and others only if sharded alike.
+    whole = next((sharding_of(x).update(spec=jax.P()) for x in (new, old) if is_split(x)), None)
+    if old.shape != jnp.shape(new):
+        old = put(new, whole).at[tuple(map(slice, old.shape))].set(put(old, whole))
+    return put(old, sharding_of(new) if is_split(new) else whole)
 
 
 def _stored_like(like: Any, tree: Any) -> Any:

@@ -22,9 +22,8 @@ from . import ops
 
 # Hyperparameters. The caller may pass a number, a schedule, or what `per_leaf`, `adjustable`,
 # `given` or `product` makes. The maker gets the value at this step.
-Rate: TypeAlias = Annotated[
-    Any, _kinds.Hyperparam(always_input=True)
-]  # A new one compiles nothing.
+# A `Rate` is an input of the compiled update, so a new one compiles nothing.
+Rate: TypeAlias = Annotated[Any, _kinds.Hyperparam(always_input=True)]
 Number: TypeAlias = Annotated[Any, _kinds.Hyperparam()]
 Fraction: TypeAlias = Annotated[Any, _kinds.Hyperparam(check=_checks.check_fraction)]
 NonNegative: TypeAlias = Annotated[Any, _kinds.Hyperparam(check=_checks.check_nonnegative)]

@@ -121,3 +121,19 @@ def test_orbax_restores_shared_buffers_for_an_explicit_mesh_that_shards_them(tmp
     assert jax.tree.structure(state) == jax.tree.structure(fresh)
     assert all(4 * x.addressable_data(0).size == x.size for x in jax.tree.leaves(state))
     assert_same_bits(minopt.state_dict(state), minopt.state_dict(saved))
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "length"), [((), ("d",), 8), (("d",), (), 8), (("d",), ("d",), 12)]
+)
+def test_carry_over_moves_and_grows_a_leaf_on_an_explicit_mesh(old, new, length):
+    def carried(before, after):
+        x = jax.device_put(np.ones((8, 4), jnp.bfloat16), before)
+        state = opt.update_fn(0, x, opt.init_fn(x))
+        weights = np.resize(opt.params_fn(state), (length, 4))
+        return minopt.carry_over(state, opt.init_fn(jax.device_put(weights, after)))
+
+    opt = minopt.lookahead(ADAM)
+    got = carried(on(*old, kind=AxisType.Explicit), on(*new, kind=AxisType.Explicit))
+    assert_close(minopt.state_dict(got), minopt.state_dict(carried(None, None)))
+    assert any(minopt.get_slot(got, "m").sharding.spec) == bool(new)
