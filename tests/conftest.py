@@ -1,3 +1,4 @@
+import gc
 import os
 
 import jaxlib.version
@@ -15,6 +16,7 @@ if jaxlib.version.__version_info__ < (0, 11):
 import jax  # noqa: E402
 import pytest  # noqa: E402
 
+gc.set_threshold(100_000)  # Tracing makes many objects, and looking for cycles that often is slow.
 pytest.register_assert_rewrite("catalog")
 
 

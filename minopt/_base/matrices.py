@@ -27,6 +27,8 @@ K = TypeVar("K", bound=Hashable)
 
 # With more devices than this for each matrix, most owners would work on padding.
 MAX_DEVICES_A_MATRIX = 4
+# A CPU compiles each work anew. From this many of one shape, a loop is worth its copies.
+MANY_WORKS = 16
 FACTORIZATIONS = {"cholesky", "eig", "eigh", "geqrf", "lu", "qr", "svd", "triangular_solve"}
 
 
@@ -102,7 +104,8 @@ def _map_group(function: Function, stack: Shape, works: list[Arrays]) -> list[An
         in_place = functools.partial(joined, each, stack)
     else:
         each = jax.vmap(function)
-        in_place = functools.partial(_apart, function, stack)
+        way = _looped_on_cpu if len(works) >= MANY_WORKS else _apart
+        in_place = functools.partial(way, function, stack)
     if any(map(is_split, jax.tree.leaves(works))):
         in_place = functools.partial(automatic, in_place, stack, result)
     mesh, count = mesh_of(works[0]), len(works) * math.prod(stack)
@@ -124,11 +127,21 @@ def _factorizes(value: Any) -> bool:
     )
 
 
+def _in_turn(function: Function, *arrays: Array) -> Any:
+    return lax.map(lambda one: function(*one), arrays)
+
+
 def _in_turn_on_cpu(function: Function, *arrays: Array) -> Any:
     # On a CPU, jaxlib hands a batch to the thread pool and waits inside it, so as many batches
     # at once as there are cores hang for ever.
-    in_turn = functools.partial(lax.map, lambda one: function(*one))
-    return lax.platform_dependent(arrays, cpu=in_turn, default=lambda x: jax.vmap(function)(*x))
+    in_turn = functools.partial(_in_turn, function)
+    return lax.platform_dependent(*arrays, cpu=in_turn, default=jax.vmap(function))
+
+
+def _looped_on_cpu(function: Function, stack: Shape, works: list[Arrays]) -> list[Any]:
+    looped = functools.partial(joined, functools.partial(_in_turn, function), stack)
+    apart = functools.partial(_apart, function, stack)
+    return lax.platform_dependent(works, cpu=looped, default=apart)
 
 
 def _apart(function: Function, stack: Shape, works: list[Arrays]) -> list[Any]:

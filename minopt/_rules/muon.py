@@ -102,7 +102,9 @@ def muon(
         isinstance(x, int | float | np.ndarray | np.number | Array)
         for x in jax.tree.leaves(ns_coeffs)
     )
-    if not are_numbers or jnp.asarray(ns_coeffs).shape not in ((3,), (ns_steps, 3)):
+    # Read with NumPy, since making an optimizer must not start a backend.
+    shape = np.shape(jax.tree.map(lambda x: np.empty(np.shape(x)), ns_coeffs))
+    if not are_numbers or shape not in ((3,), (ns_steps, 3)):
         raise ValueError(f"ns_coeffs must be 3 numbers or {ns_steps} rows of 3, got {ns_coeffs!r}")
     adam_step_size = step_size if adam_learning_rate is None else adam_learning_rate
 

@@ -48,11 +48,23 @@ def _eigh(gram: Array) -> Array:
     return jnp.linalg.eigh(gram, symmetrize_input=False)[1]
 
 
+@jax.custom_batching.custom_vmap
+def _eigh_in_turn(gram: Array) -> Array:
+    """On a CPU batches of `eigh` can hang, so the runs of a user's `vmap` take turns too."""
+    return _eigh(gram)
+
+
+@_eigh_in_turn.def_vmap
+def _in_turn(size: int, batched: list[bool], grams: Array) -> tuple[Array, bool]:
+    each: Any = functools.partial(lax.map, _eigh_in_turn)
+    if any((sharding := jax.typeof(grams).sharding).spec):  # A loop refuses an explicit axis.
+        each = jax.sharding.auto_axes(each, out_sharding=sharding)
+    return each(grams), True
+
+
 @jax.custom_jvp
 def _eigenvectors(gram: Array) -> Array:
-    # On a CPU batches of `eigh` can hang, so the runs of a user's `vmap` take turns too.
-    in_turn = jax.custom_batching.sequential_vmap(_eigh)
-    return lax.platform_dependent(gram, cpu=in_turn, default=_eigh)
+    return lax.platform_dependent(gram, cpu=_eigh_in_turn, default=_eigh)
 
 
 @_eigenvectors.defjvp

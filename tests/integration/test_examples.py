@@ -1,5 +1,6 @@
 """The examples, run as scripts or, where that would take minutes, on smaller models."""
 
+import os
 import re
 
 import fine_tune_gpt2
@@ -35,7 +36,10 @@ def test_the_demo_offers_every_rule():
     ],
 )
 def test_scripts(name, least_accuracy, expected, tmp_path):
-    output = finish(python(ROOT / "examples" / f"{name}.py", cwd=tmp_path, env={"XLA_FLAGS": ""}))
+    # They start with one device. Those that spend most of their time compiling do it quickly.
+    quick = re.sub(r"\S*device_count\S*", "", os.environ["XLA_FLAGS"]).strip()
+    env = {"XLA_FLAGS": "" if name in ("digits", "sharded", "word_vectors") else quick}
+    output = finish(python(ROOT / "examples" / f"{name}.py", cwd=tmp_path, env=env))
     assert re.search(expected, output, re.DOTALL), output
     if least_accuracy:
         assert float(re.search(r"accuracy: ([\d.]+)%", output)[1]) >= least_accuracy

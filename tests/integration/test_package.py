@@ -3,7 +3,7 @@
 import ast
 import sys
 
-from catalog import ROOT
+from catalog import ROOT, finish, python
 
 import minopt
 
@@ -19,6 +19,12 @@ def test_imports_need_only_jax_and_numpy_and_nothing_private():
             ):
                 name = getattr(node, "module", None) or node.names[0].name
                 assert name.split(".")[0] in {"jax", "numpy", *sys.stdlib_module_names}, file
+
+
+def test_making_an_optimizer_starts_no_backend():
+    """Else a program could not make one before it calls `jax.distributed.initialize`."""
+    program = "import catalog; print(len([make(0.1) for make in catalog.ALL.values()]))"
+    assert int(finish(python("-c", program, env={"JAX_PLATFORMS": "no_such_backend"}))) > 30
 
 
 def in_order(names):

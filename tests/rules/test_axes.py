@@ -2,9 +2,11 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 from catalog import assert_close, gradients, path
 from clients import client
+from platforms import pretending
 
 import minopt
 
@@ -100,3 +102,11 @@ def test_muon_multiplies_in_ns_dtype():
     x, g = jnp.zeros((4, 4)), [gradients(jnp.zeros((4, 4)), 0)]
     narrow, wide = (final(minopt.muon(1.0, ns_dtype=d), x, g) for d in (jnp.bfloat16, None))
     assert 1e-4 < jnp.abs(narrow - wide).max() < 0.1
+
+
+@pytest.mark.parametrize("platform", ["cpu", "cuda"])
+def test_many_layers_of_one_shape_train_as_their_stack(platform):
+    x = np.random.default_rng(0).normal(size=(16, 2, 3)).astype("float32")
+    want = final(minopt.muon(0.1, axes="bio"), x, [x])
+    with pretending(platform):
+        assert_close(np.stack(final(minopt.muon(0.1), list(x), [list(x)])), want)

@@ -92,6 +92,14 @@ def test_a_state_without_its_layout_is_still_right(opt):
     assert got["half"].dtype == jnp.bfloat16
 
 
+def test_new_join_points_packed_like_the_state_are_a_scan_carry():
+    def repacked(state, _):
+        return minopt.pack_optimizer_state(without_hints(state), like=state), None
+
+    state = ADAM.init_fn(PARAMS)
+    assert jax.lax.scan(repacked, state, length=2)[0] == state
+
+
 def test_surgery_on_the_unpacked_form():
     marked = minopt.unpack_optimizer_state(train(ADAM, PARAMS, 2))
     marked["renamed"] = marked.pop("w")

@@ -27,22 +27,24 @@ def saved(tmp_path):
     return tmp_path / "run"
 
 
-def resume_all(folder):
-    """Runs in a new process."""
-    for name, make in ALL.items():
-        opt, params, file = make(minopt.cosine_decay(0.1, 9)), mixed_tree(), f"{folder}/{name}"
+def resume(folder, *names):
+    for name in names:
+        opt, params, file = ALL[name](minopt.cosine_decay(0.1, 9)), mixed_tree(), f"{folder}/{name}"
         state, step = minopt.load(file, jax.eval_shape(opt.init_fn, params))
         minopt.save(file, train(opt, params, 6, state, step), 6)
 
 
-def test_a_run_resumed_in_a_new_process_is_the_same_bit_for_bit(tmp_path):
+def test_a_resumed_run_is_the_same_bit_for_bit(tmp_path):
     ends = {}
+    elsewhere = ["adam", "changing", "compact", "per_matrix", "prodigy", "recipe", "soap"]
     for name, make in ALL.items():
         opt = make(minopt.cosine_decay(0.1, 9))
         state = train(opt, mixed_tree(), 3)  # In the middle of an accumulation window.
         minopt.save(tmp_path / name, state, 3)
         ends[name] = train(opt, mixed_tree(), 6, state, 3)
-    finish(python(__file__, "resume_all", tmp_path))
+        if name not in elsewhere:
+            resume(tmp_path, name)
+    finish(python(__file__, "resume", tmp_path, *elsewhere))  # A new process compiles them again.
     for name, end in ends.items():
         assert_same_bits(minopt.load(tmp_path / name, end)[0], end)
 
@@ -330,4 +332,4 @@ def test_a_killed_writer_leaves_the_last_good_file(tmp_path):
 
 
 if __name__ == "__main__":
-    globals()[sys.argv[1]](sys.argv[2])
+    globals()[sys.argv[1]](*sys.argv[2:])

@@ -75,7 +75,8 @@ def test_a_second_moment_goes_on_decaying(bits):
     state = jax.lax.fori_loop(0, 1000, lambda i, s: opt.update_fn(i, 0 * ONES, s), state)
     # In 8 bits, evenly spread noise keeps elements close, at the price of a slightly faster decay.
     ratios = np.asarray(minopt.get_slot(state, "v")) / 0.999**1000
-    deviation, mean = {16: (0.07, 0.005), 8: (0.1, 0.08)}[bits]
+    # In 16, a rare step rounds all elements the same way, which moves the mean by up to one code.
+    deviation, mean = {16: (0.07, 2**-7), 8: (0.1, 0.08)}[bits]
     assert ratios.std() < deviation and abs(ratios.mean() - 1) < mean
 
 
