@@ -55,7 +55,7 @@ class LbfgsState(NamedTuple):
     stalled: Array  # Nothing more can be gained from this point.
 
 
-_COUNTERS = LbfgsState._fields[5:]
+_SLOTS, _COUNTERS = LbfgsState._fields[:5], LbfgsState._fields[5:]
 
 
 def start(params: Params, history: int) -> LbfgsState:
@@ -287,9 +287,6 @@ def on_buffers(loss_fn: Callable[[Params], Any], layout: Layout, fixed: Buffers)
         return _underivable(loss), layout.join(grads)
 
     return value_and_grad
-
-
-_SLOTS, _COUNTERS = LbfgsState._fields[:5], LbfgsState._fields[5:]
 
 
 def _stage(template: Recipe) -> Stage:

@@ -1,4 +1,4 @@
-"""What a checkpoint says of itself. docs/checkpoints.md describes the format."""
+"""What a checkpoint says of itself. docs/guide/checkpoints.md describes the format."""
 
 import json
 from typing import Any, NamedTuple
