@@ -1,9 +1,10 @@
-"""Muon's speed beside optax's and torch's, and what rules on matrices cost on eight devices.
+"""Muon's speed beside its peers', and what rules on matrices cost on eight devices.
 
-Give any of `speed`, `compiling` and `mesh` to run only those.
+Give any of `speed`, `compiling` and `mesh` to run only those. torch is timed if installed.
 """
 
 import functools
+import importlib.util
 import math
 import sys
 import time
@@ -46,6 +47,7 @@ def torch_muon(params: Any) -> harness.Contender:
 
 
 def speed() -> None:
+    narrow = minopt.muon(RATE, ns_dtype=jnp.bfloat16)
     harness.race_header()
     for work, shapes in {
         "A block of width 768": block(768),
@@ -57,8 +59,10 @@ def speed() -> None:
         makers = {
             "minopt": functools.partial(peers.contender, minopt.muon(RATE), params),
             "optax": functools.partial(peers.contender, theirs, params),
-            "torch, bfloat16": functools.partial(torch_muon, params),
+            "`ns_dtype=bfloat16`": functools.partial(peers.contender, narrow, params),
         }
+        if importlib.util.find_spec("torch"):
+            makers["torch, bfloat16"] = functools.partial(torch_muon, params)
         harness.report(work, harness.race(makers, first_calls=1, rounds=9))
 
 
@@ -129,7 +133,7 @@ def main(names: list[str]) -> None:
     if unknown := set(names) - set(parts):
         sys.exit(f"unknown parts {sorted(unknown)}; choose from {list(parts)}")
     jax.config.update("jax_num_cpu_devices", DEVICES)
-    harness.print_machine("optax", "torch")
+    harness.print_machine("optax")
     for name in names or parts:
         parts[name]()
 
