@@ -42,7 +42,8 @@ def map_matrices(
 
     A work is an array, or a tuple of arguments, which may be trees. The last two axes of its
     first array are a matrix, and those before are a stack. Its other arrays begin with that
-    stack, or are scalars, which the stack shares. What is no array is passed as it is.
+    stack, or are scalars, which the stack shares. What is no array is passed as it is. Put
+    traced values in the work: on an explicit mesh, `function` may not close over them.
 
     On a mesh, each device gets whole matrices of its own, and a result is sharded like the array
     in the same place of the work, if it has that shape. Under `vmap`, `grad`, `shard_map` or

@@ -22,8 +22,9 @@ from .._recipes.template import Live, Seeded
 from .._state.cells import check_structure, find_form
 from .._state.node import Node
 from .._state.roles import Roles
+from .explicit import automatically, placed, spec_of
 from .makers import OneTriple, signed, stage_maker
-from .rule import ArrayRule, placed
+from .rule import ArrayRule, noting
 
 
 @stage_maker(roles=Roles(sparse=True))
@@ -158,6 +159,12 @@ class _Leaf:
     def stored(self, cell: Slots) -> Slots:
         return self.by_shape(self.join, lambda x: x, cell)
 
+    def specs(self, of_weights: Any) -> Slots:
+        return self.by_shape(lambda _: of_weights, lambda _: jax.P(), self.made)
+
+    def beside(self, weights: Array, cell: Slots) -> Slots:
+        return self.by_shape(lambda x: put(x, sharding_of(weights)), lambda x: x, cell)
+
     def each(self, function: Callable[[Any, Any], Any], stacked: Any) -> Any:
         """`function(own, one)` of each matrix, for work that is too small to deal out."""
 
@@ -188,10 +195,11 @@ class MatrixRule(ArrayRule):
         letters, members = self.letters(scope.abstract_params()), scope.layout.members
         leaves = {key: _Leaf(scope, arguments, key, letters[members[key][0]]) for key in mine}
         known: dict[Hashable, Slots] = {}  # So that `init` is traced once for all that are alike.
-        for leaf in leaves.values():
+        for key, leaf in leaves.items():
             options = (x for x in leaf.own.values() if not hasattr(x, "dtype"))
             if (kind := (leaf.stacked, leaf.depth, *options)) not in known:
-                known[kind] = self._made(arguments, leaf)
+                with noting(self.template, scope, key):
+                    known[kind] = self._made(arguments, leaf)
             leaf.made = known[kind]
         return leaves
 
@@ -203,30 +211,30 @@ class MatrixRule(ArrayRule):
         return leaf.each(lambda own, x: strong(self._functions(arguments, own)[0](x)), stacked)
 
     def _init_cells(self, scope: Scope, arguments: Arguments, params: Buffers) -> Buffers:
+        """The slots that have a leaf's shape also get its sharding."""
         mine, rest = self._divided(scope, params)
         leaves = self._leaves(scope, arguments, mine)
-        cells = {key: self._init_leaf(arguments, leaves[key], x) for key, x in mine.items()}
+        if any(map(is_split, mine.values())):
+            specs = {key: leaves[key].specs(spec_of(x)) for key, x in mine.items()}
+            cells = automatically(self._init_matrices, scope, specs, mine)
+        else:
+            cells = self._init_matrices(scope, mine)
+            cells = {key: leaves[key].beside(x, cells[key]) for key, x in mine.items()}
         return params | cells | super()._init_cells(scope, arguments, rest)
 
-    def _init_leaf(self, arguments: Arguments, leaf: _Leaf, x: Array) -> Slots:
-        """The slots that have the leaf's shape also get its sharding."""
-
-        def init(x: Array) -> Slots:
-            return leaf.stored(self._first_cells(arguments, leaf, leaf.split(x)))
-
-        sharding = sharding_of(x)
-        if not is_split(x):
-            return leaf.by_shape(lambda y: put(y, sharding), lambda y: y, init(x))
-        whole = sharding.update(spec=jax.P())
-        shardings = leaf.by_shape(lambda _: sharding, lambda _: whole, leaf.made)
-        return jax.sharding.auto_axes(init, out_sharding=shardings)(x)
+    def _init_matrices(self, scope: Scope, params: Buffers) -> Buffers:
+        arguments = Arguments(self.template, scope)
+        return {
+            key: leaf.stored(self._first_cells(arguments, leaf, leaf.split(params[key])))
+            for key, leaf in self._leaves(scope, arguments, params).items()
+        }
 
     def update(self, scope: Scope, grads: Buffers, node: Node) -> Node:
         self._check_node(scope, node)
         mine, rest = self._divided(scope, cells := node.cells())
         others = super().update(scope, {key: grads[key] for key in rest}, node.with_cells(rest))
         run = functools.partial(self._update_matrices, node)
-        mine = placed(run, scope, {key: grads[key] for key in mine}, mine)
+        mine = placed(run, scope, {key: grads[key] for key in mine}, mine, deals=True)
         return node.with_cells(cells | others.cells() | mine)
 
     def _update_matrices(self, node: Node, scope: Scope, grads: Buffers, cells: Buffers) -> Buffers:

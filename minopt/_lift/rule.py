@@ -1,17 +1,18 @@
 """Lifts a rule on one array to a stage."""
 
+import contextlib
 import dataclasses
 import functools
 import inspect
 import warnings
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._base.arrays import conform, depends_on, is_split, is_traced, strong, widen_all
+from .._base.arrays import conform, depends_on, is_traced, strong, widen_all
 from .._base.checks import as_triple
 from .._base.paths import static_entries
 from .._base.types import Array, Buffers, Params, Slots, Step
@@ -22,6 +23,7 @@ from .._recipes.stage import Scope, Stage
 from .._state.cells import Names, check_structure, find_form, slots_of, to_cell, to_entries
 from .._state.grams import with_grams_placed
 from .._state.node import Node
+from .explicit import placed
 
 
 @dataclasses.dataclass
@@ -64,8 +66,9 @@ class ArrayRule:
     def _init_cells(self, scope: Scope, arguments: Arguments, params: Buffers) -> Buffers:
         cells = {}
         for key, x in params.items():
-            cell = self._functions(arguments, arguments.of_buffer(key))[0](x)
-            cells[key] = cell if self.template.maker.bare else strong(cell)
+            init = self._functions(arguments, arguments.of_buffer(key))[0]
+            with noting(self.template, scope, key):
+                cells[key] = init(x) if self.template.maker.bare else strong(init(x))
         return cells
 
     def init(self, scope: Scope, params: Buffers) -> Node:
@@ -153,7 +156,7 @@ class ArrayRule:
         grads = {key: grads[key] for key in cells}
         if self.elementwise is True:
             return node.with_cells(run(scope, grads, cells))
-        return node.with_cells(placed(run, scope, grads, cells))
+        return node.with_cells(placed(run, scope, grads, cells, deals=bool(self.together)))
 
     def _update_cells(self, scope: Scope, node: Node, grads: Buffers, cells: Buffers) -> Buffers:
         arguments = Arguments(self.template, scope)
@@ -230,18 +233,16 @@ def _resume(generator: Any, sent: Any) -> tuple[bool, Any]:
         return True, end.value
 
 
-def placed(run: Callable[..., Buffers], scope: Scope, grads: Buffers, cells: Buffers) -> Buffers:
-    """On an explicit mesh, lets XLA place what a rule computes, such as a matrix product."""
-    split = next(filter(is_split, jax.tree.leaves(cells)), None)
-    if split is None:
-        return run(scope, grads, cells)
-    # Whatever is traced must be an argument, or it would keep the explicit mesh in its type.
-    live = {name: getattr(scope, name) for name in ("inputs", "adjustable", "step", "age", "given")}
-    sharding = jax.typeof(split).sharding
-    placed = jax.tree.map(lambda x: sharding.update(spec=jax.typeof(x).sharding.spec), cells)
-    return jax.sharding.auto_axes(
-        lambda live, *rest: run(scope._replace(**live), *rest), out_sharding=placed
-    )(live, grads, cells)
+@contextlib.contextmanager
+def noting(template: Recipe, scope: Scope, key: str) -> Iterator[None]:
+    """Tells, below an error from an author's function, which leaf it was given."""
+    try:
+        yield
+    except Exception as error:
+        n = scope.layout.members[key][0]
+        path, shape = scope.layout.paths[n], scope.layout.leaves[n].shape
+        error.add_note(f"{template.maker.name} was working on {path}, of shape {shape}")
+        raise
 
 
 def _check_scalars(update: Any, static: Any, own: Any, g: Array, cell: Slots, node: Node) -> None:

@@ -13,6 +13,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import minopt
+from minopt import kit
 from minopt.kit import ops
 
 # Three and two matrices of a shape, which four devices do not divide.
@@ -137,3 +138,29 @@ def test_works_that_are_no_stacks_are_refused():
         ops.map_matrices(abs, {"v": STACK[0, 0]})
     with pytest.raises(ValueError, match=r"'w' must begin with the axes \(4,\)"):
         ops.map_matrices(max, {"w": (STACK, STACK[0])})
+
+
+@minopt.optimizer(slots=("params", "start"))
+def noisy(step_size: kit.Rate, seed: kit.Seed = 0):
+    def update(i, g, slots):
+        x, start = slots
+        return x - step_size * (g + start[0] * jax.random.normal(seed, x.shape)), start
+
+    return lambda x: (x, step_size + jax.random.normal(seed, (2,))), update, kit.first_slot
+
+
+@pytest.mark.parametrize("spec", [P(), P(None, "a")], ids=str)
+@pytest.mark.parametrize("name", ["per_matrix", "soap"])
+def test_counters_schedules_and_seeds_reach_the_owners_on_an_explicit_mesh(name, spec):
+    size = minopt.product(minopt.cosine_decay(0.1, 9), minopt.adjustable("scale", 0.5))
+    rule = (
+        minopt.soap(size, axes="bio") if name == "soap" else minopt.per_matrix(noisy(size), "bio")
+    )
+    opt, mesh = minopt.guarded(rule), make_mesh((4,), AxisType.Explicit)
+    with set_mesh(mesh):
+        x = jax.device_put(STACK, NamedSharding(mesh, spec))
+        state = opt.init_fn(x)
+        step = jax.jit(opt.update_fn).lower(0, x, state).compile()
+        got = opt.params_fn(step(0, x, state))
+    assert re.search("all-(gather|to-all)", step.as_text())
+    assert_close(got, path(opt, STACK, [STACK])[0])
