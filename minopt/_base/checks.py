@@ -55,6 +55,13 @@ def on_host(value: Any) -> Any:
     return value.item() if is_array and value.ndim == 0 else value
 
 
+def as_count(**argument: Any) -> Any:
+    """An `int` for 2.0 too, as a config may have it."""
+    check_count(**argument)
+    [value] = argument.values()
+    return value if is_traced(value) else int(value)
+
+
 def as_flag(**argument: Any) -> bool:
     [(name, value)] = argument.items()
     value = on_host(value)

@@ -50,7 +50,7 @@ def _refined(kind: Kind, argument: Argument, label: str) -> Kind:
     kept: dict[str, Any] = {"check": kind.check, "optional": kind.optional, "added": kind.added}
     if argument.entry:
         kind = LeafOption(entry=argument.entry, **kept)
-    is_number = isinstance(kind, Hyperparam) or kind.check is checks.check_count
+    is_number = isinstance(kind, Hyperparam) or kind.check is checks.as_count
     if (argument.varies_by or argument.apart or not argument.reported) and not is_number:
         raise TypeError(f"{label} must be one of {KINDS[:5]} or Count to say how it varies")
     changes: dict[str, Any] = {"added": kind.added or argument.added}

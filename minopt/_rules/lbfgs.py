@@ -319,4 +319,4 @@ def lbfgs(loss_fn: Annotated[Any, Scoped(check=check_callable)], history: Count 
         value_and_grad = on_buffers(function, scope.layout, scope.fixed)
         return descend(value_and_grad, state, lambda new: new.steps != state.steps)
 
-    return partial(start, history=int(history)), update, first_slot
+    return partial(start, history=history), update, first_slot

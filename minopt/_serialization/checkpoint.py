@@ -76,6 +76,10 @@ def load(path: Path, like: OptimizerState) -> tuple[OptimizerState, Step]:
     >>> minopt.load("run.npz", like=state) == (state, 7)
     True
     """
+    if not hasattr(type(like), "packed_state"):  # On a state, reading that copies it.
+        raise TypeError(
+            f"like must be an OptimizerState, got {describe(like)}. For weights, use load_params"
+        )
     path, rule = as_path(path), outline(open_state(like)[1].inner)
     # Checksums and evaluated weights can more than double the list of a fresh state.
     with opened(path, room=3 * len(json.dumps([rule, types(like)]))) as (reader, found):

@@ -146,9 +146,9 @@ def _find(entry: Any, custom: Mapping[str, Any]) -> Any:
     name = entry.get("name")
     known = dict(custom) if entry.get("custom") else dict(custom) | BUILT_IN
     if not isinstance(name, str) or name not in known:
+        choices = f"; the valid ones are {', '.join(sorted(known))}" if known else ""
         raise ValueError(
-            f"unknown name {name!r}; the valid ones are {', '.join(sorted(known)) or 'none'}. "
-            "Pass your own functions and rules in custom_objects"
+            f"unknown name {name!r}{choices}. Pass your own functions and rules in custom_objects"
         )
     return known[name]
 

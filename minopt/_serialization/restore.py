@@ -43,15 +43,14 @@ def differences(wanted: Mapping[str, Type], found: Mapping[str, Type]) -> str:
     problems = {
         "missing": [name for name in wanted if name not in found],
         "unexpected": [str(name) for name in found if name not in wanted],
-        "of another type": [
+        "of another shape or dtype": [
             f"{name} is {show(found[name])}, expected {show(kind)}"
             for name, kind in wanted.items()
             if found.get(name, kind) != kind
         ],
     }
     lines = [
-        f"\n  {title}: {', '.join(names[:12])}"
-        + (f" and {len(names) - 12} more" * (len(names) > 12))
+        f"\n  {title}: {', '.join(names[:6])}" + (f" and {len(names) - 6} more" * (len(names) > 6))
         for title, names in problems.items()
         if names
     ]

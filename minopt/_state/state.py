@@ -176,6 +176,8 @@ def open_state(state: Any) -> tuple[Layout, Node]:
         return state._layout, state._root
     if hasattr(state, "packed_state"):  # JAX's own class.
         return open_state(OptimizerState(*state))
+    if isinstance(state, Node):
+        raise TypeError("inside a wrapper, a state is read with the methods of inner, such as slot")
     raise TypeError(
         f"expected the OptimizerState that opt_init or opt_update returned, got {describe(state)}"
     )

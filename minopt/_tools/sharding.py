@@ -54,6 +54,17 @@ def _per_leaf(name: str, prefix: Any, layout: Layout, defaults: list[Any]) -> li
     return shardings
 
 
+def _check_fit(path: str, shape: tuple[int, ...], sharding: Any) -> None:
+    """One sharding is often given for all slots, and JAX's own error would name no leaf."""
+    try:
+        sharding.shard_shape(shape)
+    except (ValueError, IndexError, AssertionError) as error:
+        raise ValueError(
+            f"slots gives {path} the sharding {sharding.spec}, which does not divide its shape "
+            f"{shape}: give it another, or None to keep that of its weights"
+        ) from error
+
+
 def state_shardings(
     state: OptimizerState, param_shardings: Any, *, slots: Any = None
 ) -> OptimizerState:
@@ -98,7 +109,11 @@ def state_shardings(
                 return Coded(own[0], scales)
             if is_gram(x, shape, value, node.role(name)):
                 return gram_sharding(own[0], x.shape) or _replicated(own)
-            return own[0] if len(own) == 1 and x.shape == shape else _replicated(own)
+            if len(own) > 1 or x.shape != shape:
+                return _replicated(own)
+            if own[0] is not of_params[members[0]] and isinstance(own[0], NamedSharding):
+                _check_fit(layout.paths[members[0]], shape, own[0])
+            return own[0]
 
         return jax.tree.map(one, value, is_leaf=is_coded)
 

@@ -31,7 +31,7 @@ Positive: TypeAlias = Annotated[Any, _kinds.Hyperparam(check=_checks.check_posit
 
 # Arguments that never change in a run.
 Flag: TypeAlias = Annotated[bool, _Kind(check=_checks.as_flag)]
-Count: TypeAlias = Annotated[int, _Kind(check=_checks.check_count)]
+Count: TypeAlias = Annotated[int, _Kind(check=_checks.as_count)]
 DType: TypeAlias = Annotated[Any, _Kind(check=_checks.as_dtype_name, optional=True)]
 Function: TypeAlias = Annotated[Callable[..., Any], _Kind(check=_checks.check_callable)]
 Mask: TypeAlias = Annotated[Any, _kinds.MASK]  # The maker gets this leaf's booleans, or None.

@@ -261,3 +261,11 @@ def test_seeds_and_givens_pickle_have_configs_and_shard():
     whole = jnp.ones((96, 96))
     split = jax.device_put(whole, jax.NamedSharding(mesh, jax.P("d")))
     assert_close(*(opt.update_fn(0, x, opt.init_fn(x), decay=0.5) for x in (whole, split)))
+
+
+def test_a_count_arrives_as_an_int():
+    @kit.optimizer(slots=("params", "ring"))
+    def remembering(length: kit.Count):
+        return lambda x: (x, jnp.zeros(length)), lambda i, g, slots: slots, kit.first_slot
+
+    assert minopt.get_slot(remembering(2.0).init_fn(0.0), "ring").shape == (2,)

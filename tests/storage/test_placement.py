@@ -137,3 +137,10 @@ def test_carry_over_moves_and_grows_a_leaf_on_an_explicit_mesh(old, new, length)
     got = carried(on(*old, kind=AxisType.Explicit), on(*new, kind=AxisType.Explicit))
     assert_close(minopt.state_dict(got), minopt.state_dict(carried(None, None)))
     assert any(minopt.get_slot(got, "m").sharding.spec) == bool(new)
+
+
+@pytest.mark.parametrize("shape", [(), (10,)])
+def test_slots_that_do_not_divide_a_leaf_are_refused_by_its_name(shape):
+    state = jax.eval_shape(ADAM.init_fn, {"t": np.ones(shape)})
+    with pytest.raises(ValueError, match=r"slots gives \['t'\].*or None"):
+        minopt.state_shardings(state, on(), slots=on("d"))
