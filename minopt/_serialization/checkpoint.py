@@ -76,7 +76,7 @@ def load(path: Path, like: OptimizerState) -> tuple[OptimizerState, Step]:
     >>> minopt.load("run.npz", like=state) == (state, 7)
     True
     """
-    if not hasattr(type(like), "packed_state"):  # On a state, reading that copies it.
+    if not hasattr(like, "tree_def"):
         raise TypeError(
             f"like must be an OptimizerState, got {describe(like)}. For weights, use load_params"
         )
