@@ -7,7 +7,7 @@ from typing import Any
 import jax
 from jax.sharding import NamedSharding, PartitionSpec
 
-from .._base.arrays import is_split, sharding_of
+from .._base.arrays import is_split
 from .._base.owners import mesh_of
 from .._base.types import Array, Buffers
 from .._recipes.stage import Scope
@@ -33,12 +33,11 @@ def spec_of(x: Array) -> PartitionSpec:
 
 def automatically(run: Callable[..., Buffers], scope: Scope, specs: Any, *trees: Any) -> Buffers:
     """`run(scope, *trees)` as if their mesh were automatic. The result has these `specs`."""
-    arrays = jax.tree.leaves(trees)
-    known = filter(None, map(sharding_of, arrays))  # Outside `jit`, these name the devices.
-    mesh = next((sharding.mesh for sharding in known), mesh_of(arrays))
+    mesh = mesh_of(jax.tree.leaves(trees))
     # Whatever is traced must be an argument, or it would keep the explicit mesh in its type.
     live = {name: getattr(scope, name) for name in ("inputs", "adjustable", "step", "age", "given")}
-    return jax.sharding.auto_axes(
+    automatic = jax.sharding.auto_axes(
         lambda live, *trees: run(scope._replace(**live), *trees),
         out_sharding=jax.tree.map(functools.partial(NamedSharding, mesh), specs),
-    )(live, *trees)
+    )
+    return jax.jit(automatic)(live, *trees)  # This mesh is abstract: `jit` finds its devices.

@@ -12,22 +12,22 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._base.arrays import is_split
 from .._base.leaves import Rows, is_rows
+from .._base.owners import mesh_of
 from .._base.types import Array, Buffers
 from .._recipes.stage import Scope, Selection, Stage
 from .._state import flat
 from .._state.layout import Layout
 from .._state.node import Node, map_nodes
+from .explicit import spec_of
 
 
 def _placed(function: Callable[..., Any], *args: Any, like: Array | None = None) -> Any:
     """On an explicit mesh, lets XLA move the rows. The result is whole, or placed as `like`."""
-    split = next(filter(is_split, jax.tree.leaves(args)), None)
-    if split is None:
+    mesh = mesh_of(jax.tree.leaves(args))
+    if mesh is None or not mesh.explicit_axes:
         return function(*args)
-    spec = jax.P() if like is None else jax.typeof(like).sharding.spec
-    sharding = jax.typeof(split).sharding.update(spec=spec)
+    sharding = jax.NamedSharding(mesh, jax.P() if like is None else spec_of(like))
     return jax.sharding.auto_axes(function, out_sharding=sharding)(*args)
 
 
