@@ -8,8 +8,9 @@ BIN := .venv/bin
 demo: .venv/examples.installed
 	$(BIN)/python examples/digits.py
 
+# The slowest tests run a sample of their cases here, and all in test-oldest and test-newest.
 test: .venv/test.installed
-	$(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal
+	$(BIN)/pytest -q --sample -n auto --maxprocesses 8 --dist worksteal
 
 lint: .venv/lint.installed
 	$(BIN)/ruff check .

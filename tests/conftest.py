@@ -1,4 +1,5 @@
 import gc
+import itertools
 import os
 
 import jaxlib.version
@@ -18,6 +19,22 @@ import pytest  # noqa: E402
 
 gc.set_threshold(100_000)  # Tracing makes many objects, and looking for cycles that often is slow.
 pytest.register_assert_rewrite("catalog")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--sample", action="store_true", help="leave out most cases of sampled tests")
+
+
+def pytest_collection_modifyitems(config, items):
+    """Keeps every fourth case. Each test starts at another, so that they cover different rules."""
+    if not config.getoption("--sample"):
+        return
+    marked = [item for item in items if item.get_closest_marker("sampled")]
+    dropped = []
+    for start, (_, cases) in enumerate(itertools.groupby(marked, lambda item: item.originalname)):
+        dropped += [case for n, case in enumerate(cases, start) if n % 4]
+    config.hook.pytest_deselected(items=dropped)
+    items[:] = [item for item in items if item not in dropped]
 
 
 @pytest.fixture

@@ -50,6 +50,7 @@ def check(name, weights):
 
 @each_optimizer
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=["auto", "explicit"])
+@pytest.mark.sampled
 def test_sharded_state(name, kind):
     mesh, opt = make_mesh(kind), ALL[name](0.01)
     shardings = on(mesh, SPECS)
@@ -76,6 +77,7 @@ def test_sharded_state(name, kind):
 
 @each_optimizer
 @pytest.mark.parametrize("how", ["shard_map", "pmap"])
+@pytest.mark.sampled
 def test_replicas_with_all_reduce(name, how):
     opt = minopt.all_reduce(ALL[name](0.01), "d", mean=how == "pmap")
     weights = np.array([0.5, 0.5, 1, 2], "float32") / (1 if how == "pmap" else 4)
@@ -150,6 +152,8 @@ def test_load_puts_arrays_on_likes_shardings(tmp_path, kind):
         placed = jax.device_put(state, placement)
         likes = [placed, jax.jit(opt.init_fn, out_shardings=placement).eval_shape(PARAMS)]
         if kind == AxisType.Explicit:
+            if jax.__version__ == "0.7.0":  # Its `eval_shape` leaves out `out_shardings` here.
+                likes.pop()
             likes.append(jax.eval_shape(opt.init_fn, jax.device_put(PARAMS, SPECS)))
         for like in likes:
             loaded, _ = minopt.load(tmp_path / "run", like)

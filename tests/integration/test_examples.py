@@ -35,6 +35,7 @@ def test_the_demo_offers_every_rule():
         ("resume", None, "Killed.*Resuming at step.*alone: True"),
     ],
 )
+@pytest.mark.sampled
 def test_scripts(name, least_accuracy, expected, tmp_path):
     # They start with one device. Those that spend most of their time compiling do it quickly.
     quick = re.sub(r"\S*device_count\S*", "", os.environ["XLA_FLAGS"]).strip()

@@ -106,6 +106,7 @@ def test_an_empty_tree_works(name):
 
 
 @each_optimizer
+@pytest.mark.sampled
 def test_transforms_and_layouts_agree_with_an_eager_loop(name):
     want = stack(path(ALL[name](0.1), PARAMS, GRADS))
     assert not np.allclose(want["w"][-1], PARAMS["w"])

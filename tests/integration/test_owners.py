@@ -102,6 +102,8 @@ def test_transformations(kind):
 
             return jnp.sum(jax.lax.scan(step, x, length=2)[0])
 
+        if kind == AxisType.Explicit and jax.__version__ == "0.7.0":
+            pytest.skip("this JAX has no derivative of a scan of auto_axes, even without minopt")
         assert_close(jax.jit(jax.grad(twice))(3.0), 6 * STACK.sum(), 1e-4)
 
 

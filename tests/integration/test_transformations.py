@@ -57,6 +57,13 @@ def checkified_vmap(run):
 
 
 def sharded_vmap(run):
+    try:
+        with set_mesh(make_mesh(AxisType.Explicit)):
+            flags = jax.device_put(np.ones(4, bool), P("d"))
+            jax.eval_shape(jax.vmap(lambda flag: jnp.where(flag, 0, 1)), flags)
+    except Exception:
+        assert jax.__version_info__ < (0, 10)
+        pytest.skip("this JAX has no `where` under such a vmap, even without minopt")
     return lambda *args: jax.vmap(run)(*jax.sharding.reshard(args, P("d"))), jax.vmap(run)
 
 

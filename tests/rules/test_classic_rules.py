@@ -55,6 +55,7 @@ def test_eagerly_and_under_jit(name, layout):
 
 
 @either_layout
+@pytest.mark.sampled
 def test_under_scan_vmap_and_grad(name, layout):
     def score(step_size):
         weights = scan(layout(make(minopt, name, step_size)), PARAMS, stack(GRADS))[1]

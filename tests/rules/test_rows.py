@@ -37,6 +37,7 @@ def named(tree):
 
 
 @pytest.mark.parametrize("name", sorted(TAKE_ROWS - {"changing"}))
+@pytest.mark.sampled
 def test_the_named_rows_get_the_dense_update_and_no_other_changes(name):
     opt = ALL[name](0.1)
     sparse, dense = fresh = opt.init_fn(PARAMS), opt.init_fn(named(PARAMS))

@@ -34,17 +34,20 @@ def resume(folder, *names):
         minopt.save(file, train(opt, params, 6, state, step), 6)
 
 
-def test_a_resumed_run_is_the_same_bit_for_bit(tmp_path):
-    ends = {}
-    elsewhere = ["adam", "changing", "compact", "per_matrix", "prodigy", "recipe", "soap"]
-    for name, make in ALL.items():
-        opt = make(minopt.cosine_decay(0.1, 9))
+@pytest.mark.parametrize("part", range(4))
+@pytest.mark.sampled
+def test_a_resumed_run_is_the_same_bit_for_bit(part, tmp_path):
+    ends, names = {}, list(ALL)[part::4]
+    elsewhere = {"adam", "changing", "compact", "per_matrix", "prodigy", "recipe", "soap"}
+    for name in names:
+        opt = ALL[name](minopt.cosine_decay(0.1, 9))
         state = train(opt, mixed_tree(), 3)  # In the middle of an accumulation window.
         minopt.save(tmp_path / name, state, 3)
         ends[name] = train(opt, mixed_tree(), 6, state, 3)
         if name not in elsewhere:
             resume(tmp_path, name)
-    finish(python(__file__, "resume", tmp_path, *elsewhere))  # A new process compiles them again.
+    # A new process compiles them again.
+    finish(python(__file__, "resume", tmp_path, *elsewhere.intersection(names)))
     for name, end in ends.items():
         assert_same_bits(minopt.load(tmp_path / name, end)[0], end)
 
@@ -321,14 +324,15 @@ def keep_saving(file):
         print(step, flush=True)
 
 
-def test_a_killed_writer_leaves_the_last_good_file(tmp_path):
-    for delay in np.random.default_rng(0).uniform(0, 0.1, 4):
-        with python(__file__, "keep_saving", tmp_path / "run") as writer:
-            assert writer.stdout.readline(), writer.stderr.read()
-            time.sleep(delay)
-            writer.kill()
-        state, step = minopt.load(tmp_path / "run", ADAM.init_fn(jnp.zeros(2**20)))
-        assert np.all(ADAM.params_fn(state) == step)
+@pytest.mark.parametrize("delay", [0.002, 0.004, 0.027, 0.064])
+@pytest.mark.sampled
+def test_a_killed_writer_leaves_the_last_good_file(delay, tmp_path):
+    with python(__file__, "keep_saving", tmp_path / "run") as writer:
+        assert writer.stdout.readline(), writer.stderr.read()
+        time.sleep(delay)
+        writer.kill()
+    state, step = minopt.load(tmp_path / "run", ADAM.init_fn(jnp.zeros(2**20)))
+    assert np.all(ADAM.params_fn(state) == step)
 
 
 if __name__ == "__main__":

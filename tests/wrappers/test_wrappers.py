@@ -241,6 +241,7 @@ def test_nested_wrappers_have_distinct_names_and_the_outermost_weights():
 
 
 @pytest.mark.parametrize("seed", range(12))
+@pytest.mark.sampled
 def test_shared_buffers_change_no_result(seed):
     rng = np.random.default_rng(seed)
 
