@@ -60,7 +60,7 @@ def sharded_vmap(run):
     try:
         with set_mesh(make_mesh(AxisType.Explicit)):
             flags = jax.device_put(np.ones(4, bool), P("d"))
-            jax.eval_shape(jax.vmap(lambda flag: jnp.where(flag, 0, 1)), flags)
+            jax.eval_shape(jax.vmap(lambda flag: jnp.where(flag, jnp.int32(0) + 1, 0)), flags)
     except Exception:
         assert jax.__version_info__ < (0, 10)
         pytest.skip("this JAX has no `where` under such a vmap, even without minopt")
