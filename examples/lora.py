@@ -58,6 +58,7 @@ def train(params, training, steps, checkpoint):
     def run(state, start, end):
         for i in trange(start, end):
             state = step(i, state, char_model.windows(training, BATCH, seed=i))
+            jax.block_until_ready(state)  # Else the progress bar runs ahead of the work.
         minopt.save(checkpoint, state, end, frozen=False)
 
     run(opt.init_fn(params), 0, steps // 2)
