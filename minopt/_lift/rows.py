@@ -40,7 +40,10 @@ def _summed(given: Rows, shape: tuple[int, ...]) -> Rows:
     values = given.values.reshape(count, *shape[1:])
     if not count:
         return Rows(ids, values)
-    distinct, places = jnp.unique(ids, size=count, fill_value=length, return_inverse=True)
+    # `jnp.unique` sorts the ids together with their places, which takes a CPU far longer.
+    ordered = jnp.sort(ids)
+    distinct = jnp.sort(jnp.where(jnp.diff(ordered, prepend=-1) > 0, ordered, length))
+    places = jnp.searchsorted(distinct, ids, method="scan_unrolled")
     # Padding is added to no row, whatever it holds.
     sums = jax.ops.segment_sum(values, jnp.where(ids < length, places, count), count)
     spare = length + jnp.arange(count, dtype=jnp.int32)
