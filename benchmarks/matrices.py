@@ -50,10 +50,10 @@ def speed() -> None:
     narrow = minopt.muon(RATE, ns_dtype=jnp.bfloat16)
     harness.race_header()
     for work, shapes in {
-        "A block of width 768": block(768),
-        "A block of width 64": block(64),
-        "Four squares of 768": [(768, 768)] * 4,
-        "Four squares of 32": [(32, 32)] * 4,
+        "Muon, a block of width 768": block(768),
+        "Muon, a block of width 64": block(64),
+        "Muon, four squares of 768": [(768, 768)] * 4,
+        "Muon, four squares of 32": [(32, 32)] * 4,
     }.items():
         params, theirs = models.arrays(shapes), peers.optax_triple(optax.contrib.muon(RATE))
         makers = {
