@@ -83,6 +83,7 @@ def transformed(how, opt, run=False):
 
 @pytest.mark.parametrize("how", TRANSFORMS)
 @pytest.mark.parametrize("name", [name for name in ALL if name != "wrapped_bare"])
+@pytest.mark.sampled
 def test_each_lowers(name, how):
     transformed(how, ALL[name](0.1))
 

@@ -48,6 +48,7 @@ def test_follows_jax_and_keeps_its_state_order(name):
 
 
 @either_layout
+@pytest.mark.sampled
 def test_eagerly_and_under_jit(name, layout):
     opt, want = layout(make(minopt, name, 0.1)), expected(name)
     assert_close(stack(path(opt, PARAMS, GRADS)), want)

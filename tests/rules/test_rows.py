@@ -161,6 +161,7 @@ GROUPS = minopt.partition({0: minopt.frozen(), 1: ADAM}, {"base": 0, "a": 1})
 
 
 @pytest.mark.parametrize("name", [name for name in WRAPPERS if name != "partition"])
+@pytest.mark.sampled
 def test_none_for_frozen_leaves_counts_as_zeros(name):
     opt = WRAPPERS[name](GROUPS)
     zeros = {"w": 0 * LORA["base"]["w"], "b": np.zeros(3), "n": 0}

@@ -235,6 +235,7 @@ def test_stored_triples_and_configs_equal_new_ones(folder, name):
 
 
 @each_case
+@pytest.mark.sampled
 def test_a_resumed_run_ends_where_the_release_did(folder, name, tmp_path):
     case, (loaded, *others) = CASES[folder][name], stored_states(folder, name, tmp_path)
     fresh = jax.tree.structure(jax.eval_shape(case.opt.init_fn, case.params()))

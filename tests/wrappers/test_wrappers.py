@@ -57,6 +57,7 @@ def skips(module):
 
 @pytest.mark.parametrize("skip", skips(minopt))
 @pytest.mark.parametrize(("every", "mean"), [(3, True), (2, False), (lambda n: 1 + n, True)])
+@pytest.mark.sampled
 def test_accumulate_follows_optax(every, mean, skip):
     grads = list(GRADS)
     if skip == "finite":
