@@ -16,6 +16,7 @@ from pathlib import Path
 
 import golden_additions
 import golden_cases
+import golden_third
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -25,11 +26,12 @@ from clients import require
 from golden_cases import END, MAKERS, SAVED_AT
 
 import minopt
+from minopt._serialization.manifest import VERSION as CHECKPOINT_VERSION
 
 GOLDEN = Path(__file__).with_name("golden")
-RELEASES = {"v1": golden_cases, "v1-additions": golden_additions}
-FIRST, SECOND = FOLDERS = [GOLDEN / name for name in RELEASES]
-CUSTOM = golden_cases.CUSTOM | golden_additions.CUSTOM
+RELEASES = {"v1": golden_cases, "v1-additions": golden_additions, "v2": golden_third}
+FIRST, SECOND, THIRD = FOLDERS = [GOLDEN / name for name in RELEASES]
+CUSTOM = golden_cases.CUSTOM | golden_additions.CUSTOM | golden_third.CUSTOM
 SCHEDULE = minopt.warmup(minopt.cosine_decay(0.1, 10), 1)
 GROUPS = {"a": minopt.lookahead(minopt.adam(SCHEDULE), 2), "b": minopt.frozen()}
 LABELS = {name: "b" if name == "cube" else "a" for name in mixed_tree()}
@@ -49,6 +51,8 @@ CORRECTED = {
     "compact_8": ("", 5e-2),
     "schedule_free_narrow": ("", 1e-2),
     "accumulate_narrow": ("", 1e-2),
+    "roles_compact": ("", 1e-2),
+    "ns_dtype": ("", 1e-2),  # Where the iteration rounds to bfloat16.
 }
 
 each_folder = pytest.mark.parametrize("folder", FOLDERS, ids=lambda folder: folder.name)
@@ -95,6 +99,7 @@ def parameters(function):
 
 def public():
     modules = minopt, minopt.meta, minopt.meta.losses, minopt.meta.tasks, minopt.interop
+    modules += minopt.kit, minopt.kit.ops
     return {f"{m.__name__}.{name}": getattr(m, name) for m in modules for name in m.__all__}
 
 
@@ -153,6 +158,11 @@ def write(folder):
             f"{name}/keys.json": keys_of(state),
             f"{name}/end.json": {k: [x.dtype.name, summary(x).tolist()] for k, x in end.items()},
         }
+    for name, (case, state, frozen) in getattr(module, "version_2_files", dict)().items():
+        minopt.save(folder / "draft", state, SAVED_AT, frozen=frozen)
+        members[f"{name}/checkpoint.npz"] = (folder / "draft").read_bytes()
+        members[f"{name}/state.pickle"] = state
+        members[f"{name}/outcome.pickle"] = outcome(case.opt, state)
     (folder / "draft").unlink()
     encode = {".npz": bytes, ".json": json.dumps, ".pickle": pickle.dumps}
     with zipfile.ZipFile(folder / "cases.zip", "x", zipfile.ZIP_DEFLATED) as archive:
@@ -197,7 +207,8 @@ def unpickled(folder, name):
 
 
 def test_there_is_a_folder_for_the_current_version():
-    assert f"v{minopt.get_config(OPT)['version']}" in [folder.name for folder in FOLDERS]
+    versions = minopt.get_config(OPT)["version"], CHECKPOINT_VERSION
+    assert {f"v{version}" for version in versions} <= {folder.name for folder in FOLDERS}
 
 
 def test_stored_files_open_and_resume(folder=FIRST):
@@ -235,7 +246,6 @@ def test_stored_triples_and_configs_equal_new_ones(folder, name):
 
 
 @each_case
-@pytest.mark.sampled
 def test_a_resumed_run_ends_where_the_release_did(folder, name, tmp_path):
     case, (loaded, *others) = CASES[folder][name], stored_states(folder, name, tmp_path)
     fresh = jax.tree.structure(jax.eval_shape(case.opt.init_fn, case.params()))
@@ -262,10 +272,30 @@ def test_a_stored_update_fn_runs_on_a_stored_state(name, folder=FIRST):
     assert_same_bits(case.train(state, SAVED_AT, END, update), case.train(state, SAVED_AT, END))
 
 
-@pytest.mark.parametrize("name", golden_additions.like_params())
-def test_a_stored_state_like_the_parameters_has_todays_keys_and_goes_on(name):
+@pytest.mark.parametrize("name", ["frozen_left_out", "evaluated", "evaluated_and_frozen_left_out"])
+def test_a_file_of_version_2_opens_whole_and_is_written_alike(name, tmp_path):
+    case, _, frozen = golden_third.version_2_files()[name]
+    file, want = tmp_path / "checkpoint.npz", stored(THIRD, f"{name}/outcome.pickle")
+    file.write_bytes(stored(THIRD, f"{name}/checkpoint.npz"))
+    assert contents(file)[0]["version"] == 2
+    pickled = stored(THIRD, f"{name}/state.pickle")
+    params = case.opt.params_fn(pickled)
+    loaded, step = minopt.load(file, case.opt.init_fn(params))
+    for state in (pickled, loaded):
+        assert_same_bits(outcome(case.opt, state), want)
+        minopt.save(tmp_path / "again", state, step, frozen=frozen)
+        assert contents(tmp_path / "again") == contents(file)
+    assert_same_bits(minopt.load_params(file, params, evaluate=True), minopt.eval_params(pickled))
+
+
+@pytest.mark.parametrize(
+    ("folder", "name"),
+    [(f, name) for f in (SECOND, THIRD) for name in RELEASES[f.name].like_params()],
+    ids=lambda value: getattr(value, "name", value),
+)
+def test_a_stored_state_like_the_parameters_has_todays_keys_and_goes_on(folder, name):
     require("optax")
-    case, old = CASES[SECOND][name], stored(SECOND, f"{name}/like_params.pickle")
+    case, old = CASES[folder][name], stored(folder, f"{name}/like_params.pickle")
     params, new = through_optax(case, None, 0, 2)
     assert jax.tree.structure(old) == jax.tree.structure(new)
     assert_same_bits(jax.tree.map(jnp.zeros_like, old), jax.tree.map(jnp.zeros_like, new))
