@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax.example_libraries import optimizers
 
 from . import Optimizer, OptimizerState, Params, State, Step, Updates, set_params, unfused
+from ._base.arrays import widen
 from ._lift.triple import wanted_by
 from ._tools.boxes import for_either_form
 from ._tools.plain import from_plain, is_box, to_plain
@@ -36,7 +37,9 @@ def _difference(new: jax.Array, old: jax.Array) -> jax.Array:
     # `apply_updates` adds something to every leaf, and a leaf may be an integer.
     if not jnp.issubdtype(new.dtype, jnp.inexact):
         return jnp.zeros_like(new)
-    return jnp.where(jnp.isinf(old) & (new == old), 0, new - old)  # A frozen mask, say.
+    dtype, new, old = jnp.result_type(new, old), widen(new), widen(jnp.asarray(old))
+    # A frozen mask, say, may be infinite.
+    return jnp.where(jnp.isinf(old) & (new == old), 0, new - old).astype(dtype)
 
 
 def _step(

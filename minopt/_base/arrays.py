@@ -1,5 +1,6 @@
 """Questions about an array's type, and casts."""
 
+import functools
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -26,6 +27,11 @@ def is_key(value: Any) -> bool:
     return hasattr(value, "dtype") and jnp.issubdtype(value.dtype, jax.dtypes.prng_key)
 
 
+def _map_key_data(function: Callable[[Array], Array], key: Array) -> Array:
+    data = function(jax.random.key_data(key))
+    return jax.random.wrap_key_data(data, impl=jax.random.key_impl(key))
+
+
 def is_narrow(dtype: Any) -> bool:
     """Whether this is a float of fewer than 32 bits."""
     return is_inexact(dtype) and jnp.dtype(dtype).itemsize < 4
@@ -40,10 +46,38 @@ def real_dtype(dtype: Any) -> Any:
     return jnp.finfo(dtype).dtype
 
 
+@jax.custom_jvp
+def _keep_rounding(x: Array) -> Array:
+    """Returns the 16-bit floats `x` unchanged, but keeps XLA from undoing the cast that made them.
+
+    XLA's GPU compiler removes a cast from float32 to 16 bits together with a cast back, wherever
+    in the program the two were written (`xla_allow_excess_precision`). A float16 overflow would
+    then go unseen, and a master copy would equal its own rounding. An operation on the bits
+    keeps the two casts apart. This one only turns one NaN into another.
+    """
+    bits = jax.lax.bitcast_convert_type(x, jnp.uint16)
+    return jax.lax.bitcast_convert_type(jnp.minimum(bits, np.uint16(0xFFFE)), x.dtype)
+
+
+_keep_rounding.defjvps(lambda tangent, result, x: tangent)
+
+
+@functools.partial(jax.jit, static_argnums=1)  # Traced once for each shape.
+def _widen_exactly(x: Array, dtype: Any) -> Array:
+    # A CPU keeps the casts by itself, and would only lose time.
+    x = jax.lax.platform_dependent(x, cpu=lambda x: x, default=_keep_rounding)
+    return jax.lax.convert_element_type(x, dtype)
+
+
 def cast(x: Array, dtype: Any) -> Array:
-    """`x` with exactly this dtype, never weakly typed."""
+    """Returns `x` with exactly this dtype, never weakly typed.
+
+    A half-precision `x` gives its own rounded values, on every backend.
+    """
     if x.dtype == dtype and not jax.typeof(x).weak_type:
         return x
+    if is_traced(x) and x.dtype in (jnp.bfloat16, jnp.float16):
+        return _widen_exactly(x, dtype)
     return jax.lax.convert_element_type(x, dtype)
 
 
@@ -138,7 +172,23 @@ def put(x: Array, sharding: Any) -> Array:
     if sharding is None:
         return x
     is_explicit = is_traced(x) and sharding.mesh.explicit_axes
-    return jax.sharding.reshard(x, sharding) if is_explicit else jax.device_put(x, sharding)
+    return jax.sharding.reshard(x, sharding) if is_explicit else device_put(x, sharding)
+
+
+def device_put(x: Any, sharding: Any, may_alias: bool | None = None) -> Array:
+    """As `jax.device_put`, but a value that every process has is not sent between them.
+
+    For a sharding over several processes, JAX all-gathers a local value to check that all
+    processes agree on it. That needs a copy for each process, and fails on a NaN.
+    """
+    is_local = not is_traced(x) and getattr(x, "is_fully_addressable", True)
+    if not is_local or getattr(sharding, "is_fully_addressable", True):
+        return jax.device_put(x, sharding, may_alias=may_alias)
+    if is_key(x):
+        return _map_key_data(lambda data: device_put(data, sharding), x)
+    if jax.typeof(x).weak_type:  # Only `jit` keeps a weak type, and it compares nothing either.
+        return jax.jit(lambda x: x, out_shardings=sharding)(x)
+    return jax.make_array_from_callback(np.shape(x), sharding, np.asarray(x).__getitem__)
 
 
 def conform(new: Any, old: Any, step: Step = None) -> Any:
@@ -170,7 +220,8 @@ def unshared(tree: Any, others: Any) -> Any:
 
     def one(x: Any) -> Any:
         if isinstance(x, jax.Array) and id(x) in seen:
-            return x.copy()
+            # A key's own `copy` fails if a trace closes over the key.
+            return _map_key_data(jnp.copy, x) if is_key(x) else x.copy()
         seen.add(id(x))
         return x
 

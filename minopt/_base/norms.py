@@ -73,7 +73,7 @@ def _with_retry(leaves: list[Array], axis_name: AxisName) -> tuple[Array, Array]
 @functools.partial(jax.jit, static_argnums=1)
 def _squares_by_size(x: Array, dtype: Any) -> list[Array]:
     """The sums of squares of the tiny, middling and huge elements, each at its own scale."""
-    shift, size = _shift(dtype), jnp.abs(x).astype(dtype)
+    shift, size = _shift(dtype), jnp.abs(widen(x)).astype(dtype)
     tiny, huge = size < shift**-0.5, size > shift**0.5
     squares = square(size * jnp.where(tiny, shift, jnp.where(huge, 1 / shift, 1)))
     parts = [jnp.where(among, squares, 0) for among in (tiny, ~(tiny | huge), huge)]
@@ -144,7 +144,7 @@ def _count_not_finite(g: Array) -> Array:
         return lax.add(*_sum_each(parts))
 
     return lax.platform_dependent(
-        g, cpu=in_two_sums, default=lambda g: jnp.sum(~jnp.isfinite(g), dtype=jnp.int32)
+        widen(g), cpu=in_two_sums, default=lambda g: jnp.sum(~jnp.isfinite(g), dtype=jnp.int32)
     )
 
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import jax
 
-from .._base.arrays import is_traced, unshared
+from .._base.arrays import cast, is_traced, unshared
 from .._base.checks import as_scalar, as_step
 from .._base.types import InitFn, Params, ParamsFn, Step, UpdateFn, Updates
 from .._recipes.recipe import Recipe, load_made, recipe_of
@@ -178,7 +178,7 @@ def _checked_given(names: list[str], given: dict[str, Any]) -> dict[str, Any]:
         raise TypeError(f"opt_update needs the keyword {missing[0]!r}, for given({missing[0]!r})")
     scalars = {name: as_scalar(f"the keyword {name}", x) for name, x in given.items()}
     return {
-        name: x.astype(jax.dtypes.canonicalize_dtype(float)) if hasattr(x, "dtype") else float(x)
+        name: cast(x, jax.dtypes.canonicalize_dtype(float)) if hasattr(x, "dtype") else float(x)
         for name, x in scalars.items()
     }
 

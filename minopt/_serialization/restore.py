@@ -5,10 +5,11 @@ from collections.abc import Callable, Container, Mapping
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
-from jax.sharding import AbstractMesh
+from jax.sharding import AbstractMesh, NamedSharding
 
-from .._base.arrays import is_key, is_traced
+from .._base.arrays import device_put, is_key, is_traced
 from .._state import flat
 from .._state.state import OptimizerState, make_state, open_state
 from .archive import checksum
@@ -114,5 +115,9 @@ def placed(value: Any, like: Any) -> jax.Array:
         value = jax.random.wrap_key_data(value, impl=names[0])
     sharding = getattr(like, "sharding", None) if getattr(like, "committed", True) else None
     if isinstance(mesh := getattr(sharding, "mesh", None), AbstractMesh):
-        sharding = None if mesh.empty else like.sharding.spec  # On the mesh that is set now.
-    return jax.device_put(value, sharding)
+        # An abstract mesh has no devices. A new array has those of the mesh that is set now.
+        current: Any = jnp.zeros(()).sharding
+        sharding = None if mesh.empty else like.sharding.spec
+        if sharding is not None and isinstance(current, NamedSharding):
+            sharding = current.update(spec=sharding)
+    return device_put(value, sharding)

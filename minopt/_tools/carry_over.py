@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from .._base.arrays import cast, is_inexact, is_key, is_narrow, is_split, put, sharding_of
+from .._base.arrays import cast, is_inexact, is_key, is_narrow, is_split, put, sharding_of, widen
 from .._base.coding import decoded, encode, is_coded
 from .._base.paths import leaf_paths
 from .._base.rounding import NEAREST
@@ -91,7 +91,8 @@ class _Weights:
             return False
         new = new.astype(after.dtype)
         seen = old.astype(before.dtype or old.dtype)  # What `get_params` gave.
-        return (_grown(old, new) == new) | (_grown(seen, new) == new)
+        by_master, by_seen = (widen(_grown(x, new)) == widen(new) for x in (old, widen(seen)))
+        return by_master | by_seen
 
 
 def _carried(old: dict[str, Any], new: dict[str, Any], node: Node, unchanged: Any) -> Any:

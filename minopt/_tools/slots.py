@@ -8,7 +8,16 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from .._base.arrays import cast, is_inexact, is_key, is_narrow, is_traced, unshared, wide_dtype
+from .._base.arrays import (
+    cast,
+    device_put,
+    is_inexact,
+    is_key,
+    is_narrow,
+    is_traced,
+    unshared,
+    wide_dtype,
+)
 from .._base.coding import decoded
 from .._base.leaves import as_arrays
 from .._base.paths import leaves_like
@@ -73,7 +82,7 @@ def placed_like(tree: Any, like: Any, given: Any) -> Any:
     def place(x: Any, old: Any) -> Any:
         if x is old or is_traced(x) or is_traced(old) or not getattr(old, "committed", False):
             return x
-        return jax.device_put(x, old.sharding, may_alias=False)
+        return device_put(x, old.sharding, may_alias=False)
 
     return unshared(jax.tree.map(place, tree, like), given)
 
@@ -160,8 +169,8 @@ def set_params(state: OptimizerState, params: Params) -> OptimizerState:
     for key, x in old.items():
         dtype = layout.leaf(key).dtype
         if dtype and is_narrow(dtype) and x.dtype != dtype:
-            wide = new[key].astype(x.dtype)
-            new[key] = jnp.where(x.astype(dtype).astype(x.dtype) == wide, x, wide)
+            wide = cast(new[key], x.dtype)
+            new[key] = jnp.where(cast(x.astype(dtype), x.dtype) == wide, x, wide)
         elif key in root.slots["params"] and is_inexact(x.dtype):
             new[key] = cast(new[key], x.dtype)  # No steps add up in it, so to the nearest.
         elif not is_inexact(x.dtype) and new[key].dtype != x.dtype:
