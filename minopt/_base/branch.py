@@ -10,6 +10,7 @@ from jax import lax
 from jax.custom_derivatives import SymbolicZero
 
 from .arrays import conform, is_traced, varying, varying_axes
+from .jaxprs import FACTORIZATIONS, uses_any
 from .types import Array
 
 T = TypeVar("T")
@@ -19,12 +20,20 @@ Steps = tuple[Callable[..., Leaves], ...]
 
 
 def when(
-    condition: Any, function: Callable[[T], T], value: T, then: Callable[[T], T] | None = None
+    condition: Any,
+    function: Callable[[T], T],
+    value: T,
+    then: Callable[[T], T] | None = None,
+    *,
+    likely: bool = False,
 ) -> T:
     """`function(value)` if `condition` holds, else `value`, without doing the work.
 
     `then` is applied to the function's result. Use it to clear an array that the function
     reads: if the function did both, XLA would copy that array.
+
+    `likely` says that the condition nearly always holds. A GPU then always does the work and
+    selects the result, which spares the host a wait, unless the work itself branches or loops.
     """
     functions = [function] if then is None else [function, then]
     if not is_traced(condition):
@@ -43,10 +52,32 @@ def when(
     for trace in traces:  # In `shard_map`, a result may differ between shards where none did.
         axes = [varying_axes(kind) for kind in trace.out_avals]
         if axes != list(map(varying_axes, leaves)):
-            return when(condition, function, tree_def.unflatten(map(varying, leaves, axes)), then)
+            value = tree_def.unflatten(map(varying, leaves, axes))
+            return when(condition, function, value, then, likely=likely)
     steps = tuple(jax.jit(functools.partial(jax.core.eval_jaxpr, t.jaxpr)) for t in traces)
     closures = [t.consts for t in traces]
-    return tree_def.unflatten(_run(steps, condition.astype(bool), closures, leaves))
+    on_gpu = functools.partial(_loop, steps)
+    if likely and all(map(_is_safe_to_discard, traces)):
+        on_gpu = functools.partial(_always, [trace.jaxpr for trace in traces])
+    return tree_def.unflatten(_run(steps, on_gpu, condition.astype(bool), closures, leaves))
+
+
+def _is_safe_to_discard(trace: Any) -> bool:
+    """Returns whether a GPU can run this work on any input, such as NaN, and drop its result."""
+    control_flow = {"cond", "scan", "while", *FACTORIZATIONS}
+    return not trace.effects and not uses_any(trace, control_flow, platform="cuda")
+
+
+def _always(jaxprs: list[Any], due: Array, closures: list[Leaves], old: Leaves) -> Leaves:
+    """Does the work, and keeps its result only if it is due.
+
+    The jaxprs are inlined. With a `jit` between the work and the select, the H100 compiler of
+    jax 0.10.2 copies the weights in `guarded(monitored(...))`.
+    """
+    new = old
+    for jaxpr, closure in zip(jaxprs, closures, strict=True):
+        new = jax.core.eval_jaxpr(jaxpr, closure, *new)
+    return _select(due, new, old)
 
 
 def _branches(steps: Steps, due: Array, closures: list[Leaves], leaves: Leaves) -> Leaves:
@@ -80,10 +111,10 @@ def _select(condition: Array, a: Any, b: Any) -> Any:
     return jax.tree.map(functools.partial(lax.select, condition), a, b)
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _run(steps: Steps, *operands: Any) -> Leaves:
-    loop, branches = functools.partial(_loop, steps), functools.partial(_branches, steps)
-    return lax.platform_dependent(*operands, cuda=loop, rocm=loop, default=branches)
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+def _run(steps: Steps, on_gpu: Callable[..., Leaves], *operands: Any) -> Leaves:
+    branches = functools.partial(_branches, steps)
+    return lax.platform_dependent(*operands, cuda=on_gpu, rocm=on_gpu, default=branches)
 
 
 @jax.custom_batching.custom_vmap
@@ -102,7 +133,7 @@ def _shared_vmap(size: int, batched: Any, due: Array) -> Any:
 
 
 @functools.partial(_run.defjvp, symbolic_zeros=True)
-def _run_jvp(steps: Steps, primals: Any, tangents: Any) -> Any:
+def _run_jvp(steps: Steps, on_gpu: Any, primals: Any, tangents: Any) -> Any:
     """A branch on every platform, since a loop has no derivative in reverse mode.
 
     Nor has a branch in a rule like this one, once `vmap` has batched its condition.

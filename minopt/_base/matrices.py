@@ -11,6 +11,7 @@ import numpy as np
 from jax import lax
 
 from .arrays import is_split
+from .jaxprs import FACTORIZATIONS, uses_any
 from .owners import (
     Arrays,
     Function,
@@ -29,7 +30,6 @@ K = TypeVar("K", bound=Hashable)
 MAX_DEVICES_A_MATRIX = 4
 # A CPU compiles each work anew. From this many of one shape, a loop is worth its copies.
 MANY_WORKS = 16
-FACTORIZATIONS = {"cholesky", "eig", "eigh", "geqrf", "lu", "qr", "svd", "triangular_solve"}
 
 
 def map_matrices(
@@ -100,7 +100,7 @@ def _map_group(function: Function, stack: Shape, works: list[Arrays]) -> list[An
         for x in works[0]
     ]
     trace, result = jax.make_jaxpr(function, return_shape=True)(*one)
-    if _factorizes(trace):  # That is slow to compile, so one call serves all works.
+    if uses_any(trace, FACTORIZATIONS):  # That is slow to compile, so one call serves all works.
         each: Function = functools.partial(_in_turn_on_cpu, function)
         in_place = functools.partial(joined, each, stack)
     else:
@@ -117,15 +117,6 @@ def _map_group(function: Function, stack: Shape, works: list[Arrays]) -> list[An
     if mesh.explicit_axes:
         dealt = functools.partial(automatic, dealt, stack, result)
     return jax.jit(functools.partial(unless_transformed, dealt, in_place))(works)
-
-
-def _factorizes(value: Any) -> bool:
-    """Whether a traced function, or any inside it, calls `eigh` or its like."""
-    equations = getattr(getattr(value, "jaxpr", value), "eqns", ())
-    return any(
-        e.primitive.name in FACTORIZATIONS or any(map(_factorizes, jax.tree.leaves(e.params)))
-        for e in equations
-    )
 
 
 def _in_turn(function: Function, *arrays: Array) -> Any:

@@ -52,7 +52,7 @@ def guarded(inner: Inner, skip: Function = skip_not_finite) -> WrapperPair:
     def update(i: Step, grads: Params, state: State, own: Own) -> tuple[State, Own]:
         verdict = judge(skip, inner, grads, own["gradient_step"], state)
         bad = verdict["should_skip"]
-        state = when(~bad, functools.partial(inner.update, own["age"], grads), state)
+        state = when(~bad, functools.partial(inner.update, own["age"], grads), state, likely=True)
         used = {n: jnp.where(bad, own[n], increment(own[n])) for n in ("gradient_step", "age")}
         dropped = {
             "skipped": jnp.where(bad, increment(own["skipped"]), own["skipped"]),
