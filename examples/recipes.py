@@ -55,8 +55,9 @@ def shampoo(step_size: kit.Rate, eps: kit.Positive = 1e-4):
     """Shampoo (Gupta et al., 2018) on one matrix: `x -= step_size L^-¼ g R^-¼`."""
 
     def inverse_root(gram):
-        values, vectors = jnp.linalg.eigh(gram)
-        return vectors * (jnp.maximum(values, 0) + eps)[None] ** -0.25 @ vectors.T
+        size = jnp.abs(gram).sum() + eps  # On a TPU, eigh never returns from a NaN or an overflow.
+        values, vectors = jnp.linalg.eigh(jnp.nan_to_num(gram / size))
+        return vectors * (jnp.maximum(values, 0) * size + eps)[None] ** -0.25 @ vectors.T
 
     def init(x):
         return x, jnp.zeros((len(x), len(x)), x.dtype), jnp.zeros((len(x.T), len(x.T)), x.dtype)

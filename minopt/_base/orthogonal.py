@@ -52,23 +52,41 @@ def _orthogonalize(x: Array, rows: Array, eps: Scalar, dtype: Any) -> Array:
     rows = rows.astype(real_dtype(y.dtype))
     norm = sqrt(jnp.sum(square(y), (-2, -1), keepdims=True))
     y = (y * ratio(1, norm + eps)).astype(dtype or y.dtype)
-    plain, pairs, triples = (functools.partial(_iterate, length=n) for n in (1, 2, 3))
-    short, long = sorted(x.shape[-2:])
-    if long < 2 * short or is_narrow(y.dtype):
-        return plain(y, rows).astype(x.dtype)
+    if is_narrow(y.dtype):
+        return _iterate(y, rows, length=1, rounds_operands=False).astype(x.dtype)
     # Rounding grows twelvefold with each step of a run. A GPU multiplies float32 with 11 bits,
     # which allows two steps. A TPU has the 8 of bfloat16, with which two can diverge.
-    return lax.platform_dependent(y, rows, cpu=triples, cuda=pairs, default=plain).astype(x.dtype)
+    short, long = sorted(x.shape[-2:])
+    on_cpu, on_gpu = (3, 2) if long >= 2 * short else (1, 1)
+    return lax.platform_dependent(
+        y,
+        rows,
+        cpu=functools.partial(_iterate, length=on_cpu, rounds_operands=False),
+        cuda=functools.partial(_iterate, length=on_gpu, rounds_operands=True),
+        default=functools.partial(_iterate, length=1, rounds_operands=True),
+    ).astype(x.dtype)
 
 
-def _iterate(x: Array, rows: Array, length: int) -> Array:
-    """All steps, in runs of `length`. A shorter run comes first, where errors are cheapest."""
-    first = len(rows) % length
-    x = _run(x, rows[:first]) if first else x
-    return lax.scan(lambda x, run: (_run(x, run), None), x, rows[first:].reshape(-1, length, 3))[0]
+def _iterate(x: Array, rows: Array, length: int, rounds_operands: bool) -> Array:
+    """Takes all the steps, in runs of `length` and one shorter run.
+
+    `rounds_operands` says that a matrix product keeps fewer digits of `x` than its dtype has.
+    The shorter run then comes last, where no later step amplifies that rounding. Otherwise it
+    comes first, where the errors of a long run would cost most.
+    """
+
+    def whole_runs(x: Array, rows: Array) -> Array:
+        runs = rows.reshape(-1, length, 3)
+        return lax.scan(lambda x, run: (_run(x, run, rounds_operands), None), x, runs)[0]
+
+    if not (extra := len(rows) % length):
+        return whole_runs(x, rows)
+    if rounds_operands:
+        return _run(whole_runs(x, rows[:-extra]), rows[-extra:], rounds_operands=False)
+    return whole_runs(_run(x, rows[:extra], rounds_operands=False), rows[extra:])
 
 
-def _run(x: Array, rows: Array) -> Array:
+def _run(x: Array, rows: Array, rounds_operands: bool) -> Array:
     """Some steps for the price of two products with the long side (Zhang et al., 2026).
 
     A step multiplies `x` by a polynomial in its smaller Gram matrix. So the next Gram matrix
@@ -83,4 +101,10 @@ def _run(x: Array, rows: Array) -> Array:
             gram = factors[-1] @ (gram @ factors[-1])
         factors.append((a * identity + b * gram + c * (gram @ gram)).astype(x.dtype))
     product = functools.reduce(jnp.matmul, factors)
-    return product @ x if is_wide else x @ product
+    if not rounds_operands:
+        return product @ x if is_wide else x @ product
+    # Later steps would take the rounding errors of `x` for small singular values, and amplify
+    # them. So the multiple of `x` itself, which is all that acts on those, is added apart.
+    scale = jnp.prod(rows[:, 0])
+    rest = product - scale * identity
+    return scale * x + (rest @ x if is_wide else x @ rest)

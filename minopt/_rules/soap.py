@@ -48,10 +48,23 @@ def _eigh(gram: Array) -> Array:
     return jnp.linalg.eigh(gram, symmetrize_input=False)[1]
 
 
+def _bounded_eigh(gram: Array) -> Array:
+    """`_eigh`, which gives NaN without iterating if the matrix is not finite.
+
+    JAX's algorithm for TPUs loops until it has converged. It never does on a NaN, nor if the
+    matrix's norm overflows, so the matrix is also scaled by a power of two.
+    """
+    is_finite = jnp.isfinite(gram).all()
+    gram = jnp.where(is_finite, gram, 0)
+    _, exponent = jnp.frexp(jnp.abs(gram).max())
+    scale = jnp.ldexp(jnp.ones((), gram.real.dtype), -exponent.clip(-100, 100))
+    return jnp.where(is_finite, _eigh(gram * scale.astype(gram.dtype)), jnp.nan)
+
+
 @jax.custom_batching.custom_vmap
 def _eigh_in_turn(gram: Array) -> Array:
     """On a CPU batches of `eigh` can hang, so the runs of a user's `vmap` take turns too."""
-    return _eigh(gram)
+    return _bounded_eigh(gram)
 
 
 @_eigh_in_turn.def_vmap
@@ -64,7 +77,7 @@ def _in_turn(size: int, batched: list[bool], grams: Array) -> tuple[Array, bool]
 
 @jax.custom_jvp
 def _eigenvectors(gram: Array) -> Array:
-    return lax.platform_dependent(gram, cpu=_eigh_in_turn, default=_eigh)
+    return lax.platform_dependent(gram, cpu=_eigh_in_turn, cuda=_eigh, default=_bounded_eigh)
 
 
 @_eigenvectors.defjvp
@@ -102,9 +115,9 @@ def _late(i: Step, g: Array) -> tuple[Array, Array]:
     """Adam's gradient and count, where it starts a step late.
 
     In the identity basis `v` would start far too large in most directions, and in the first
-    gradient's own basis most would be rounding noise.
+    gradient's own basis most would be rounding noise. A NaN in the first gradient is not hidden.
     """
-    return jnp.where(count(i) > 1, g, 0), jnp.maximum(count(i) - 1, 1)
+    return jnp.where(count(i) > 1, g, 0 * g), jnp.maximum(count(i) - 1, 1)
 
 
 def _step(i: Step, g: Array, v: Array, gram: Any, basis: Any, m: Array, *numbers: Number) -> Any:
