@@ -1,7 +1,9 @@
 """Checks of arguments. A traced value has its type checked, but not its range."""
 
 import contextlib
+import inspect
 import math
+import sys
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -94,6 +96,19 @@ def check_callable(**arguments: Any) -> None:
     for name, value in arguments.items():
         if not callable(value):
             raise TypeError(f"{name} must be a function, got {describe(value)}")
+
+
+def signature_of(function: Callable[..., Any]) -> inspect.Signature:
+    """Returns a function's signature, even if an annotation names something that is not defined.
+
+    From Python 3.14 on, `inspect.signature` evaluates the annotations, and by default it fails
+    on a name that was imported only under `TYPE_CHECKING`.
+    """
+    if sys.version_info >= (3, 14):
+        from annotationlib import Format
+
+        return inspect.signature(function, annotation_format=Format.FORWARDREF)
+    return inspect.signature(function)
 
 
 def as_triple(name: str, value: Any) -> Any:

@@ -25,6 +25,7 @@ from .._state.layout import Layout, Leaf, plan
 from .._state.node import Node, named_entries
 from .._state.state import OptimizerState, make_state, open_state
 from . import rows
+from .explicit import has_slots_sharded_apart, with_automatic_axes
 from .gradients import gradient_buffers
 
 
@@ -42,7 +43,7 @@ def init(
         layout = Layout(tree_def, [Leaf()] * len(values))
         given, floats = {}, layout.join(values)
     held = {name: jnp.array(x, jnp.result_type(float)) for name, x in adjustables.items()}
-    scope = Scope(layout, given, (), held)
+    scope = Scope(layout, given, (), held, shard_axes=_shard_axes(floats) if checked else {})
     with jax.numpy_dtype_promotion("standard"):
         inputs = first_inputs(lambda x: stage.init(scope._replace(inputs=x), floats))
         scope = scope._replace(inputs=inputs)
@@ -53,6 +54,13 @@ def init(
     if taken := [name for name, _, _ in named_entries(node, "counters") if name in held]:
         raise ValueError(f"the adjustable {taken[0]!r} has the name of a counter: choose another")
     return make_state(layout, unshared(root, values))
+
+
+def _shard_axes(weights: Buffers) -> dict[str, frozenset[Any]]:
+    """Returns, inside `shard_map`, the mesh axes along which each buffer of weights differs."""
+    if not jax.sharding.get_abstract_mesh().manual_axes:
+        return {}
+    return {key: varying_axes(x) for key, x in weights.items()}
 
 
 def with_lasting_types(split: Split, state: OptimizerState) -> OptimizerState:
@@ -114,11 +122,15 @@ def update(
         new = update(template, inputs, i, grads, _named(stage, inputs, state), given)
         packed, tree_def, subtree_defs = new
         return OptimizerState(packed, tree_def, tuple(list(subtree_defs)))
+    if checked and has_slots_sharded_apart(root):
+        run = with_automatic_axes(functools.partial(update, template), like=state)
+        return run(inputs, i, grads, state, given)
     scope = _scope(layout, root, inputs, i)._replace(given=given)
     node = _with_roles(template, root.inner)
     with jax.numpy_dtype_promotion("standard"):
         if checked:
             moving = stage.params(scope, node)
+            scope = scope._replace(shard_axes=_shard_axes(moving))
             buffers, selections = gradient_buffers(scope, moving, grads, stage.needs_gradients)
         else:
             buffers, selections = layout.join(_bare_leaves(node, layout, grads)), {}

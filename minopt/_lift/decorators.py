@@ -6,7 +6,7 @@ import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar, cast, overload
 
-from .._base.checks import as_flag, as_names, check_callable
+from .._base.checks import as_flag, as_names, check_callable, signature_of
 from .._recipes.kinds import Hyperparam, guess
 from .._recipes.recipe import Recipe, Wrapped
 from .._recipes.stage import Stage
@@ -269,7 +269,7 @@ def wrapper(
         return Wrapper(template, names, shares, _evaluated(evaluate, declared)).stage()
 
     def lift(function: Callable[..., Any]) -> Any:
-        first = next(iter(inspect.signature(function).parameters), "inner")
+        first = next(iter(signature_of(function).parameters), "inner")
         kinds = kinds_of(function, "step", listed) | {first: Wrapped()}
         return maker_of(function, around, kinds=kinds, **traits)
 

@@ -11,6 +11,8 @@ from .._base.arrays import is_split
 from .._base.owners import mesh_of
 from .._base.types import Array, Buffers
 from .._recipes.stage import Scope
+from .._state.grams import is_gram
+from .._state.node import Node, read_params
 
 
 def placed(
@@ -31,13 +33,42 @@ def spec_of(x: Array) -> PartitionSpec:
     return jax.typeof(x).sharding.spec
 
 
+def has_slots_sharded_apart(root: Node) -> bool:
+    """Returns whether, on an explicit mesh, a slot is sharded otherwise than its weights are.
+
+    That is so in ZeRO-1. Gram matrices do not count, since their rule places them itself.
+    """
+    weights = read_params(root)
+    mesh = mesh_of(list(weights.values()))
+    if mesh is None or not mesh.explicit_axes:
+        return False
+    return any(
+        x.shape == weights[key].shape
+        and spec_of(x) != spec_of(weights[key])
+        and not is_gram(x, x.shape, slot, node.role(name))
+        for node in root.walk()
+        for name, buffers in node.slots.items()
+        for key, slot in buffers.items()
+        if key in weights
+        for x in jax.tree.leaves(slot)
+    )
+
+
+def with_automatic_axes(function: Callable[..., Any], like: Any) -> Callable[..., Any]:
+    """Returns `function` as it runs on an automatic mesh, with its result sharded as `like` is."""
+    return _automatic(function, mesh_of(jax.tree.leaves(like)), jax.tree.map(spec_of, like))
+
+
+def _automatic(function: Callable[..., Any], mesh: Any, specs: Any) -> Callable[..., Any]:
+    shardings = jax.tree.map(functools.partial(NamedSharding, mesh), specs)
+    # This mesh is abstract, and `jit` finds its devices.
+    return jax.jit(jax.sharding.auto_axes(function, out_sharding=shardings))
+
+
 def automatically(run: Callable[..., Buffers], scope: Scope, specs: Any, *trees: Any) -> Buffers:
     """`run(scope, *trees)` as if their mesh were automatic. The result has these `specs`."""
     mesh = mesh_of(jax.tree.leaves(trees))
     # Whatever is traced must be an argument, or it would keep the explicit mesh in its type.
     live = {name: getattr(scope, name) for name in ("inputs", "adjustable", "step", "age", "given")}
-    automatic = jax.sharding.auto_axes(
-        lambda live, *trees: run(scope._replace(**live), *trees),
-        out_sharding=jax.tree.map(functools.partial(NamedSharding, mesh), specs),
-    )
-    return jax.jit(automatic)(live, *trees)  # This mesh is abstract: `jit` finds its devices.
+    automatic = _automatic(lambda live, *trees: run(scope._replace(**live), *trees), mesh, specs)
+    return automatic(live, *trees)

@@ -54,7 +54,7 @@ class Trees:
     def arguments(self, template: Recipe) -> dict[str, Any]:
         """The maker's arguments. One that may differ between leaves is always a tree."""
         arguments, layout = Arguments(template, self.scope), self.scope.layout
-        merged = arguments.merged({})
+        merged = arguments.merged(arguments.of_tree(self.keys))
         if self.elementwise:
             own: dict[Any, Any] = {key: arguments.of_buffer(key) for key in self.keys}
         else:

@@ -3,6 +3,7 @@
 import dataclasses
 import inspect
 import re
+import types
 import typing
 import warnings
 from collections.abc import Callable, Iterator, Mapping
@@ -92,24 +93,50 @@ def _kind(annotation: Any, label: str) -> Kind | None:
 def _resolved(annotation: Any, function: Any, names: Mapping[str, Any]) -> Any:
     """An annotation that is text, as under `from __future__ import annotations`, evaluated."""
     for _ in range(2):  # It may be quoted as well.
-        if isinstance(annotation, str):
+        if isinstance(text := _as_text(annotation), str):
             scope = getattr(inspect.unwrap(function), "__globals__", {})
-            annotation = eval(annotation, scope, dict(names))
+            annotation = eval(text, scope, dict(names))
+    return _without_aliases(annotation)
+
+
+def _as_text(annotation: Any) -> Any:
+    """Returns the source of an annotation that Python 3.14 could not evaluate, or else itself."""
+    return getattr(annotation, "__forward_arg__", annotation)
+
+
+def _without_aliases(annotation: Any, expanding: tuple[Any, ...] = ()) -> Any:
+    """Returns the annotation with the value of each alias that a `type` statement made.
+
+    `expanding` holds the aliases around this one, since an alias may refer to itself.
+    """
+    origin, parts = typing.get_origin(annotation), typing.get_args(annotation)
+    alias: Any = origin or annotation
+    if type(alias).__name__ == "TypeAliasType" and alias not in expanding:
+        value = alias.__value__
+        if parts and (variables := getattr(value, "__parameters__", ())):
+            arguments = dict(zip(alias.__type_params__, parts, strict=False))
+            value = value[tuple(arguments.get(variable, variable) for variable in variables)]
+        return _without_aliases(value, (*expanding, alias))
+    if origin is Annotated:
+        return Annotated[*(_without_aliases(part, expanding) for part in parts)]
+    if origin in (typing.Union, types.UnionType):
+        return typing.Union[*(_without_aliases(part, expanding) for part in parts)]
     return annotation
 
 
 def annotated_kinds(function: Callable[..., Any], names: Mapping[str, Any]) -> dict[str, Kind]:
     """The kinds that a maker's annotations declare. `names` are the locals around it."""
     kinds, unresolved = {}, {}
-    for name, parameter in inspect.signature(function).parameters.items():
+    for name, parameter in checks.signature_of(function).parameters.items():
         label = f"the argument {name} of {getattr(function, '__name__', 'a maker')}"
         try:
             annotation = _resolved(parameter.annotation, function, names)
         except Exception as error:  # It may be a type of the author's own, so go on if it may.
-            problem = f"{label} has the annotation {parameter.annotation}, which fails: {error}"
+            text = str(_as_text(parameter.annotation))
+            problem = f"{label} has the annotation {text}, which fails: {error}"
             if re.search(rf"\bkit\.({'|'.join(KINDS)})\b|minopt\.kit", problem):
                 raise TypeError(f"{problem}. Import the kit at the top of the file") from None
-            unresolved[problem] = re.search(rf"\b({'|'.join(KINDS)})\b", parameter.annotation)
+            unresolved[problem] = re.search(rf"\b({'|'.join(KINDS)})\b", text)
             continue
         if kind := _kind(annotation, label):
             if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):

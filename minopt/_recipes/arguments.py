@@ -68,6 +68,27 @@ class Arguments:
             key = jax.random.fold_in(key, jnp.asarray(number).astype(jnp.uint32))
         return key
 
+    def _shard_offset(self, name: str, keys: list[str]) -> Any:
+        """Returns a number that differs between the shards of these buffers, to fold into a key.
+
+        It is 0 outside `shard_map`. Only an axis along which all the buffers are sharded counts,
+        since replicas must draw alike. The offsets lie evenly apart, to leave room for a leaf's
+        own number.
+        """
+        sharded = [self._scope.shard_axes.get(key, frozenset()) for key in keys]
+        axes = frozenset.intersection(*sharded) if sharded else frozenset()
+        axes -= set(self.template.arguments[name].replica_axes)
+        if not axes:
+            return 0
+        names = tuple(sorted(axes, key=str))
+        spacing = np.uint32((2**32 - 1) // jax.lax.axis_size(names))
+        return jax.lax.axis_index(names).astype(jnp.uint32) * spacing
+
+    def of_tree(self, keys: list[str]) -> dict[str, Any]:
+        """Returns the shard's part of each seed, for a maker that gets all these buffers."""
+        offsets = {name: self._shard_offset(name, keys) for name in self._seeds}
+        return {name: offset for name, offset in offsets.items() if is_traced(offset)}
+
     def of_leaf(self, n: int) -> dict[str, Any]:
         """One leaf's part of each argument that differs between leaves."""
         layout, found = self._scope.layout, {}
@@ -95,7 +116,10 @@ class Arguments:
     def of_buffer(self, key: str) -> dict[str, Any]:
         """The same for a buffer: one value if its leaves agree, else one for each element."""
         layout = self._scope.layout
-        found: dict[str, Any] = dict.fromkeys(self._seeds, np.uint32(layout.members[key][0]))
+        found = {
+            name: np.uint32(layout.members[key][0]) + self._shard_offset(name, [key])
+            for name in self._seeds
+        }
         if not self._trees:
             return found
         leaves = [self.of_leaf(n) for n in layout.members[key]]

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from .._base.arrays import is_traced
-from .._base.checks import describe
+from .._base.checks import describe, signature_of
 from .._state.host import PICKLE_VERSION, check_pickle_version, picklable
 from .._state.roles import Roles
 
@@ -84,7 +84,7 @@ class Maker:
 
     @functools.cached_property
     def signature(self) -> inspect.Signature:
-        return inspect.signature(self.function)
+        return signature_of(self.function)
 
     @functools.cached_property
     def public(self) -> Any:

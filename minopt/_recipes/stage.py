@@ -31,6 +31,8 @@ class Scope(NamedTuple):
     gradients: Any = None  # As the user gave them, before any wrapper. Only an update has them.
     given: Mapping[str, Any] = {}  # The update's keywords.
     rows: Mapping[str, Selection] = {}
+    # Inside `shard_map`, the mesh axes along which each buffer's weights differ.
+    shard_axes: Mapping[str, frozenset[Any]] = {}
 
     def shape_of(self, n: int) -> tuple[int, ...]:
         """A leaf's true shape, though the layout may have only some of its rows."""

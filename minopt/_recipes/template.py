@@ -47,6 +47,7 @@ class Seeded(NamedTuple):
 
     seed: Input
     place: int  # How many seeds come before it in the recipe.
+    replica_axes: tuple[Any, ...]  # The `axis_name` of each wrapper around it, as `all_reduce`'s.
 
 
 def given_names(template: Recipe) -> list[str]:
@@ -100,7 +101,7 @@ class Split:
         self.adjustables: dict[str, Scalar] = {}
         self._readers: dict[int, _Reader] = {}
         self._seeds = 0
-        self.template = self._split(recipe, (), None)
+        self.template = self._split(recipe, (), None, ())
         self.givens = given_names(self.template)
 
     def inputs(self, i: Step, node: Node) -> list[Any]:
@@ -124,25 +125,30 @@ class Split:
                 return filled(unread)
         return filled(unread | {n: self._readers[n].read(0) for n in scheduled})
 
-    def _split(self, recipe: Recipe, path: tuple[str, ...], clock: Clock) -> Recipe:
+    def _split(
+        self, recipe: Recipe, path: tuple[str, ...], clock: Clock, replica_axes: tuple[Any, ...]
+    ) -> Recipe:
         maker, arguments = recipe.maker, {}
         if maker.bare:
             return recipe
         clock = (path, maker.roles.clock) if maker.roles.clock else clock
+        if recipe.inner:
+            replica_axes += tuple(jax.tree.leaves(recipe.arguments.get("axis_name")))
+        split_inner = functools.partial(self._split, clock=clock, replica_axes=replica_axes)
         for name, value in maker.prepare(recipe.arguments).items():
             kind = maker.kind(name, value)
             if value is not None and value is not recipe.arguments[name]:
                 value = maker.accept(name, value)
             if isinstance(kind, Wrapped) and kind.by_label:
-                value = {k: self._split(x, (*path, str(k)), clock) for k, x in value.items()}
+                value = {k: split_inner(x, (*path, str(k))) for k, x in value.items()}
             elif isinstance(kind, Wrapped) and value is not None:
                 label = name if name in recipe.inner else ""
-                value = self._split(value, (*path, label) if maker.has_node else path, clock)
+                value = split_inner(value, (*path, label) if maker.has_node else path)
             elif isinstance(kind, Hyperparam) and value is not None:
                 value = self._hyperparam(name, kind, value, clock)
             elif isinstance(kind, RandomSeed) and value is not None:
                 seed = self._input(value if is_traced(value) else np.uint32(value))
-                value, self._seeds = Seeded(seed, self._seeds), self._seeds + 1
+                value, self._seeds = Seeded(seed, self._seeds, replica_axes), self._seeds + 1
             elif not isinstance(kind, LeafOption):
                 value = jax.tree.map(self._if_array, value)
             arguments[name] = value

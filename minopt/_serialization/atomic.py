@@ -114,6 +114,8 @@ def replacing(path: str) -> Iterator[BinaryIO]:
                 os.chmod(draft, old_mode)
         os.replace(draft, path)
     finally:
+        with contextlib.suppress(OSError):
+            os.chmod(draft, mode)  # Windows does not remove a read-only file.
         with contextlib.suppress(FileNotFoundError):
             os.unlink(draft)
     _sync_folder(folder)  # The rename is durable only once the folder is on disk too.

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._base.arrays import is_traced
-from .._base.checks import describe
+from .._base.checks import describe, signature_of
 from .._recipes.recipe import BUILT_IN, Made, Recipe, recipe_of
 
 VERSION = 1
@@ -202,10 +202,11 @@ def _decode(value: Any, custom: Mapping[str, Any], depth: int) -> Any:
         case {"function": entry, "keywords": keywords} if len(value) == 2:
             function = _find(entry, custom)
             decoded = inner({"dict": keywords})
+            signature = signature_of(function)
             try:
-                inspect.signature(function).bind_partial(**decoded)
+                signature.bind_partial(**decoded)
             except TypeError as error:
-                raise ValueError(f"{entry['name']}{inspect.signature(function)}: {error}") from None
+                raise ValueError(f"{entry['name']}{signature}: {error}") from None
             return functools.partial(function, **decoded)
     raise ValueError(
         f"cannot read {str(value)[:80]} in the config: a dict there must have the key name, "
