@@ -2,15 +2,19 @@ PYTHON ?= python3
 NEWEST_PYTHON ?= $(shell .ci/newest-python)
 OLDEST_JAX := 0.7.0
 BIN := .venv/bin
+IN_PARALLEL := -n auto --maxprocesses 8 --dist worksteal
+# The TPU compiler would ask the network about its host, so the compilers get none.
+COMPILERS := TF_CPP_MIN_LOG_LEVEL=2 unshare --map-root-user -n .venv-accelerators/bin/python
 
-.PHONY: demo test lint test-oldest test-newest bench bench-more accelerators
+.PHONY: demo test lint test-oldest test-newest test-h100 check-device bench bench-more accelerators
 
 demo: .venv/examples.installed
 	$(BIN)/python examples/digits.py
 
-# The slowest tests run a sample of their cases here, and all in test-oldest and test-newest.
+# Every test runs with every value of its parameters. The slowest leave out most combinations of
+# those values here, and run them all in test-oldest and test-newest.
 test: .venv/test.installed
-	$(BIN)/pytest -q --sample -n auto --maxprocesses 8 --dist worksteal
+	$(BIN)/pytest -q --sample $(IN_PARALLEL)
 
 lint: .venv/lint.installed
 	$(BIN)/ruff check .
@@ -21,14 +25,21 @@ lint: .venv/lint.installed
 test-oldest:
 	$(PYTHON) -m venv .venv-oldest
 	.venv-oldest/bin/pip install -q -e ".[test]" jax==$(OLDEST_JAX) jaxlib==$(OLDEST_JAX)
-	.venv-oldest/bin/pytest -q -n auto --maxprocesses 8 --dist worksteal
+	.venv-oldest/bin/pytest -q $(IN_PARALLEL)
 
 test-newest:
 	@test -n "$(NEWEST_PYTHON)" || { echo "The newest JAX needs Python 3.12 or later:" \
 		"put one on PATH or in pyenv, or set NEWEST_PYTHON."; exit 1; }
 	test -x .venv-newest/bin/python || "$(NEWEST_PYTHON)" -m venv .venv-newest
 	.venv-newest/bin/pip install -q --upgrade --upgrade-strategy eager -e ".[test]"
-	.venv-newest/bin/pytest -q -n auto --maxprocesses 8 --dist worksteal
+	.venv-newest/bin/pytest -q $(IN_PARALLEL)
+
+test-h100: .venv-accelerators/installed
+	$(COMPILERS) -m pytest -q --accelerator=h100 -m numerical $(IN_PARALLEL) tests/accelerator
+
+# This installs nothing. It uses your own Python, whose JAX sees your GPU or TPU.
+check-device:
+	$(PYTHON) benchmarks/device.py
 
 bench: .venv/test.installed
 	$(BIN)/python benchmarks/speed.py $(ONLY)
@@ -44,13 +55,14 @@ bench-more: .venv/test.installed
 	$(BIN)/python benchmarks/rules.py
 	$(BIN)/python benchmarks/quality.py
 
-# The TPU compiler would ask the network about its host, so it gets none.
 accelerators: .venv-accelerators/installed
-	unshare --map-root-user -n .venv-accelerators/bin/python benchmarks/accelerators.py $(ONLY)
+	$(COMPILERS) benchmarks/accelerators.py $(ONLY)
 
 .venv-accelerators/installed: benchmarks/accelerator_requirements.txt
 	$(PYTHON) -m venv .venv-accelerators
 	.venv-accelerators/bin/pip install -q -r $< -e .
+	.venv-accelerators/bin/pip install -q "libtpu==0.0.42.*" || \
+		echo "libtpu could not be installed, so there will be no counts for a TPU."
 	touch $@
 
 $(BIN)/python:

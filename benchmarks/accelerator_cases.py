@@ -27,13 +27,17 @@ class Model(NamedTuple):
 
 
 class Case(NamedTuple):
-    """`ours` and `theirs` are triples. `theirs` is None where optax has no such optimizer."""
+    """`ours` and `theirs` are triples. `theirs` is None where optax has no such optimizer.
+
+    An update must read its gradient twice if a sum over all of it decides what the update does.
+    """
 
     name: str
     ours: Any
     theirs: Any
     model: Model
     devices: int = 1
+    gradient_reads: int = 1
 
 
 def small_leaves(count: int = 200) -> Model:
@@ -130,11 +134,11 @@ def by_rank(params: Any) -> Any:
     return jax.tree.map(lambda x: "matrix" if x.ndim == 2 else "other", params)
 
 
-def case(name: str, ours: Any, theirs: Any, model: Model | None = None, devices: int = 1) -> Case:
+def case(name: str, ours: Any, theirs: Any, model: Model | None = None, **options: int) -> Case:
     """`theirs` is an optax transformation, a triple or None. The model is by default a GPT."""
     if hasattr(theirs, "update"):
         theirs = optax_triple(theirs)
-    return Case(name, ours, theirs, model or gpt(), devices)
+    return Case(name, ours, theirs, model or gpt(), **options)
 
 
 def rules() -> dict[str, tuple[Any, Any]]:
@@ -180,6 +184,9 @@ def groups() -> dict[str, list[Case]]:
         f"`moments={m}, weights={w}`": minopt.compact(adamw, moments=m, weights=w)
         for m, w in ((16, 32), (16, 16), (8, 16))
     }
+    like_params = optax_triple(to_optax(adamw, like_params=True))
+    _, six_bytes, eight_bits = widths.values()
+    if_finite, monitored = optax.apply_if_finite(clipped_tx, 10), minopt.monitored(clipped)
     odd, square = leaves(jnp.bfloat16, (768, 50257)), leaves(jnp.bfloat16, (4096, 4096))
     return {
         "trees": [
@@ -188,15 +195,17 @@ def groups() -> dict[str, list[Case]]:
             case("GPT", adamw, tx),
             case("GPT, bfloat16", adamw, with_master_weights(tx), gpt(jnp.bfloat16)),
             case("GPT, changing hyperparameters", minopt.adamw(rate, b1=decay), injected),
-            case("GPT, `like_params=True`", optax_triple(to_optax(adamw, like_params=True)), tx),
+            case("GPT, `like_params=True`", like_params, tx),
+            case("GPT, `like_params=True`, bfloat16", like_params, None, gpt(jnp.bfloat16)),
         ],
         "rules": [case(f"`{name}`", *pair, dense_layers()) for name, pair in rules().items()],
         "wrappers": [
-            case("`clipped`, global norm", clipped, clipped_tx),
+            case("`clipped`, global norm", clipped, clipped_tx, gradient_reads=2),
             case(
                 "`clipped`, each leaf",
                 minopt.clipped(adamw, leaf_norm=1.0),
                 optax.chain(optax.clip_by_block_rms(1.0), tx),
+                gradient_reads=2,
             ),
             case(
                 "`clipped`, value", minopt.clipped(adamw, value=1.0), optax.chain(optax.clip(1), tx)
@@ -212,14 +221,28 @@ def groups() -> dict[str, list[Case]]:
                 optax.partition({"matrix": tx, "other": optax.sgd(RATE)}, by_rank),
             ),
         ],
+        "guards": [
+            case(name, minopt.guarded(ours), theirs, model, gradient_reads=2)
+            for name, ours, theirs, model in [
+                ("`guarded`", adamw, optax.apply_if_finite(tx, 10), None),
+                ("`guarded(clipped(...))`", clipped, if_finite, None),
+                ("`guarded(monitored(clipped(...)))`", monitored, with_norms(if_finite), None),
+                ("`guarded(clipped(...))`, bfloat16", clipped, None, gpt(jnp.bfloat16)),
+                ("`guarded(clipped(...))`, float16", clipped, None, gpt(jnp.float16)),
+                ("`guarded(compact(...))`, 6 bytes", six_bytes, None, gpt(jnp.bfloat16)),
+                ("`guarded(compact(...))`, 8 bits", eight_bits, None, gpt(jnp.bfloat16)),
+                ("`guarded(lamb(...))`", minopt.lamb(RATE), None, None),
+                ("`guarded(adafactor(...))`", minopt.adafactor(RATE), None, None),
+            ]
+        ],
         "branches": [
             case("`accumulate` 8", *accumulate),
             case(
                 "`accumulate` 8, skip if large",
                 minopt.accumulate(adamw, 8, skip=too_large),
                 optax.MultiSteps(tx, 8, should_skip_update_fn=too_large_tx),
+                gradient_reads=2,
             ),
-            case("`guarded`", minopt.guarded(adamw), optax.apply_if_finite(tx, 10)),
             case(
                 "`lookahead`",
                 minopt.lookahead(adamw, 6, 0.5),
@@ -252,10 +275,23 @@ def groups() -> dict[str, list[Case]]:
         ],
         "sharded": [
             case("AdamW", adamw, tx, dense_layers(), devices=4),
-            case("`clipped`, global norm", clipped, clipped_tx, dense_layers(), devices=4),
+            case(
+                "`clipped`, global norm",
+                clipped,
+                clipped_tx,
+                dense_layers(),
+                devices=4,
+                gradient_reads=2,
+            ),
             case("`accumulate` 8", *accumulate, dense_layers(), devices=4),
             case("`muon`, four layers of 1,024", *muon, dense_layers(4, 1024), devices=4),
-            case("1,024 rows, `guarded(clipped(...))`", minopt.guarded(clipped), None, table(), 4),
-            case("`moments=8, weights=16`", widths["`moments=8, weights=16`"], None, square, 4),
+            case(
+                "1,024 rows, `guarded(clipped(...))`",
+                minopt.guarded(clipped),
+                None,
+                table(),
+                devices=4,
+            ),
+            case("`moments=8, weights=16`", eight_bits, None, square, devices=4),
         ],
     }

@@ -6,7 +6,7 @@ case, add a line to `accelerator_cases.py`.
 
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from importlib import metadata
 from typing import Any
 
@@ -54,51 +54,68 @@ def weights(model: Model) -> int:
     return sum(x.size for x in jax.tree.leaves(model.params))
 
 
-def cells(case: Case, gpus: Sequence[Any], tpus: Sequence[Any]) -> list[str]:
-    triples = [triple for triple in (case.ours, case.theirs) if triple is not None]
-    gpu, tpu = (
-        [compilers.count(compile_step(triple, case, devices)) for triple in triples]
-        for devices in (gpus, tpus)
+def least_bytes(case: Case) -> int:
+    """An update must read and write the whole state, and read the gradient."""
+    params = case.model.params
+    state_bytes, gradient_bytes = (
+        sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(tree))
+        for tree in (jax.eval_shape(case.ours[0], params), params)
     )
+    return 2 * state_bytes + case.gradient_reads * gradient_bytes
 
-    def pair(counts: list[Counts], show: Callable[[Counts], Any]) -> str:
-        return " / ".join(str(show(c)) for c in counts)
 
-    def temporaries(c: Counts) -> str:
-        return f"{c.temporary_bytes * case.devices / weights(case.model):.2f}"
-
-    cycles = pair(tpu, lambda c: f"{c.cycles / 1000:,.0f}")
-    if any(c.waits for c in tpu):  # The sum takes no account of how often those run.
-        cycles += " (branch or loop)"
-    elif case.theirs is not None:
-        cycles += f" ({tpu[0].cycles / tpu[1].cycles:.2f}×)"
-    found = [
-        pair(gpu, lambda c: c.kernels),
-        pair(gpu, lambda c: c.waits),
-        pair(gpu, temporaries),
-        pair(tpu, temporaries),
-        cycles,
-    ]
+def columns(counts: Counts, case: Case, on_tpu: bool) -> dict[str, Any]:
+    """One program's figures, by the columns' titles. Bytes are those for one weight."""
+    share = case.devices / weights(case.model)
+    found: dict[str, Any] = {"temporary bytes": f"{counts.temporary_bytes * share:.2f}"}
+    if on_tpu:
+        # The sum takes no account of how often a branch or a loop runs.
+        found["kilocycles"] = f"{counts.cycles / 1000:,.0f}" + " (branches)" * bool(counts.waits)
+    else:
+        # A gather reads only a part of its table, and a whole step moves activations too.
+        moved = f"{counts.moved_bytes * share:.1f}" if case.model.batch is None else ""
+        found = {"kernels": counts.kernels, "waits": counts.waits, **found, "bytes moved": moved}
     if case.devices > 1:
-        found += [pair(counts, lambda c: c.collectives) for counts in (gpu, tpu)]
+        found["collectives"] = counts.collectives
     return found
+
+
+def cells(case: Case, devices: Sequence[Any]) -> dict[str, Any]:
+    """One row of a table: each of minopt's figures, and optax's beside it."""
+    on_tpu = devices[0].platform == "tpu"
+    ours, theirs = (
+        columns(compilers.count(compile_step(triple, case, devices)), case, on_tpu)
+        if triple
+        else {}
+        for triple in (case.ours, case.theirs)
+    )
+    row = {}
+    for title, value in ours.items():
+        row |= {title.capitalize(): value, f"optax's {title}": theirs.get(title, "")}
+    if not on_tpu:
+        least = least_bytes(case) / weights(case.model)
+        row["Least bytes moved"] = f"{least:.1f}" if case.model.batch is None else ""
+    return row
 
 
 def main(names: list[str]) -> None:
     start = time.perf_counter()
-    gpus, tpus = compilers.devices()
+    gpus, tpus = compilers.h100s(), compilers.tpus()
     table = groups()
     if unknown := set(names) - set(table):
         sys.exit(f"unknown groups {sorted(unknown)}; choose from {list(table)}")
-    print(", ".join(f"{name} {metadata.version(name)}" for name in ("jax", "libtpu", "optax")))
-    print("Each cell is minopt / optax. Bytes are temporary bytes a weight.")
+    packages = ["jax", "optax", *["libtpu"] * bool(tpus)]
+    print(", ".join(f"{name} {metadata.version(name)}" for name in packages))
+    print("Bytes are given for one weight.")
+    if not tpus:
+        print("There are no counts for a TPU, since libtpu is not installed.")
     for name in names or table:
-        titles = ["H100 kernels", "H100 waits", "H100 bytes", "TPU bytes", "TPU kilocycles"]
-        if any(case.devices > 1 for case in table[name]):
-            titles += ["H100 collectives", "TPU collectives"]
-        harness.header(name.capitalize(), *titles)
-        for case in table[name]:
-            harness.row([case.name, *cells(case, gpus, tpus)])
+        for title, devices in {"H100": gpus, "TPU v5e": tpus}.items():
+            for n, case in enumerate(table[name] if devices else []):
+                row = cells(case, devices)
+                if n == 0:
+                    harness.header(f"{name.capitalize()}, {title}", *row)
+                harness.row([case.name, *row.values()])
     print(f"\nCompiled in {harness.seconds(time.perf_counter() - start)}.")
 
 

@@ -1,6 +1,7 @@
 """XLA's compilers for an H100 and a TPU v5e, run without either device, and what they count."""
 
 import dataclasses
+import importlib.util
 import math
 import os
 import re
@@ -43,34 +44,49 @@ FREE = {"parameter", "constant", "tuple", "get-tuple-element", "bitcast", "call"
 def require_no_network(interfaces: Path = Path("/proc/self/net/dev")) -> None:
     """Exits unless this process's network namespace has nothing but a loopback."""
     if not interfaces.exists():
-        sys.exit(f"the TPU compiler was not started: {interfaces} is needed to check the network")
+        sys.exit(f"no compiler was started: {interfaces} is needed to check the network")
     names = {line.split(":")[0].strip() for line in interfaces.read_text().splitlines()[2:]}
     if names != {"lo"}:
         sys.exit(
-            f"the TPU compiler was not started, since it would use the network: the interfaces "
-            f"here are {sorted(names)}. Run `make accelerators`, which cuts the network off"
+            f"no compiler was started, since the TPU's would use the network: the interfaces "
+            f"here are {sorted(names)}. Use the Makefile's targets, which cut the network off"
         )
 
 
-def devices() -> tuple[Sequence[Any], Sequence[Any]]:
-    """Four H100s and four TPUs, which can be compiled for but run nothing."""
+def _start_plugins() -> None:
     require_no_network()
     os.environ.update(TPU_ENVIRONMENT, JAX_SKIP_CUDA_CONSTRAINTS_CHECK="1")
     jax.config.update("jax_platforms", "cpu")
-    jax.devices()  # Finds the plugins.
-    gpus = topologies.get_topology_desc(platform="cuda", target_config=H100, topology="1x1x4")
-    tpus = topologies.get_topology_desc("v5e:2x2", platform="tpu")
-    return gpus.devices, tpus.devices
+    jax.devices()
+
+
+def h100s() -> Sequence[Any]:
+    """Four H100s, which can be compiled for but run nothing."""
+    _start_plugins()
+    topology = topologies.get_topology_desc(platform="cuda", target_config=H100, topology="1x1x4")
+    return topology.devices
+
+
+def tpus() -> Sequence[Any]:
+    """Four such TPUs, or none if libtpu is not installed."""
+    if importlib.util.find_spec("libtpu") is None:
+        return []
+    _start_plugins()
+    return topologies.get_topology_desc("v5e:2x2", platform="tpu").devices
 
 
 @dataclasses.dataclass
 class Counts:
-    """Both sides of a branch count, and a loop's body counts once."""
+    """Both sides of a branch count, and a loop's body counts once.
+
+    Only `moved_bytes` multiplies out the loops of known length.
+    """
 
     kernels: int
     waits: int
     collectives: int
     temporary_bytes: int
+    moved_bytes: int
     cycles: int
 
 
@@ -95,6 +111,11 @@ def _instructions(text: str, kernels: bool = False) -> Iterator[tuple[str, str, 
                 ]
 
 
+def _types(text: str) -> dict[str, str]:
+    """The type of each instruction's result, by the instruction's name."""
+    return dict(re.findall(r"%(\S+) = (.*?) [a-z][a-z-]*\(", text))
+
+
 def _shapes(text: str) -> list[list[int]]:
     return [[int(n) for n in axes.split(",") if n] for axes in re.findall(r"\w\[([\d,]*)\]", text)]
 
@@ -105,7 +126,7 @@ def work(compiled: Any) -> Counter[str]:
     `flops` are those of matrix products, and `traffic` is the bytes that collectives return.
     """
     text = compiled.as_text()
-    types = dict(re.findall(r"%(\S+) = (.*?) [a-z][a-z-]*\(", text))
+    types = _types(text)
     found: Counter[str] = Counter()
     for opcode, line, times in _instructions(text, kernels=True):
         results = _shapes(types[re.findall(r"%(\S+) = ", line)[0]])
@@ -121,19 +142,35 @@ def work(compiled: Any) -> Counter[str]:
     return found
 
 
+def _bytes(types: str) -> int:
+    """The size of an instruction's result, from a type such as `(f32[8,2]{1,0}, pred[])`."""
+    bits = [int(n or 8) for n in re.findall(r"\b[a-z]+(\d*)\[", types)]
+    return sum(n * math.prod(shape) for n, shape in zip(bits, _shapes(types), strict=True)) // 8
+
+
+def _moved_bytes(opcode: str, line: str, types: dict[str, str]) -> int:
+    """What a kernel reads and writes, if it touches each of its arrays once and whole."""
+    operands = re.findall(rf" {opcode}\((.*?)\)", line)[0]
+    read = sum(_bytes(types[name]) for name in set(re.findall(r"%([\w.-]+)", operands)))
+    result = types[re.findall(r"%(\S+) = ", line)[0]]
+    if opcode == "custom-call":  # NVIDIA's libraries also return their scratch memory.
+        result = re.sub(r"s8\[\d+\]", "", result)
+    return read + _bytes(result)
+
+
 def count(compiled: Any) -> Counts:
-    opcodes: Counter[str] = Counter()
-    waits = cycles = 0
-    for opcode, line, _ in _instructions(compiled.as_text()):
-        if opcode not in FREE and not opcode.endswith("-done") and opcode != "async-start":
-            opcodes[opcode.removesuffix("-start")] += 1
-        # The host runs a loop of known length without reading from the device.
-        waits += opcode in WAITS and "known_trip_count" not in line
+    text = compiled.as_text()
+    types = _types(text)
+    kernels = waits = collectives = moved_bytes = cycles = 0
+    for opcode, line, times in _instructions(text):
+        if opcode in WAITS:
+            # The host runs a loop of known length without reading from the device.
+            waits += "known_trip_count" not in line
+        elif opcode.removesuffix("-start") in COLLECTIVES:
+            collectives += 1
+        elif opcode not in FREE and not opcode.endswith("-done") and opcode != "async-start":
+            kernels += 1
+            moved_bytes += times * _moved_bytes(opcode, line, types)
         cycles += sum(map(int, re.findall(r'"estimated_cycles":"(\d+)"', line)))
-    return Counts(
-        kernels=sum(n for opcode, n in opcodes.items() if opcode not in WAITS | COLLECTIVES),
-        waits=waits,
-        collectives=sum(opcodes[opcode] for opcode in COLLECTIVES),
-        temporary_bytes=compiled.memory_analysis().temp_size_in_bytes,
-        cycles=cycles,
-    )
+    temporary_bytes = compiled.memory_analysis().temp_size_in_bytes
+    return Counts(kernels, waits, collectives, temporary_bytes, moved_bytes, cycles)

@@ -1,40 +1,77 @@
+"""Chooses the device and the tests to run on it, and holds the fixtures that all tests share."""
+
+import contextlib
 import gc
-import itertools
+import importlib
 import os
 
+import jax
 import jaxlib.version
-
-# Set before JAX starts; processes that tests start inherit it. The tests' time goes into
-# compiling tiny programs, so their machine code is left unoptimized.
-os.environ["XLA_FLAGS"] = (
-    "--xla_force_host_platform_device_count=4 --xla_backend_optimization_level=0 "
-    "--xla_llvm_disable_expensive_passes=true --xla_cpu_parallel_codegen_split_count=1"
-)
-# XLA aborts on a flag that it does not know, and this one is gone by jaxlib 0.12.
-if jaxlib.version.__version_info__ < (0, 11):
-    os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"
-
-import jax  # noqa: E402
-import pytest  # noqa: E402
+import pytest
+from sampling import covering_sample
 
 gc.set_threshold(100_000)  # Tracing makes many objects, and looking for cycles that often is slow.
 pytest.register_assert_rewrite("catalog")
 
 
 def pytest_addoption(parser):
-    parser.addoption("--sample", action="store_true", help="leave out most cases of sampled tests")
+    parser.addoption(
+        "--sample",
+        action="store_true",
+        help="run every value of every parameter, but in sampled tests not every combination",
+    )
+    parser.addoption(
+        "--accelerator",
+        choices=["imitation", "h100", "device"],
+        default="imitation",
+        help="what runs the tests of tests/accelerator: an imitation on the CPU, the H100 "
+        "compiler's program on the CPU, or JAX's default device, which runs all numerical tests",
+    )
+
+
+def use_four_cpu_devices():
+    """Must run before JAX starts a backend. Processes that tests start inherit it."""
+    os.environ["JAX_PLATFORMS"] = "cpu"
+    jax.config.update("jax_platforms", "cpu")
+    # The tests' time goes into compiling tiny programs, so their machine code is left unoptimized.
+    os.environ["XLA_FLAGS"] = (
+        "--xla_force_host_platform_device_count=4 --xla_backend_optimization_level=0 "
+        "--xla_llvm_disable_expensive_passes=true --xla_cpu_parallel_codegen_split_count=1"
+    )
+    # XLA aborts on a flag that it does not know, and this one is gone by jaxlib 0.12.
+    if jaxlib.version.__version_info__ < (0, 11):
+        os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"
+
+
+def pytest_configure(config):
+    if config.getoption("--accelerator") != "device":
+        use_four_cpu_devices()
 
 
 def pytest_collection_modifyitems(config, items):
-    """Keeps every fourth case. Each test starts at another, so that they cover different rules."""
-    if not config.getoption("--sample"):
-        return
-    marked = [item for item in items if item.get_closest_marker("sampled")]
-    dropped = []
-    for start, (_, cases) in enumerate(itertools.groupby(marked, lambda item: item.originalname)):
-        dropped += [case for n, case in enumerate(cases, start) if n % 4]
-    config.hook.pytest_deselected(items=dropped)
-    items[:] = [item for item in items if item not in dropped]
+    kept = items
+    if config.getoption("--accelerator") == "device":
+        kept = [item for item in kept if item.get_closest_marker("numerical")]
+    if config.getoption("--sample"):
+        kept = covering_sample(kept)
+    config.hook.pytest_deselected(items=list(set(items) - set(kept)))
+    items[:] = kept
+
+
+@pytest.fixture
+def accelerator_jit(request):
+    """`jax.jit` as an accelerator runs it. Which one is the choice of `--accelerator`."""
+    name = request.config.getoption("--accelerator")
+    return jax.jit if name == "device" else importlib.import_module(name).jit
+
+
+@pytest.fixture(autouse=True)
+def exact_products(request):
+    """On a device, only the tests of `accelerator_jit` allow for its shortened products."""
+    on_device = request.config.getoption("--accelerator") == "device"
+    is_exact = on_device and "accelerator_jit" not in request.fixturenames
+    with jax.default_matmul_precision("highest") if is_exact else contextlib.nullcontext():
+        yield
 
 
 @pytest.fixture

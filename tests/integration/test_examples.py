@@ -12,6 +12,7 @@ import pretrain
 import pytest
 from catalog import ROOT, RULES, finish, python
 from char_model import init, load_text, stacked, windows
+from lookahead_variance import predicted_variance, simulated_variance
 
 import minopt
 
@@ -35,7 +36,6 @@ def test_the_demo_offers_every_rule():
         ("resume", None, "Killed.*Resuming at step.*alone: True"),
     ],
 )
-@pytest.mark.sampled
 def test_scripts(name, least_accuracy, expected, tmp_path):
     # They start with one device. Those that spend most of their time compiling do it quickly.
     quick = re.sub(r"\S*device_count\S*", "", os.environ["XLA_FLAGS"]).strip()
@@ -44,6 +44,12 @@ def test_scripts(name, least_accuracy, expected, tmp_path):
     assert re.search(expected, output, re.DOTALL), output
     if least_accuracy:
         assert float(re.search(r"accuracy: ([\d.]+)%", output)[1]) >= least_accuracy
+
+
+def test_the_slow_weights_have_the_papers_variance():
+    for alpha in (0.3, 1.0):
+        measured = simulated_variance(0.5, alpha, chains=20_000, steps=200)
+        assert measured == pytest.approx(predicted_variance(0.5, alpha), rel=0.04)
 
 
 def test_pretraining_a_stack_gives_the_lists_losses():

@@ -231,7 +231,6 @@ def test_tree_map_params_takes_slots_that_only_some_leaves_have():
 
 
 @each_optimizer
-@pytest.mark.sampled
 def test_the_plain_containers_lose_nothing(name):
     """Each array of the state is there once, but for the weights that `params` has."""
     params, opt = mixed_tree(), ALL[name](0.1)

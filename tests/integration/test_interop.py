@@ -111,7 +111,6 @@ def test_equinox():
 
 
 @each_optimizer
-@pytest.mark.sampled
 def test_to_optax_follows_the_triple(name):
     opt, params = ALL[name](0.1), small_tree()
     grads = [gradients(params, i) for i in range(4)]
@@ -141,7 +140,6 @@ def test_to_optax_honours_changed_parameters_and_keeps_a_master_copy():
     ],
     ids=["adam", "sm3", "wrappers"],
 )
-@pytest.mark.sampled
 def test_svi_recovers_a_known_posterior_with_one_trace(opt):
     data = jnp.array([1.0, 2.0, 3.0])
 

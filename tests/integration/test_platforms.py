@@ -33,6 +33,8 @@ CONTROL_FLOW = {
     "accumulate": (minopt.accumulate(ADAM, 4), (0, 1), (2, 0)),
     "accumulate 1": (minopt.accumulate(ADAM, 1), (0, 0), (0, 0)),
     "skipping": (SKIPPING, (0, 1), (2, 0)),
+    "guarded": (minopt.guarded(minopt.clipped(ADAM, global_norm=1)), (0, 0), (1, 0)),
+    "guarded loop": (minopt.guarded(minopt.lookahead(ADAM)), (0, 2), (2, 0)),
     "lookahead": (minopt.lookahead(ADAM), (0, 1), (1, 0)),
     "soap": (minopt.soap(0.1), (0, 1), (1, 0)),
 }
@@ -238,7 +240,7 @@ def test_the_tpu_compiler_is_refused_a_network(tmp_path):
     compilers = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(compilers)
     interfaces, loopback = tmp_path / "dev", "Inter-|\n face |\n    lo: 0 0\n"
-    with pytest.raises(SystemExit, match="not started"):
+    with pytest.raises(SystemExit, match="no compiler was started"):
         compilers.require_no_network(interfaces)
     interfaces.write_text(loopback + "  eth0: 0 0\n")
     with pytest.raises(SystemExit, match="eth0"):

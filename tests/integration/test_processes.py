@@ -3,6 +3,7 @@
 import socket
 import sys
 from pathlib import Path
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +11,7 @@ import numpy as np
 import pytest
 from catalog import assert_close, finish, python
 from clients import client
+from jax.experimental import multihost_utils
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 import minopt
@@ -64,6 +66,25 @@ def worker(address, rank, folder):
         state = checkpointer.restore(folder / "orbax", init(PARAMS))
     state = run(state, range(3, 6), place, out_shardings=shardings)
     minopt.save(folder / f"gathered{rank}", jax.jit(lambda s: s, out_shardings=whole)(state), 6)
+    resume_after_a_nan(folder / f"skipped{rank}", whole)
+
+
+def resume_after_a_nan(file, whole):
+    """NaN is unequal to itself, so any check that the processes agree on a value would fail."""
+    opt = minopt.monitored(minopt.guarded(minopt.adam(0.1)))
+    params = {"w": np.ones(3, "float32"), "key": jax.random.key(0)}
+
+    def skipped():
+        return opt.update_fn(0, {"w": jnp.full(3, jnp.nan), "key": None}, opt.init_fn(params))
+
+    state = jax.jit(skipped, out_shardings=whole)()
+    minopt.save(file, state, 1)
+    with mock.patch.object(multihost_utils, "process_allgather", side_effect=AssertionError):
+        loaded, _ = minopt.load(file, state)
+        weights = minopt.load_params(file, opt.params_fn(state))
+        edited = minopt.set_slot(loaded, "m", {"w": np.full(3, np.nan, "float32"), "key": None})
+    assert all(x.sharding == whole for x in jax.tree.leaves((loaded, weights, edited)))
+    assert loaded == state and np.isnan(minopt.counters(loaded)["grad_norm"])
 
 
 def test_two_processes_match_one(tmp_path):

@@ -7,18 +7,10 @@ import pytest
 from catalog import assert_close
 from frontier import POLAR_EXPRESS
 from platforms import pretending
+from reference import JORDAN
+from reference import orthogonalize as plain
 
 from minopt.kit.ops import orthogonalize
-
-JORDAN = (3.4445, -4.775, 2.0315)
-
-
-def plain(x, rows):
-    x = x / (np.linalg.norm(x, axis=(-2, -1), keepdims=True) + 1e-8)
-    for a, b, c in rows:
-        gram = x @ x.conj().mT
-        x = a * x + (b * gram + c * gram @ gram) @ x
-    return x
 
 
 def spectra(rows, columns):

@@ -201,7 +201,6 @@ TRIPLES = {
 
 
 @pytest.mark.parametrize("name", TRIPLES)
-@pytest.mark.sampled
 def test_any_triple_is_carried_across_windows_and_reset(name):
     rule = TRIPLES[name]
     options = {"horizon": 11, "window": 4, "batch_size": 6, "sigma": 1e-5, "save_every": 1}

@@ -1,5 +1,7 @@
 """The nine classic rules against float64 NumPy and JAX's module, step by step."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -14,7 +16,7 @@ PARAMS = {"w": np.linspace(-1, 1, 6).reshape(2, 3), "b": np.ones(3), "s": np.arr
 PARAMS = jax.tree.map(lambda x: x.astype("float32"), PARAMS | {"large": np.ones((65, 128))})
 GRADS = [gradients(PARAMS, i) for i in range(5)]
 
-pytestmark = pytest.mark.parametrize("name", CLASSIC)
+pytestmark = [pytest.mark.numerical, pytest.mark.parametrize("name", CLASSIC)]
 either_layout = pytest.mark.parametrize(
     "layout", [lambda opt: opt, minopt.unfused], ids=["shared", "unfused"]
 )
@@ -24,6 +26,7 @@ def make(module, name, step_size):
     return getattr(module, name)(module.inverse_time_decay(step_size, 2, 0.5), **CLASSIC[name])
 
 
+@functools.cache
 def expected(name, step_size=0.1):
     def run(x, *grads):
         grads = [g.astype(float) for g in grads]

@@ -78,6 +78,7 @@ def optax_maker(name):
 
 
 @pytest.mark.parametrize(("name", "options"), CASES)
+@pytest.mark.numerical
 def test_follows_optax(name, options):
     init, update, get_params = minopt.interop.from_optax(optax_maker(name)(SCHEDULE, **options))
     want = path((init, jax.jit(update), get_params), PARAMS, GRADS)
@@ -101,6 +102,7 @@ def test_schedule_free_follows_numpy_through_a_warmup_and_a_mask():
 
 
 @pytest.mark.parametrize("shape", [(), (4,), (4, 5), (3, 9), (2, 3, 4), (3, 1, 2, 3)])
+@pytest.mark.numerical
 def test_soap_follows_numpy(shape):
     x = np.ones(shape, "float32")
     grads = [gradients(x, i) for i in range(13)]

@@ -44,7 +44,6 @@ def test_adams_derivative_at_a_zero_gradient(derivative):
 
 
 @each_rule
-@pytest.mark.sampled
 def test_derivatives_are_finite_where_gradients_are_zero(name):
     params = {
         "some": jnp.array([[1.0, 2.0], [0.0, 0.0]]),
@@ -68,7 +67,6 @@ def test_complex_weights_use_the_modulus():
 
 
 @each_rule
-@pytest.mark.sampled
 def test_turning_the_complex_plane_turns_the_path(name):
     x, grads = jnp.ones((2, 2)), np.random.default_rng(0).normal(size=(4, 2, 2)).astype("float32")
     turn, opt = np.complex64(0.6 + 0.8j), RULES[name](0.1)
@@ -136,7 +134,6 @@ def test_a_schedule_is_ordinary_python_without_jit():
 
 
 @each_rule
-@pytest.mark.sampled
 def test_a_schedule_may_index_with_the_step(name):
     table = jnp.full(3, 0.1)
     got = after(RULES[name](lambda i: table[i]), 1.0, 1.0, jnp.int32(1))

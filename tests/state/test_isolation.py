@@ -116,7 +116,6 @@ def test_the_code_of_dropped_triples_is_freed(own_function):
 
 
 @each_optimizer
-@pytest.mark.sampled
 def test_no_cycle_keeps_an_old_state_alive(name):
     opt = ALL[name](minopt.cosine_decay(0.1, 9))
     state = train(opt, 1.0, 1)

@@ -35,7 +35,6 @@ def resume(folder, *names):
 
 
 @pytest.mark.parametrize("part", range(4))
-@pytest.mark.sampled
 def test_a_resumed_run_is_the_same_bit_for_bit(part, tmp_path):
     ends, names = {}, list(ALL)[part::4]
     elsewhere = {"adam", "changing", "compact", "per_matrix", "prodigy", "recipe", "soap"}
@@ -217,6 +216,24 @@ def test_a_failed_save_keeps_the_old_file_and_leaves_no_litter(
 
 
 @pytest.mark.usefixtures("plain_fsync")
+def test_on_windows_a_save_over_a_read_only_file_leaves_no_draft(saved, monkeypatch):
+    def as_on_windows(function):
+        def refusing_read_only_files(*paths):
+            if not os.stat(paths[-1]).st_mode & 0o200:
+                raise PermissionError(errno.EACCES, "Access is denied")
+            function(*paths)
+
+        return refusing_read_only_files
+
+    for name in ("replace", "unlink"):
+        monkeypatch.setattr(os, name, as_on_windows(getattr(os, name)))
+    saved.chmod(0o444)
+    before = saved.read_bytes()
+    with pytest.raises(PermissionError):
+        minopt.save(saved, minopt.sgd(0.1).init_fn(1.0), 0)
+    assert list(saved.parent.iterdir()) == [saved] and saved.read_bytes() == before
+
+
 def test_the_file_then_its_folder_reach_the_disk(saved, monkeypatch):
     events, fsync = [], os.fsync
     like = ADAM.init_fn(PARAMS)
@@ -325,7 +342,6 @@ def keep_saving(file):
 
 
 @pytest.mark.parametrize("delay", [0.002, 0.004, 0.027, 0.064])
-@pytest.mark.sampled
 def test_a_killed_writer_leaves_the_last_good_file(delay, tmp_path):
     with python(__file__, "keep_saving", tmp_path / "run") as writer:
         assert writer.stdout.readline(), writer.stderr.read()

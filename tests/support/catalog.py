@@ -14,7 +14,7 @@ import pytest
 import minopt
 
 ROOT = Path(__file__).parents[2]
-PATHS = ROOT, ROOT / "tests" / "support"
+PATHS = ROOT, ROOT / "tests" / "support", ROOT / "examples"
 set_mesh = getattr(jax, "set_mesh", None) or jax.sharding.use_mesh  # Its name in JAX 0.7.0.
 
 

@@ -104,7 +104,7 @@ def like_params():
 
 
 def version_2_files():
-    """For each kind of file that has version 2: a case, the state to save, and `save`'s `frozen`."""
+    """For each kind of file of version 2: a case, the state to save, and `save`'s `frozen`."""
     m, averaged = minopt, minopt.average_params(minopt.momentum(0.1, 0.9), 0.8)
     groups = {"matrix": averaged, "other": m.sgd(0.1), "keep": m.frozen()}
     before = Case(m.partition(groups, LABELS), HALF)

@@ -103,3 +103,15 @@ def schedule_free(x, grads, sizes, decay):
         total += size**2
         x = x + (size**2 / total if total else 0) * (z - x)
         yield x
+
+
+JORDAN = (3.4445, -4.775, 2.0315)
+
+
+def orthogonalize(x, rows=(JORDAN,) * 5):
+    """Muon's Newton-Schulz iteration, one step at a time."""
+    x = x / (np.linalg.norm(x, axis=(-2, -1), keepdims=True) + 1e-8)
+    for a, b, c in rows:
+        gram = x @ x.conj().mT
+        x = a * x + (b * gram + c * gram @ gram) @ x
+    return x

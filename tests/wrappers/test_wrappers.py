@@ -19,7 +19,6 @@ from catalog import (
     train,
 )
 from clients import client
-from lookahead_variance import predicted_variance, simulated_variance
 
 import minopt
 
@@ -36,6 +35,7 @@ def optax_path(tx, grads=GRADS, params=PARAMS):
 
 
 @pytest.mark.parametrize("reset", [False, True])
+@pytest.mark.numerical
 def test_lookahead_follows_optax(reset):
     tx = optax.lookahead(optax.adam(0.1), 3, 0.3, reset)
     want = optax_path(tx, params=optax.LookaheadParams.init_synced(PARAMS))
@@ -58,6 +58,7 @@ def skips(module):
 @pytest.mark.parametrize("skip", skips(minopt))
 @pytest.mark.parametrize(("every", "mean"), [(3, True), (2, False), (lambda n: 1 + n, True)])
 @pytest.mark.sampled
+@pytest.mark.numerical
 def test_accumulate_follows_optax(every, mean, skip):
     grads = list(GRADS)
     if skip == "finite":
@@ -77,11 +78,13 @@ def test_accumulate_follows_optax(every, mean, skip):
 @pytest.mark.parametrize(
     ("name", "flag"), [(n, f) for n in ("trace", "ema") for f in (False, True)]
 )
+@pytest.mark.numerical
 def test_smoothing_follows_optax(name, flag):
     want = optax_path(optax.chain(getattr(optax, name)(0.8, flag), optax.sgd(0.1)))
     assert_close(path(getattr(minopt, name)(minopt.sgd(0.1), 0.8, flag), PARAMS, GRADS), want)
 
 
+@pytest.mark.numerical
 def test_clipping_goes_by_element_then_leaf_then_tree():
     g = {k: np.clip(x, -1, 1) for k, x in GRADS[0].items()}
     g = {k: x * min(1, 1.2 / np.linalg.norm(x)) for k, x in g.items()}
@@ -92,6 +95,7 @@ def test_clipping_goes_by_element_then_leaf_then_tree():
     assert_close(path(minopt.clipped(minopt.sgd(1.0), value=1), 0j, [3 + 4j]), [-0.6 - 0.8j])
 
 
+@pytest.mark.numerical
 def test_partition_follows_optax_and_outer_clipping_sees_frozen_leaves():
     labels = {"w": "a", "b": "b", "c": "a", "s": "keep", "t": "keep"}
     theirs = optax.partition(
@@ -120,6 +124,7 @@ def test_freezing_is_total(wrapper):
     assert minopt.get_slot(state, "m")["ice"] == [None] * 3
 
 
+@pytest.mark.numerical
 def test_micro_batches_equal_one_large_batch():
     data = np.random.default_rng(0).normal(size=(4, 12, 3)).astype("float32")
 
@@ -134,12 +139,6 @@ def test_micro_batches_equal_one_large_batch():
 
     adam = minopt.adam(SCHEDULE)
     assert_close(run(minopt.accumulate(adam, 3), data.reshape(12, 4, 3)), run(adam, data))
-
-
-def test_the_slow_weights_have_the_papers_variance():
-    for alpha in (0.3, 1.0):
-        measured = simulated_variance(0.5, alpha, chains=20_000, steps=200)
-        assert measured == pytest.approx(predicted_variance(0.5, alpha), rel=0.04)
 
 
 def test_bad_gradients_touch_only_what_they_must():
@@ -185,6 +184,7 @@ def test_float64_accumulates_exactly(x64):
 @pytest.mark.parametrize(
     ("name", "decay", "want"), [("ema", 0.999, 1 - 0.999**1000), ("trace", 0.99, 99.996)]
 )
+@pytest.mark.numerical
 def test_half_precision_accumulators_lose_nothing(name, decay, want):
     opt = getattr(minopt, name)(minopt.sgd(0.0), decay)
     state, _ = scan(opt, jnp.bfloat16(0), jnp.ones(1000, jnp.bfloat16))
@@ -242,7 +242,6 @@ def test_nested_wrappers_have_distinct_names_and_the_outermost_weights():
 
 
 @pytest.mark.parametrize("seed", range(12))
-@pytest.mark.sampled
 def test_shared_buffers_change_no_result(seed):
     rng = np.random.default_rng(seed)
 
@@ -292,6 +291,7 @@ def test_a_built_in_rule_beside_a_bare_one_compiles_once(compilations):
     assert compilations == []
 
 
+@pytest.mark.numerical
 def test_guarded_follows_optax_and_counts_what_it_drops():
     bad = GRADS[0] | {"s": np.float32("nan")}
     grads = [GRADS[0], bad, bad, GRADS[1], bad, GRADS[2]]
@@ -313,6 +313,7 @@ def test_a_wrapper_of_counters_keeps_no_other_array(wrap):
     assert [x.shape for x in jax.tree.leaves(state) if x.ndim] == [(5,)] * 3
 
 
+@pytest.mark.numerical
 def test_monitored_gives_the_norms_of_the_last_update():
     def norm(tree):
         return np.sqrt(sum(np.sum(np.square(x)) for x in jax.tree.leaves(tree)))
