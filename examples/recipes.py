@@ -33,7 +33,7 @@ def polyak(loss: kit.Number, largest: kit.Rate = 1.0, least_loss: kit.Number = 0
     """Stochastic Polyak steps (Loizou et al., 2021). Call it as `polyak(minopt.given("loss"))`."""
 
     def update(i, grads, params):
-        size = jnp.minimum(ops.ratio(loss - least_loss, ops.squared_norm(grads)), largest)
+        size = jnp.clip(ops.ratio(loss - least_loss, ops.squared_norm(grads)), 0, largest)
         return jax.tree.map(lambda x, g: x - size * g, params, grads)
 
     return lambda params: params, update, lambda params: params

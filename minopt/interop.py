@@ -11,6 +11,7 @@ from jax.example_libraries import optimizers
 
 from . import Optimizer, OptimizerState, Params, State, Step, Updates, set_params, unfused
 from ._base.arrays import widen
+from ._base.leaves import is_rows
 from ._lift.triple import wanted_by
 from ._tools.boxes import for_either_form
 from ._tools.plain import from_plain, is_box, to_plain
@@ -25,11 +26,11 @@ class _OptaxState(NamedTuple):
 
 def _boxed_like(state: OptimizerState, tree: Any) -> Any:
     """Flax NNX gives `init` its arrays inside Variables, but `update` the arrays alone."""
-    leaves, structure = jax.tree.flatten_with_path(tree)
+    leaves, structure = jax.tree.flatten_with_path(tree, is_leaf=is_rows)
     if structure == state.tree_def or len(leaves) != state.tree_def.num_leaves:
         return tree
     boxed = state.tree_def.unflatten(x for _, x in leaves)
-    pairs = zip(leaves, jax.tree.leaves_with_path(boxed), strict=True)
+    pairs = zip(leaves, jax.tree.leaves_with_path(boxed, is_leaf=is_rows), strict=True)
     return boxed if all(full[: len(path)] == path for (path, _), (full, _) in pairs) else tree
 
 
@@ -47,7 +48,9 @@ def _step(
 ) -> tuple[Updates, OptimizerState]:
     """One update as optax has it: the changes to `params`, which replace the state's own."""
     _, opt_update, get_params = opt
-    structure = jax.tree.structure(grads if params is None else params)
+    structure = jax.tree.structure(grads if params is None else params, is_leaf=is_rows)
+    if structure.num_leaves != state.tree_def.num_leaves:  # None stands for frozen leaves.
+        structure = state.tree_def
     loss = {"loss": extra["value"]} if "value" in extra else {}  # optax's name for it.
     if params is None:
         params = get_params(state)
@@ -184,10 +187,22 @@ class _NumPyroTriple(optimizers.Optimizer):
 
 
 def to_numpyro(opt: Optimizer) -> Any:
-    """The triple `opt` as the `optim` of NumPyro's `SVI` or `SteinVI`.
+    """The triple `opt` as the `optim` of NumPyro's `SVI` or `SteinVI`. They supply `given("loss")`.
 
     >>> optim = minopt.interop.to_numpyro(minopt.sgd(0.5))
     >>> print(optim.get_params(optim.update(2.0, optim.init(3.0))))
     2.0
     """
-    return _NumPyroTriple(*opt)
+    if not wanted_by(opt[1], loss=None):
+        return _NumPyroTriple(*opt)
+    from numpyro.optim import _NumPyroOptim
+
+    class WithLoss(_NumPyroTriple, _NumPyroOptim):
+        """SVI passes the loss only to an instance of NumPyro's own class."""
+
+        __init__ = object.__init__
+
+        def __reduce__(self) -> tuple[Any, ...]:
+            return to_numpyro, (opt,)
+
+    return WithLoss(*opt)

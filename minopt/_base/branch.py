@@ -1,6 +1,7 @@
 """Work that is done only at some steps."""
 
 import functools
+import warnings
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -29,6 +30,8 @@ def when(
 ) -> T:
     """`function(value)` if `condition` holds, else `value`, without doing the work.
 
+    The result has the dtypes of `value`.
+
     `then` is applied to the function's result. Use it to clear an array that the function
     reads: if the function did both, XLA would copy that array.
 
@@ -37,7 +40,9 @@ def when(
     """
     functions = [function] if then is None else [function, then]
     if not is_traced(condition):
-        return functools.reduce(lambda x, f: f(x), functions, value) if condition else value
+        for f in functions if condition else ():
+            value = _with_old_dtypes(f(value), value)
+        return value
     leaves, tree_def = jax.tree.flatten(value)
     leaves = [varying(x, varying_axes(condition)) for x in leaves]
 
@@ -60,6 +65,19 @@ def when(
     if likely and all(map(_is_safe_to_discard, traces)):
         on_gpu = functools.partial(_always, [trace.jaxpr for trace in traces])
     return tree_def.unflatten(_run(steps, on_gpu, condition.astype(bool), closures, leaves))
+
+
+def _with_old_dtypes(new: T, old: T) -> T:
+    """Returns what a function made of `old`, cast as it would be under a traced condition."""
+    try:
+        return conform(new, old)
+    except (TypeError, ValueError):
+        warnings.warn(
+            "the function in `when` changed the structure or a shape of its value, which will "
+            "fail once the condition is traced",
+            stacklevel=3,
+        )
+        return new
 
 
 def _is_safe_to_discard(trace: Any) -> bool:

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .arrays import NUMERIC
+from .arrays import NUMERIC, is_traced
 from .checks import describe
 
 
@@ -36,7 +36,13 @@ def rows(ids: Any, values: Any) -> Rows:
     """
     if ids is None or values is None:
         raise TypeError("rows needs ids and values, got None")
-    return Rows(*(jnp.array(x) if isinstance(x, list | tuple) else x for x in (ids, values)))
+    if isinstance(ids, list | tuple):
+        ids = (jnp if any(map(is_traced, jax.tree.leaves(ids))) else np).array(ids)
+    if isinstance(ids, int | np.integer | np.ndarray) and _loses_digits(ids):
+        # JAX would wrap such an id around, onto a real row. It lies past the end of any table.
+        ids = np.asarray(ids)
+        ids = np.where(ids == ids.astype(np.int32), ids.astype(np.int32), -1)
+    return Rows(ids, jnp.array(values) if isinstance(values, list | tuple) else values)
 
 
 def is_rows(value: Any) -> bool:

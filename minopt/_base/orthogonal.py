@@ -43,12 +43,18 @@ def orthogonalize(
     if not are_numbers or jnp.asarray(coefficients).shape not in ((3,), (steps, 3)):
         raise ValueError(f"coefficients must be 3 numbers or {steps} rows of 3, got {coefficients}")
     rows = jnp.broadcast_to(jnp.asarray(coefficients), (int(steps), 3))
-    return _orthogonalize(x, rows, eps, dtype)
+    # A larger `eps` outweighs a norm whose squares underflow, and saves a pass over `x`.
+    may_underflow = not isinstance(eps, float) or eps < 1e-12
+    return _orthogonalize(x, rows, eps, dtype, may_underflow)
 
 
-@functools.partial(jax.jit, static_argnums=3)  # Traced once for each shape.
-def _orthogonalize(x: Array, rows: Array, eps: Scalar, dtype: Any) -> Array:
+@functools.partial(jax.jit, static_argnums=(3, 4))  # Traced once for each shape.
+def _orthogonalize(x: Array, rows: Array, eps: Scalar, dtype: Any, may_underflow: bool) -> Array:
     y = widen(x)
+    if may_underflow:  # The iteration diverges if the norm comes out too small.
+        largest = lax.stop_gradient(jnp.abs(y)).max((-2, -1), keepdims=True, initial=0)
+        largest = jnp.where(largest < jnp.finfo(y.dtype).tiny, 1, largest)
+        y, eps = y / largest, eps / largest
     rows = rows.astype(real_dtype(y.dtype))
     norm = sqrt(jnp.sum(square(y), (-2, -1), keepdims=True))
     y = (y * ratio(1, norm + eps)).astype(dtype or y.dtype)

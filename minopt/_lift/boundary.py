@@ -18,7 +18,7 @@ from .._base.leaves import as_arrays, is_rows
 from .._base.paths import leaf_paths, leaves_like
 from .._base.types import Buffers, Params, Step, Updates
 from .._recipes.recipe import Recipe
-from .._recipes.stage import Scope, Stage, all_tagged
+from .._recipes.stage import Scope, all_tagged
 from .._recipes.template import Split
 from .._state import unpacked
 from .._state.layout import Layout, Leaf, plan
@@ -27,20 +27,29 @@ from .._state.state import OptimizerState, make_state, open_state
 from . import rows
 from .explicit import has_slots_sharded_apart, with_automatic_axes
 from .gradients import gradient_buffers
+from .options import divided_layout, regrouped
 
 
 def init(
-    stage: Stage, checked: bool, first_inputs: Any, adjustables: dict[str, Any], params: Params
+    template: Recipe,
+    first_inputs: Any,
+    adjustables: dict[str, Any],
+    params: Params,
+    share_buffers: bool = True,
 ) -> OptimizerState:
-    """Unless `checked`, as for a bare rule, the leaves may be anything and stay as they are."""
+    """Returns a fresh state. A bare rule's leaves may be anything, and stay as they are."""
+    stage, checked = template.built, is_checked(template)
     values, tree_def = jax.tree.flatten(params)
     if checked:
         values = as_arrays(values, lambda: leaf_paths(tree_def), "the parameter")
-        layout = plan(tree_def, values, stage.tags(tree_def.unflatten(values)))
+        tags = stage.tags if share_buffers else all_tagged(None)
+        stored_layout = plan(tree_def, values, tags(tree_def.unflatten(values)))
+        by_path = dict(zip(stored_layout.paths, values, strict=True))
+        layout = divided_layout(template, Scope(stored_layout, by_path, (), {}))
         given = {key: cast(x, x.dtype) for key, x in layout.join(values).items()}
         floats = {key: widen(x) for key, x in given.items() if is_inexact(x.dtype)}
     else:
-        layout = Layout(tree_def, [Leaf()] * len(values))
+        layout = stored_layout = Layout(tree_def, [Leaf()] * len(values))
         given, floats = {}, layout.join(values)
     held = {name: jnp.array(x, jnp.result_type(float)) for name, x in adjustables.items()}
     scope = Scope(layout, given, (), held, shard_axes=_shard_axes(floats) if checked else {})
@@ -53,7 +62,7 @@ def init(
     root = Node(node, {"params": {k: x for k, x in given.items() if k not in moving}}, held)
     if taken := [name for name, _, _ in named_entries(node, "counters") if name in held]:
         raise ValueError(f"the adjustable {taken[0]!r} has the name of a counter: choose another")
-    return make_state(layout, unshared(root, values))
+    return regrouped(make_state(layout, unshared(root, values)), stored_layout)
 
 
 def _shard_axes(weights: Buffers) -> dict[str, frozenset[Any]]:
@@ -72,7 +81,7 @@ def with_lasting_types(split: Split, state: OptimizerState) -> OptimizerState:
     found: list[frozenset[Any]] = []
 
     def step(state: OptimizerState) -> None:
-        weights = params(template.built, split.unread, state)
+        weights = params(template, split.unread, state)
         grads = jax.tree.map(lambda x: x if is_inexact(x.dtype) else None, weights)
         given = dict.fromkeys(split.givens, 0.0)
         new = update(template, split.unread, jnp.int32(0), grads, state, given)
@@ -99,7 +108,7 @@ def _with_roles(template: Recipe, node: Node) -> Node:
     if node.kind != template.maker.name or node.children.keys() != template.inner.keys():
         return node  # The stage will say what is wrong.
     inner = {label: _with_roles(x, node.children[label]) for label, x in template.inner.items()}
-    return node.replace(inner=inner.get("") or inner or None, roles=template.maker.roles)
+    return node.with_children(inner).replace(roles=template.maker.roles)
 
 
 def _scope(layout: Layout, root: Node, inputs: list[Any], i: Step = None) -> Scope:
@@ -119,13 +128,17 @@ def update(
         if not layout.leaves:
             return state
         # Handing it back unnamed keeps the structure of a `scan` carry.
-        new = update(template, inputs, i, grads, _named(stage, inputs, state), given)
+        new = update(template, inputs, i, grads, _named(template, inputs, state), given)
         packed, tree_def, subtree_defs = new
         return OptimizerState(packed, tree_def, tuple(list(subtree_defs)))
     if checked and has_slots_sharded_apart(root):
         run = with_automatic_axes(functools.partial(update, template), like=state)
         return run(inputs, i, grads, state, given)
     scope = _scope(layout, root, inputs, i)._replace(given=given)
+    if (divided := divided_layout(template, scope)) != layout:
+        return regrouped(
+            update(template, inputs, i, grads, regrouped(state, divided), given), layout
+        )
     node = _with_roles(template, root.inner)
     with jax.numpy_dtype_promotion("standard"):
         if checked:
@@ -153,24 +166,29 @@ def _bare_leaves(node: Node, layout: Layout, grads: Updates) -> list[Any]:
     return leaves_like(layout.tree_def, grads, "the gradients")
 
 
-def weights(stage: Stage, inputs: list[Any], state: OptimizerState) -> Buffers:
+def weights(template: Recipe, inputs: list[Any], state: OptimizerState) -> Buffers:
     """The buffers of the live weights, in the user's dtypes."""
     layout, root = open_state(state)
+    scope = _scope(layout, root, inputs)
+    if (divided := divided_layout(template, scope)) != layout:
+        return layout.join(divided.split(weights(template, inputs, regrouped(state, divided))))
     with jax.numpy_dtype_promotion("standard"):
-        moving = stage.params(_scope(layout, root, inputs), root.inner) if layout.leaves else {}
+        moving = template.built.params(scope, root.inner) if layout.leaves else {}
     return layout.narrow(root.slots["params"] | moving)
 
 
-def params(stage: Stage, inputs: list[Any], state: OptimizerState) -> Params:
-    return open_state(state)[0].tree(weights(stage, inputs, state))
+def params(template: Recipe, inputs: list[Any], state: OptimizerState) -> Params:
+    return open_state(state)[0].tree(weights(template, inputs, state))
 
 
-def _named(stage: Stage, inputs: list[Any], state: OptimizerState) -> OptimizerState:
+def _named(template: Recipe, inputs: list[Any], state: OptimizerState) -> OptimizerState:
     """A state packed from plain cells, checked and cast as the stage would have it."""
-    alone = stage._replace(tags=all_tagged(None))
-    like = jax.eval_shape(
-        lambda s: init(alone, True, lambda _: inputs, {}, params(stage, inputs, s)), state
-    )
+
+    def fresh(state: OptimizerState) -> OptimizerState:
+        weights = params(template, inputs, state)
+        return init(template, lambda _: inputs, {}, weights, share_buffers=False)
+
+    like = jax.eval_shape(fresh, state)
     cells = [cell for cell, _ in unpacked.to_subtrees(*open_state(state))]
     hints = [unpacked.Hint()] * len(cells)
     return make_state(*unpacked.from_subtrees_like(*open_state(like), cells, hints))

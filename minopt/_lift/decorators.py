@@ -43,9 +43,8 @@ def _listing_keywords(decorator: F) -> F:
 
 
 def _bare_stage(template: Recipe) -> Stage:
-    lifted = ArrayRule(template)
-    _ = lifted.bare_functions
-    return lifted.stage()
+    _ = template.bare_functions  # The maker's own checks fail now, as in JAX's module.
+    return ArrayRule(template).stage()
 
 
 def _listed(hyperparams: Any, leaf_hyperparams: Any) -> dict[str, Hyperparam]:

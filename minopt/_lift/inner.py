@@ -11,9 +11,6 @@ from .._base.arrays import (
     cast,
     is_inexact,
     is_narrow,
-    is_split,
-    ratio,
-    sqrt,
     wide_dtype,
     widen,
     widen_all,
@@ -26,7 +23,7 @@ from .._recipes.recipe import Recipe
 from .._recipes.template import given_names
 from .._state.node import Node, map_nodes, named_entries, outline, read_params, require_params
 from .._state.points import map_points, move_params
-from .rows import gather
+from .rows import norms_of_other_rows
 from .trees import Trees
 
 
@@ -39,8 +36,8 @@ class Inner:
     def __init__(self, outer: Recipe, trees: Trees) -> None:
         self._name, self._template = outer.maker.name, outer.inner[""]
         self._stage, self._trees, self._scope = self._template.built, trees, trees.scope
-        self._newest: Node | None = None  # What the last update returned.
-        self._read_older = False
+        self._last_update: tuple[Node, Node] | None = None  # The state before it, and after.
+        self._read_states: list[Node] = []  # Those whose weights the wrapper has read.
 
     @property
     def given(self) -> dict[str, Any]:
@@ -66,16 +63,43 @@ class Inner:
         if unknown := given.keys() - self.given.keys():
             raise TypeError(f"inner.update got {unknown.pop()!r}; it takes {list(self.given)}")
         buffers, (passed, wide) = self._floats(grads, "the gradients"), self._trees.passed
-        buffers = {key: passed[key] if g is wide.get(key) else g for key, g in buffers.items()}
+        buffers = {
+            key: passed[key] if g is wide.get(key) else self._zero_outside_rows(key, g)
+            for key, g in buffers.items()
+        }
         buffers |= dict.fromkeys(self._trees.absent)
         scope = self._scope._replace(age=i, given={**self._scope.given, **given})
-        self._newest = self._stage.update(scope, buffers, state)
-        return self._newest
+        self._last_update = state, self._stage.update(scope, buffers, state)
+        return self._last_update[1]
+
+    def _zero_outside_rows(self, key: str, gradient: Array) -> Array:
+        """Returns a gradient that the wrapper computed, with 0 in the rows that were not named.
+
+        The wrapper has seen padding and unnamed rows too, and may have added a weight decay or a
+        momentum to them. That must not enter a norm or a skip test further inside.
+        """
+        if (selection := self._scope.rows.get(key)) is None:
+            return gradient
+        return jnp.where(jnp.broadcast_to(selection.named, gradient.shape), gradient, 0)
+
+    def _warn_if_step_is_rounding_noise(self, state: Node) -> None:
+        """Warns if the wrapper has read 16-bit weights both before and after an update."""
+        self._read_states.append(state)
+        if self._last_update is None or not all(x in self._read_states for x in self._last_update):
+            return
+        if any(is_narrow(x.dtype) for x in read_params(state).values()):
+            self._last_update = None
+            warnings.warn(
+                f"{self._name} reads the weights before and after an update, but inside it they "
+                "are rounded to 16 bits, so their difference is mostly noise: put compact outside "
+                f"{self._name}",
+                stacklevel=3,
+            )
 
     def params(self, state: State, frozen: bool = True) -> Any:
         """The weights, or with `frozen=False` only those that move."""
         _check_state(state)
-        self._read_older |= state is not self._newest
+        self._warn_if_step_is_rounding_noise(state)
         moving = self._stage.params(self._scope, state)
         weights = self._scope.fixed | moving
         keys = self._trees.keys if frozen else moving
@@ -101,14 +125,6 @@ class Inner:
         """The state with these weights. Frozen ones stay as they are, and so do slow copies."""
         _check_state(state)
         require_params(state)
-        rounded = any(is_narrow(x.dtype) for x in read_params(state).values())
-        if rounded and state is self._newest and self._read_older:
-            warnings.warn(
-                f"{self._name} reads the weights before and after an update, but inside it they "
-                "are rounded to 16 bits, so their difference is mostly noise: put compact outside "
-                f"{self._name}, or use inner.shift",
-                stacklevel=2,
-            )
         return move_params(state, self._trees.take(params, "the weights"), self._scope.step)
 
     def shift(self, state: State, change: Any) -> State:
@@ -154,11 +170,8 @@ class Inner:
         weights = widen_all(self._weights(state))
         for key, selection in self._scope.rows.items():
             if key in weights and selection.ids is not None:
-                # The rest of the table is what the old rows leave of it. No copy need be made.
-                whole = l2_norm(_row_norms(selection.table))
-                old = l2_norm(jnp.where(selection.named, gather(selection.table, selection), 0))
-                rest = whole * sqrt(jnp.maximum(1 - ratio(old, whole) ** 2, 0))
-                weights[key] = rest, jnp.where(selection.named, weights[key], 0)
+                named_rows = jnp.where(selection.named, weights[key], 0)
+                weights[key] = norms_of_other_rows(selection), named_rows
         return l2_norm(weights)
 
     def _weights(self, state: State) -> Buffers:
@@ -175,18 +188,10 @@ class Inner:
         return self._trees.show(layout.join(layout.tree_def.flatten_up_to(tree)))
 
 
-def _row_norms(table: Array) -> Array:
-    """As products, for which a CPU stores no squares."""
-    if is_split(table):  # A product refuses to sum over an explicit mesh's shards.
-        return table
-    rows = widen(table).reshape(len(table), -1)
-    return sqrt(jnp.vecdot(rows, rows, precision="highest").real)
-
-
 def _check_state(state: Any) -> None:
     if not isinstance(state, Node):
         raise TypeError(f"inner got {describe(state)} for its state: check the arguments' order")
 
 
 def _keep_lasting(fresh: Node, old: Node) -> Node:
-    return fresh.put(None, **{name: old.entries[name] for name in fresh.lasting})
+    return fresh.with_entries({name: old.entries[name] for name in fresh.lasting})

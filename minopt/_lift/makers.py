@@ -8,10 +8,12 @@ from typing import Annotated, Any, ParamSpec, TypeAlias
 import jax
 
 from .._recipes.annotations import annotated_kinds
-from .._recipes.kinds import Hyperparam, RandomSeed
+from .._recipes.arguments import Arguments
+from .._recipes.kinds import Hyperparam
 from .._recipes.recipe import Kind, Maker, Recipe, Wrapped
 from .._recipes.stage import Scope, Stage
 from .._recipes.template import UNREAD
+from .._state.layout import Layout
 from .._state.node import Node, outline
 from .rows import only_named
 from .triple import Optimizer, present
@@ -96,15 +98,18 @@ def signed(template: Recipe, stage: Stage) -> Stage:
 
 
 def tried(recipe: Recipe) -> Optimizer:
-    """Calls a rule's maker once, so that its own checks fail now and not at the first step."""
-    stand_ins: dict[str, Any] = {}
-    for name, kind in recipe.maker.kinds.items():
-        if (value := recipe.arguments[name]) is None:
-            continue
-        if isinstance(kind, Hyperparam):
-            value = UNREAD if callable(value) else value
-            stand_ins[name] = (value, 1.0) if kind.apart else value
-        elif isinstance(kind, RandomSeed):
-            stand_ins[name] = jax.random.key(0)
-    recipe.call(**stand_ins)
-    return present(recipe)
+    """Returns a rule's triple, after calling its maker once, so that its own checks fail now.
+
+    There are no leaves and no step yet, so stand-ins take the place of the values that depend on
+    those. An option such as `axes` has no stand-in, and with one the checks wait for `init`.
+    """
+    optimizer = present(recipe)
+    split = optimizer.init_fn.__self__.split  # type: ignore[attr-defined]
+    no_leaves = Layout(jax.tree.structure(()), [])
+    given = dict.fromkeys(split.givens, UNREAD)
+    scope = Scope(no_leaves, {}, split.stand_in_inputs(), split.adjustables, given=given)
+    arguments = Arguments(split.template, scope)
+    stand_ins = arguments.for_probe()
+    if None not in stand_ins.values():
+        arguments.call_maker(arguments.merged(stand_ins))
+    return optimizer

@@ -16,15 +16,16 @@ from .._base.matrices import map_matrices
 from .._base.paths import static_entries
 from .._base.types import Array, Buffers, Params, Slots
 from .._recipes.arguments import Arguments
-from .._recipes.kinds import LeafOption
+from .._recipes.kinds import LeafOption, StaticValues
 from .._recipes.stage import Scope, Stage
 from .._recipes.template import Live, Seeded
 from .._state.cells import check_structure, find_form
 from .._state.node import Node
 from .._state.roles import Roles
 from .explicit import automatically, placed, spec_of
+from .groups import grouped_stage
 from .makers import OneTriple, signed, stage_maker
-from .rule import ArrayRule, noting
+from .rule import ArrayRule, noting, static_and_traced
 
 
 @stage_maker(roles=Roles(sparse=True))
@@ -65,38 +66,14 @@ def per_matrix(
         others = "" if otherwise is None else "otherwise"
         return [next(iter(stages)) if own else others for own in letters(params)]
 
-    def divide(scope: Scope, buffers: Buffers) -> dict[str, Buffers]:
-        found, members = labels(scope.abstract_params()), scope.layout.members
-        return {
-            label: {key: x for key, x in buffers.items() if found[members[key][0]] == label}
-            for label in stages
-        }
+    mismatch = "per_matrix was given a state made with other axes, or another otherwise="
+    stage = grouped_stage(stages, labels, mismatch)
 
     def init(scope: Scope, params: Buffers) -> Node:
         _check_letters(scope, params, letters(scope.abstract_params()))
-        inner = {k: stages[k].init(scope, part) for k, part in divide(scope, params).items()}
-        return Node(inner.get("", inner))
+        return stage.init(scope, params)
 
-    def update(scope: Scope, grads: Buffers, node: Node) -> Node:
-        groups, inner = divide(scope, grads), {}
-        for label, child in node.children.items():
-            held, mine = {key for part in child.walk() for key in part.buffer_keys}, groups[label]
-            if held - mine.keys() or (label != "otherwise" and mine.keys() - held):
-                raise TypeError("per_matrix was given a state made with other axes")
-            inner[label] = stages[label].update(scope, mine, child)
-        return node.put(inner.get("", inner))
-
-    def params(scope: Scope, node: Node) -> Buffers:
-        if node.children.keys() != stages.keys():
-            raise TypeError("per_matrix was given a state made with another otherwise=")
-        groups = [stages[label].params(scope, child) for label, child in node.children.items()]
-        return {key: x for group in groups for key, x in group.items()}
-
-    def tags(params: Params) -> list[Hashable]:
-        inner = {label: stage.tags(params) for label, stage in stages.items()}
-        return [inner[k][n] and (k, inner[k][n]) for n, k in enumerate(labels(params))]
-
-    return Stage(init, update, params, tags)
+    return stage._replace(init=init)
 
 
 def _fields(rule: ArrayRule) -> dict[str, Any]:
@@ -196,8 +173,8 @@ class MatrixRule(ArrayRule):
         leaves = {key: _Leaf(scope, arguments, key, letters[members[key][0]]) for key in mine}
         known: dict[Hashable, Slots] = {}  # So that `init` is traced once for all that are alike.
         for key, leaf in leaves.items():
-            options = (x for x in leaf.own.values() if not hasattr(x, "dtype"))
-            if (kind := (leaf.stacked, leaf.depth, *options)) not in known:
+            options = StaticValues({n: x for n, x in leaf.own.items() if not hasattr(x, "dtype")})
+            if (kind := (leaf.stacked, leaf.depth, options)) not in known:
                 with noting(self.template, scope, key):
                     known[kind] = self._made(arguments, leaf)
             leaf.made = known[kind]
@@ -241,16 +218,17 @@ class MatrixRule(ArrayRule):
         arguments = Arguments(self.template, scope)
         i = scope.step if self.template.maker.bare else scope.age  # A bare rule reads schedules.
 
-        def update_one(cell: Slots, g: Array, own: dict[str, Any]) -> Slots:
+        def update_one(cell: Slots, g: Array, own: dict[str, Any], options: StaticValues) -> Slots:
             g = widen_all(g)
-            update = self._functions(arguments, own, g, i)[1]
+            update = self._functions(arguments, own | options.values, g, i)[1]
             new = self._finished(i, {"": update(i, g, widen_all(cell))})[""]
             return conform(check_structure(new, cell), cell, scope.step)
 
         leaves, works = self._leaves(scope, arguments, cells), {}
         for key, leaf in leaves.items():
             cell = leaf.opened(self._as_made(node, cells[key], leaf.made))
-            works[key] = cell, leaf.split(grads[key]), leaf.own
+            options, own = static_and_traced(arguments, leaf.own)
+            works[key] = cell, leaf.split(grads[key]), own, options
         depths = {key: leaf.depth for key, leaf in leaves.items()}
         new = map_matrices(update_one, works, stack_axes=depths)
         return {key: leaf.stored(new[key]) for key, leaf in leaves.items()}
@@ -259,13 +237,13 @@ class MatrixRule(ArrayRule):
         arguments = Arguments(self.template, scope)
         mine, rest = self._divided(scope, node.cells())
         weights = super().params(scope, node.with_cells(rest))
-        get_params = self._functions(arguments, {})[2]
 
         def computed(own: dict[str, Any], cell: Slots) -> Array:
             return self._functions(arguments, own)[2](cell)
 
         for key, leaf in self._leaves(scope, arguments, mine).items():
             cell = self._as_made(node, mine[key], leaf.made)
+            get_params = self._functions(arguments, arguments.of_buffer(key))[2]
             if find_form([cell], get_params) is None:
                 weights[key] = leaf.join(leaf.each(computed, leaf.opened(cell)))
             else:  # It picks an array as it is.

@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from .._base.arrays import sqrt, widen
 from .._base.leaves import Rows, is_rows
 from .._base.owners import mesh_of
 from .._base.types import Array, Buffers
@@ -83,6 +84,17 @@ def gather(x: Array, selection: Selection) -> Array:
     """The selected rows of an array that ends in the leaf's shape. Padding repeats the last."""
     axis = x.ndim - selection.table.ndim
     return _placed(lambda x, ids: jnp.take(x, ids, axis, mode="clip"), x, selection.ids)
+
+
+def norms_of_other_rows(selection: Selection) -> Array:
+    """Returns the norm of each row of the whole table, with 0 for the rows that are selected."""
+
+    def norms(table: Array, ids: Array) -> Array:
+        rows = widen(table).reshape(len(table), -1)
+        # For a product, a CPU stores no squares of the table's size.
+        return sqrt(jnp.vecdot(rows, rows, precision="highest").real).at[ids].set(0, mode="drop")
+
+    return _placed(norms, selection.table, selection.ids)
 
 
 def _scatter(x: Array, rows: Array, selection: Selection) -> Array:

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import functools
 import inspect
 import warnings
 from collections.abc import Callable, Hashable, Iterator
@@ -12,18 +11,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._base.arrays import conform, depends_on, is_traced, strong, widen_all
-from .._base.checks import as_triple
+from .._base.arrays import conform, is_traced, strong, widen_all
 from .._base.paths import static_entries
 from .._base.types import Array, Buffers, Params, Slots, Step
 from .._recipes.arguments import Arguments
-from .._recipes.kinds import LeafOption
+from .._recipes.kinds import LeafOption, StaticValues
 from .._recipes.recipe import Recipe
 from .._recipes.stage import Scope, Stage
 from .._state.cells import Names, check_structure, find_form, slots_of, to_cell, to_entries
 from .._state.grams import with_grams_placed
 from .._state.node import Node
 from .explicit import placed
+from .promises import check_scalar_slots, warn_unless_elementwise
 
 
 @dataclasses.dataclass
@@ -54,14 +53,7 @@ class ArrayRule:
         return [bool(shares) or None for shares in map(self.elementwise, leaves, own)]
 
     def _functions(self, arguments: Arguments, own: Any, x: Any = None, i: Any = None) -> Any:
-        if self.template.maker.bare:
-            return self.bare_functions
-        made = self.template.call(**arguments.merged(own, x, i))
-        return as_triple(f"what {self.template.maker.name} returns", made)
-
-    @functools.cached_property
-    def bare_functions(self) -> Any:
-        return self.template.call()  # Once, as in JAX's module.
+        return arguments.call_maker(arguments.merged(own, x, i))
 
     def _init_cells(self, scope: Scope, arguments: Arguments, params: Buffers) -> Buffers:
         cells = {}
@@ -74,7 +66,8 @@ class ArrayRule:
     def init(self, scope: Scope, params: Buffers) -> Node:
         arguments = Arguments(self.template, scope)
         cells = self._init_cells(scope, arguments, params)
-        init, _, get_params = self._functions(arguments, {})
+        own = arguments.for_probe(next(iter(params), None))
+        init, _, get_params = self._functions(arguments, own)
         form = self.names or find_form(list(cells.values()), get_params)
         if self.names and cells:
             self._check_order(next(iter(cells.values())), get_params)
@@ -85,7 +78,7 @@ class ArrayRule:
         counters = self._scalars(init) if self.elementwise is True else {}
         slots = dict.fromkeys(name for name in slots_of(form) if name not in counters)
         node = Node(None, slots, counters, form=form, evaluate=self.evaluate)
-        node = node.with_cells(cells).put(None, **counters)
+        node = node.with_cells(cells).with_counters(counters)
         if self.template.maker.bare:  # Its leaves and its state may be anything.
             return node
         return with_grams_placed(node, params, self.template.maker.roles.of)
@@ -144,7 +137,7 @@ class ArrayRule:
         self._check_node(scope, node)
         cells = node.cells()
         if self.template.maker.bare:
-            update = self.bare_functions[1]
+            update = self.template.bare_functions[1]
             if any(leaf.dtype for leaf in scope.layout.leaves):  # It is inside a wrapper.
                 grads = widen_all(grads)
             new = {key: update(scope.step, g, cells.get(key)) for key, g in grads.items()}
@@ -165,7 +158,7 @@ class ArrayRule:
             old, new = {}, {}
             for key, (static, own, g, cell) in calls.items():
                 g = widen_all(g)
-                init, update, _ = self._functions(arguments, dict(static) | own, g, scope.age)
+                init, update, _ = self._functions(arguments, static.values | own, g, scope.age)
                 old[key] = self._as_made(node, cell, jax.eval_shape(init, g))
                 new[key] = update(scope.age, g, widen_all(old[key]))
             new = self._finished(scope.age, new)
@@ -174,13 +167,27 @@ class ArrayRule:
         def update_one(*call: Any) -> Slots:
             return update_all({"": call})[""]
 
-        calls = {k: (*_by_type(arguments.of_buffer(k)), grads[k], x) for k, x in cells.items()}
-        if node.counters and len(calls) > 1:
-            _check_scalars(update_one, *next(iter(calls.values())), node)
-        if self.together or not any(map(is_traced, grads.values())):
-            return update_all(calls)
+        calls = {
+            key: (*static_and_traced(arguments, arguments.of_buffer(key)), grads[key], cell)
+            for key, cell in cells.items()
+        }
         traced = jax.jit(update_one, static_argnums=0)  # Once a shape, however many have it.
+        is_eager = not any(map(is_traced, grads.values()))
+        if node.counters and calls:
+            check_scalar_slots(update_one, *next(iter(calls.values())), node, len(calls) > 1)
+        if not is_eager and (key := self._buffer_to_check(scope, grads)):
+            jaxpr = traced.trace(*calls[key]).jaxpr
+            warn_unless_elementwise(self.template.maker.name, jaxpr, grads[key].size)
+        if self.together or is_eager:
+            return update_all(calls)
         return {key: traced(*call) for key, call in calls.items()}
+
+    def _buffer_to_check(self, scope: Scope, grads: Buffers) -> str | None:
+        """Returns the key of a buffer of several elements that the rule has called elementwise."""
+        for key, g in grads.items():
+            if g.size > 1 and (self.elementwise is True or len(scope.layout.members[key]) > 1):
+                return key
+        return None
 
     def _as_made(self, node: Node, cell: Slots, made: Slots) -> Slots:
         """The cell in the kind of tuple that `init` makes."""
@@ -219,10 +226,16 @@ class ArrayRule:
         return weights
 
 
-def _by_type(own: dict[str, Any]) -> tuple[Hashable, dict[str, Any]]:
-    """A buffer's arguments as jit takes them: the static ones, and the numbers."""
-    static = {name: x for name, x in own.items() if isinstance(x, bool | str)}
-    return tuple(static.items()), {name: x for name, x in own.items() if name not in static}
+def static_and_traced(
+    arguments: Arguments, own: dict[str, Any]
+) -> tuple[StaticValues, dict[str, Any]]:
+    """Returns a buffer's own arguments as `jit` takes them: the static ones, and the traced."""
+    static = {
+        name: value
+        for name, value in own.items()
+        if isinstance(arguments.kind(name), LeafOption) and not hasattr(value, "dtype")
+    }
+    return StaticValues(static), {name: x for name, x in own.items() if name not in static}
 
 
 def _resume(generator: Any, sent: Any) -> tuple[bool, Any]:
@@ -243,18 +256,3 @@ def noting(template: Recipe, scope: Scope, key: str) -> Iterator[None]:
         path, shape = scope.layout.paths[n], scope.layout.leaves[n].shape
         error.add_note(f"{template.maker.name} was working on {path}, of shape {shape}")
         raise
-
-
-def _check_scalars(update: Any, static: Any, own: Any, g: Array, cell: Slots, node: Node) -> None:
-    """Refuses a scalar slot that each buffer would compute differently: it is kept once."""
-
-    def scalars(own: Any, g: Array, arrays: dict[str, Any]) -> list[Any]:
-        new = update(static, own, g, to_cell(node.form, arrays | node.counters))
-        return [to_entries(node.form, new)[name] for name in node.counters]
-
-    arrays = {name: x for name, x in to_entries(node.form, cell).items() if name in node.slots}
-    if depends_on(scalars, own, g, arrays):
-        raise TypeError(
-            f"a scalar slot of {node.kind}, among {list(node.counters)}, depends on the arrays, "
-            "a per_leaf value or a seed. For a sum over the tree, use whole_tree=True"
-        )

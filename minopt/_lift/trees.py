@@ -51,8 +51,11 @@ class Trees:
             _check_ending(f"{what} of {path}", value, leaf.shape)
         return layout.join(values)
 
-    def arguments(self, template: Recipe) -> dict[str, Any]:
-        """The maker's arguments. One that may differ between leaves is always a tree."""
+    def call_maker(self, template: Recipe, /, **wrapped: Any) -> Any:
+        """Returns the maker's functions. An argument that may differ between leaves is a tree.
+
+        `wrapped` holds a wrapper's `Inner`, under the name of its argument.
+        """
         arguments, layout = Arguments(template, self.scope), self.scope.layout
         merged = arguments.merged(arguments.of_tree(self.keys))
         if self.elementwise:
@@ -69,7 +72,7 @@ class Trees:
                 if not self.elementwise:
                     tree = layout.tree_def.unflatten(map(tree.get, range(len(layout.leaves))))
                 merged = merged | {name: tree}
-        return merged
+        return arguments.call_maker(merged | wrapped)
 
 
 def _check_ending(what: str, value: Any, shape: tuple[int, ...]) -> None:

@@ -10,7 +10,6 @@ from .._base.arrays import cast, is_traced, unshared
 from .._base.checks import as_scalar, as_step
 from .._base.types import InitFn, Params, ParamsFn, Step, UpdateFn, Updates
 from .._recipes.recipe import Recipe, load_made, recipe_of
-from .._recipes.stage import Stage
 from .._recipes.template import Split, cache_key
 from .._state.state import OptimizerState, make_state, open_state
 from . import boundary
@@ -61,13 +60,13 @@ class _Program(NamedTuple):
     params: Callable[..., Params]
 
 
-def _pooling(stage: Stage, get_params: Callable[..., Params]) -> Callable[..., Params]:
+def _pooling(template: Recipe, get_params: Callable[..., Params]) -> Callable[..., Params]:
     """`get_params`, which outside any trace compiles no result for each of very many leaves."""
 
     @jax.jit
     def get_pools(inputs: list[Any], state: OptimizerState) -> tuple[list[Any], Any]:
         layout = open_state(state)[0]
-        rest, pooled = layout.pool(boundary.weights(stage, inputs, state))
+        rest, pooled = layout.pool(boundary.weights(template, inputs, state))
         return layout.split(rest), pooled
 
     def either(inputs: list[Any], state: OptimizerState) -> Params:
@@ -82,16 +81,14 @@ def _pooling(stage: Stage, get_params: Callable[..., Params]) -> Callable[..., P
 
 
 def _new_program(template: Recipe) -> _Program:
-    stage = template.built
-
     def opt_update(inputs: list[Any], i: Step, grads: Updates, *rest: Any) -> OptimizerState:
         return boundary.update(template, inputs, i, grads, *rest)
 
     def get_params(inputs: list[Any], state: OptimizerState) -> Params:
-        return boundary.params(stage, inputs, state)
+        return boundary.params(template, inputs, state)
 
     if not _has_bare_rule(template):
-        return _Program(jax.jit(opt_update), _pooling(stage, jax.jit(get_params)))
+        return _Program(jax.jit(opt_update), _pooling(template, jax.jit(get_params)))
     # jit returns arrays of their own, which outlive a donation. Without it, they are copied.
     return _Program(
         lambda inputs, i, grads, *rest: unshared(opt_update(inputs, i, grads, *rest), grads),
@@ -111,7 +108,7 @@ class Triple:
     def __init__(self, recipe: Recipe) -> None:
         self.recipe = recipe
         self.split = Split(recipe)
-        self._stage = self.split.template.built  # Bad arguments fail here.
+        _ = self.split.template.built  # Bad arguments fail here.
         self._checked = boundary.is_checked(recipe)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -132,7 +129,7 @@ class Triple:
     def init(self, x0_tree: Params) -> OptimizerState:
         """The state at the start, for any pytree of parameters."""
         split, checked = self.split, self._checked
-        state = boundary.init(self._stage, checked, split.first_inputs, split.adjustables, x0_tree)
+        state = boundary.init(split.template, split.first_inputs, split.adjustables, x0_tree)
         return boundary.with_lasting_types(split, state) if checked else state
 
     def update(

@@ -65,7 +65,7 @@ class Wrapper(_OnTrees):
     def _functions(self, trees: Trees) -> Any:
         first = next(iter(self.template.arguments))
         inner = Inner(self.template, trees)
-        return self.template.call(**trees.arguments(self.template), **{first: inner})
+        return trees.call_maker(self.template, **{first: inner})
 
     def _pair(self, result: Any) -> tuple[Node, Any]:
         if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[0], Node)):
@@ -100,7 +100,7 @@ class Wrapper(_OnTrees):
         inner, own = self._pair(
             update(scope.age, trees.show(wide), node.inner, self._show(trees, node))
         )
-        return node.put(inner, **self._store(trees, own, node))
+        return node.with_entries(self._store(trees, own, node)).replace(inner=inner)
 
 
 @dataclasses.dataclass
@@ -116,14 +116,14 @@ class TreeRule(_OnTrees):
     def init(self, scope: Scope, params: Buffers) -> Node:
         trees, names = Trees(scope, list(params), self.elementwise), (*self.slots, *self.counters)
         shown = trees.show(params)
-        cell = self.template.call(**trees.arguments(self.template))[0](shown)
+        cell = trees.call_maker(self.template)[0](shown)
         return strong(self._take(trees, _entries(names, cell, shown))).replace(form=names)
 
     def _open(self, scope: Scope, node: Node) -> tuple[Trees, Any, Any]:
         if node.names != (*self.slots, *self.counters):
             raise TypeError(f"{node.kind} was given a state made by another rule of its name")
         trees = Trees(scope, list(node.slots["params"]), self.elementwise)
-        functions = self.template.call(**trees.arguments(self.template))
+        functions = trees.call_maker(self.template)
         entries = self._show(trees, node)
         made = jax.eval_shape(functions[0], entries["params"])
         like = None if _is_alone(node.form, made, entries["params"]) else made
@@ -135,7 +135,7 @@ class TreeRule(_OnTrees):
         trees, (_, update, _), cell = self._open(scope, node)
         shown = trees.show(widen_all(grads))
         entries = _entries(node.form, update(scope.age, shown, cell), shown)
-        return node.put(None, **self._store(trees, entries, node))
+        return node.with_entries(self._store(trees, entries, node))
 
     def params(self, scope: Scope, node: Node) -> Buffers:
         trees, (_, _, get_params), cell = self._open(scope, node)

@@ -25,11 +25,15 @@ class Argument:
     """Refines a kind, or makes a new one: `Annotated[Fraction, Argument(varies_by="leaf")]`.
 
     Args:
-        check: `check(name, value)` raises if the value is bad. It may return the form to keep.
+        check: `check(name, value)` raises if the value is bad. It takes the place of the kind's
+            own check, such as a `Fraction`'s range. For an argument that never changes, it may
+            return the form to keep; for any other, what it returns is ignored. For a mask or an
+            `entry`, it gets the whole argument, and an error that it raises becomes a warning.
         varies_by: for a number: `"nothing"` fixes it, `"step"` allows one value for the whole
             tree, `"leaf"` one number for each leaf, and `"element"` also arrays.
         entry: makes it a Python value for each leaf, as a mask is. `entry(name, value, shape)`
-            checks one leaf's, and returns what the maker gets.
+            checks one leaf's, and returns what the maker gets, which is never traced unless it is
+            an array.
         apart: the maker gets `(the factor that all leaves have, this leaf's own factor)`.
         reported: False leaves it out of `minopt.hyperparams`.
         added: it is newer than its maker, so configs and pickles leave it out while it is None.

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._base.arrays import is_traced, real_dtype, wide_dtype
-from .._base.checks import check_number, require_step
+from .._base.checks import as_triple, check_number, require_step
 from .._base.paths import is_function, spread, static_entries
 from .._base.types import Array, Step
 from .._state import flat
@@ -126,7 +126,10 @@ class Arguments:
         for name in self._trees:
             entries, shapes = [leaf[name] for leaf in leaves], layout.shapes(key)
             plain = all(isinstance(entry, int | float | str) for entry in entries)
-            if len(entries) == 1 or (plain and len(set(entries)) == 1):
+            # The leaves of a buffer have equal options, since `divided_layout` saw to that.
+            is_option = isinstance(kind := self.kind(name), LeafOption) and not kind.is_mask
+            is_option = is_option and not hasattr(entries[0], "dtype")
+            if len(entries) == 1 or is_option or (plain and len(set(entries)) == 1):
                 found[name] = entries[0]
             elif plain:
                 found[name] = np.repeat(entries, list(map(math.prod, shapes)))
@@ -135,6 +138,29 @@ class Arguments:
                 arrays = [jnp.asarray(entry, dtype) for entry in entries]
                 found[name] = flat.join(list(map(jnp.broadcast_to, arrays, shapes)), shapes)
         return found
+
+    def for_probe(self, key: str | None = None) -> dict[str, Any]:
+        """Returns per-leaf arguments that fit any shape, for a call that only inspects the rule.
+
+        A mask is True. Another option is that of the buffer `key`, or None if there is no buffer.
+        """
+        kinds = {n: kind for n in self._trees if isinstance(kind := self.kind(n), LeafOption)}
+        own = self.of_leaf(self._scope.layout.members[key][0]) if kinds and key else {}
+        return {name: kind.is_mask or own.get(name) for name, kind in kinds.items()}
+
+    def call_maker(self, values: dict[str, Any]) -> Any:
+        """Calls the author's maker with `values`, which `merged` gave, and returns its functions.
+
+        Every call of a rule's or a wrapper's maker goes through here. So a maker sees only
+        arguments that were checked and prepared, and that are resolved for the leaves at hand.
+        """
+        maker = self.template.maker
+        if maker.bare:
+            return self.template.bare_functions
+        functions = self.template.call(**values)
+        if self.template.inner:
+            return functions
+        return as_triple(f"what {maker.name} returns", functions)
 
     def merged(self, own: dict[str, Any], like: Any = None, i: Step = None) -> dict[str, Any]:
         """All the arguments, with `own` for one leaf or buffer, in the precision of `like`."""

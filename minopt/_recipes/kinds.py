@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import warnings
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
@@ -13,7 +14,7 @@ from .._base.arrays import is_traced
 from .._base.checks import describe, is_real
 from .._base.paths import is_function
 from .._base.types import Scalar, Step
-from .recipe import Kind, Made
+from .recipe import Kind, Made, same_value
 
 
 class Factors(NamedTuple):
@@ -97,16 +98,42 @@ def check_entry(check: Callable[..., Any], name: str, entry: Any) -> None:
 class LeafOption(Kind):
     """A Python value for each leaf: a tree, a prefix, or a function that gives one."""
 
-    # From the argument's name, one entry and its leaf's shape to what the maker gets.
-    entry: Callable[[str, Any, tuple[int, ...]], Any] = lambda name, entry, shape: entry
+    # From the argument's name, one entry and its leaf's shape to what the maker gets. A
+    # maker of stages, which reads the whole argument itself, has None.
+    entry: Any = None
+    # Where the leaves of a shared buffer differ, a mask becomes an array. Any other option must
+    # stay a Python value, so those leaves are updated apart.
+    is_mask: bool = False
 
     def accept(self, name: str, value: Any) -> Any:
         if isinstance(value, Made):
             raise TypeError(f"{name} takes a tree, a prefix or a function as it is, not {value!r}")
+        try:
+            self.check(**{name: value})
+        except Exception as error:  # Earlier releases never called it, so this cannot refuse.
+            warnings.warn(f"the check of {name} failed: {error}", stacklevel=1)
         return value if is_function(value) else jax.tree.map(checks.on_host, value)
 
 
-MASK = LeafOption(entry=lambda name, entry, shape: checks.as_flag(**{name: entry}))
+class StaticValues:
+    """Options by name, as a key or a static argument of `jit`. They need not be hashable.
+
+    Unlike in a dict, 1, 1.0 and True differ, since a maker can tell them apart.
+    """
+
+    def __init__(self, values: dict[Any, Any]) -> None:
+        self.values = values
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, StaticValues) or not same_value(self.values, other.values):
+            return False
+        return all(type(x) is type(other.values[name]) for name, x in self.values.items())
+
+    def __hash__(self) -> int:
+        return hash(tuple(x for x in self.values.values() if isinstance(x, int | float | str)))
+
+
+MASK = LeafOption(entry=lambda name, entry, shape: checks.as_flag(**{name: entry}), is_mask=True)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -150,6 +150,11 @@ class Recipe:
         return self.maker.function(*bound.args, **bound.kwargs)
 
     @functools.cached_property
+    def bare_functions(self) -> Any:
+        """The functions of a bare rule, whose maker is called only once, as in JAX's module."""
+        return self.call()
+
+    @functools.cached_property
     def built(self) -> Any:
         return self.maker.build(self)
 
@@ -173,7 +178,7 @@ class Recipe:
         return self is other or (
             isinstance(other, Recipe)
             and self.maker is other.maker
-            and _same(self.arguments, other.arguments)
+            and same_value(self.arguments, other.arguments)
         )
 
     def __hash__(self) -> int:
@@ -214,16 +219,16 @@ def recipe_of(triple: Any) -> Recipe | None:
     return owner.recipe if [*triple] == [owner.init, owner.update, owner.params] else None
 
 
-def _same(a: Any, b: Any) -> bool:
+def same_value(a: Any, b: Any) -> bool:
     if a is b or is_traced(a) or is_traced(b):
         return a is b
     if type(a) is type(b) is dict:
-        return a.keys() == b.keys() and all(_same(a[key], b[key]) for key in a)
+        return a.keys() == b.keys() and all(same_value(a[key], b[key]) for key in a)
     if isinstance(a, functools.partial) and isinstance(b, functools.partial):
-        return _same((a.func, a.args, a.keywords), (b.func, b.args, b.keywords))
+        return same_value((a.func, a.args, a.keywords), (b.func, b.args, b.keywords))
     (mine, my_structure), (theirs, structure) = jax.tree.flatten(a), jax.tree.flatten(b)
     if not jax.tree_util.all_leaves([a, b]):
-        return my_structure == structure and all(map(_same, mine, theirs))
+        return my_structure == structure and all(map(same_value, mine, theirs))
     if isinstance(a, np.ndarray | jax.Array) or isinstance(b, np.ndarray | jax.Array):
         return bool(np.array_equal(a, b))
     return bool(a == b)

@@ -111,19 +111,22 @@ class Split:
             inputs[index] = reader.read(_time(reader.clock, i, node))
         return inputs
 
+    def stand_in_inputs(self) -> list[Any]:
+        """Returns the inputs with a harmless number in place of each schedule's value."""
+        return [UNREAD if n in self._readers else value for n, value in enumerate(self.unread)]
+
     def first_inputs(self, init: Callable[[list[Any]], Any]) -> list[Any]:
         """The inputs of `init`. A schedule need not be defined at 0 unless `init` uses it."""
 
         def filled(values: dict[int, Any]) -> list[Any]:
-            return [values.get(n, value) for n, value in enumerate(self.unread)]
+            return [values.get(n, value) for n, value in enumerate(self.stand_in_inputs())]
 
-        unread = dict.fromkeys(self._readers, UNREAD)
         scheduled = {n: UNREAD for n, reader in self._readers.items() if not reader.as_schedule}
         # An `init` that cannot be traced may use them in Python. If it is at fault, it fails again.
         with contextlib.suppress(Exception):
-            if not scheduled or not depends_on(lambda x: init(filled(unread | x)), scheduled):
-                return filled(unread)
-        return filled(unread | {n: self._readers[n].read(0) for n in scheduled})
+            if not scheduled or not depends_on(lambda x: init(filled(x)), scheduled):
+                return filled({})
+        return filled({n: self._readers[n].read(0) for n in scheduled})
 
     def _split(
         self, recipe: Recipe, path: tuple[str, ...], clock: Clock, replica_axes: tuple[Any, ...]

@@ -53,7 +53,7 @@ def save(path: Path, state: OptimizerState, step: Step, *, frozen: bool = True) 
         require_whole(array)
     stored, checksums = state, {}
     if not as_flag(frozen=frozen):
-        stored = make_state(layout, root.put(root.inner, params={}))
+        stored = make_state(layout, root.with_slots({"params": {}}))
         checksums = {name: archive.checksum(x) for name, x in entries(frozen_part(state))}
     contents = Manifest(step, outline(root.inner), types(state), checksums, evaluated_slots(root))
     # Earlier releases open every file that they can understand.

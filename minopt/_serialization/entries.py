@@ -83,8 +83,7 @@ def sources(layout: Layout, root: Node) -> list[Source]:
             group: visit(child, _inside(where, group, child))
             for group, child in node.children.items()
         }
-        return node.replace(
-            inner=inner.get("") or inner or None,
+        return node.with_children(inner).replace(
             slots={name: describe_slot(b, where + name) for name, b in node.slots.items()},
             counters={
                 n: describe_arrays(c, [f"counters{where}{n}"]) for n, c in node.counters.items()

@@ -47,4 +47,4 @@ def with_grams_placed(node: Node, params: Buffers, roles: Any) -> Node:
         name: {key: place(name, params[key], slot) for key, slot in buffers.items()}
         for name, buffers in node.slots.items()
     }
-    return node.put(None, **slots)
+    return node.with_slots(slots)

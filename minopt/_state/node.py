@@ -1,7 +1,7 @@
 """The generic record in which every rule and wrapper keeps its state."""
 
 import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -35,15 +35,30 @@ class Node:
     def replace(self, **fields: Any) -> "Node":
         return dataclasses.replace(self, **fields)
 
-    def put(self, inner: Any, /, **entries: Any) -> "Node":
-        """A copy with this inner node and these slots and counters."""
-        slots = {name: entries.get(name, old) for name, old in self.slots.items()}
-        counters = {name: entries.get(name, old) for name, old in self.counters.items()}
-        return self.replace(inner=inner, slots=slots, counters=counters)
+    def with_slots(self, new: Mapping[str, Any]) -> "Node":
+        """Returns a copy with new values for some slots. Names that it lacks are ignored."""
+        return self.replace(slots={name: new.get(name, old) for name, old in self.slots.items()})
+
+    def with_counters(self, new: Mapping[str, Any]) -> "Node":
+        """Returns a copy with new values for some counters. Names that it lacks are ignored."""
+        counters = {name: new.get(name, old) for name, old in self.counters.items()}
+        return self.replace(counters=counters)
+
+    def with_entries(self, new: Mapping[str, Any]) -> "Node":
+        """Returns a copy with new values for some slots and counters.
+
+        This is for a rule's or a wrapper's node. In the root, an adjustable value may have the
+        name of a slot.
+        """
+        return self.with_slots(new).with_counters(new)
+
+    def with_children(self, children: dict[str, "Node"]) -> "Node":
+        """Returns a copy with these nodes inside it. This is the inverse of `children`."""
+        return self.replace(inner=children.get("", children or None))
 
     def __reduce__(self) -> tuple[Any, ...]:
         *fields, roles = (getattr(self, f.name) for f in dataclasses.fields(self))
-        return load_node, (*fields, self.lasting, dict(roles.of))
+        return load_node, (*fields, self.lasting, roles.for_pickle())
 
     def __iter__(self) -> Iterator[Any]:
         """In one parameter's view, the rule's own entries: `x, m, v = point.subtree`."""
@@ -105,7 +120,7 @@ class Node:
             for name in self.slots
         }
         first = next(iter(rows.values()), self.counters)
-        return self.put(None, **slots, **{name: first[name] for name in self.counters})
+        return self.with_slots(slots).with_counters(first)
 
     @property
     def children(self) -> dict[str, "Node"]:
@@ -123,7 +138,7 @@ class Node:
 def load_node(*fields: Any) -> Node:
     """Released pickles end with what lasts, and have no roles."""
     lasting, *roles = fields[6:]
-    return Node(*fields[:6]).replace(roles=Roles(dict(*roles), lasting))
+    return Node(*fields[:6]).replace(roles=Roles.from_pickle(dict(*roles), lasting))
 
 
 def map_nodes(function: Callable[..., Node], node: Node, *others: Node) -> Node:
@@ -132,8 +147,7 @@ def map_nodes(function: Callable[..., Node], node: Node, *others: Node) -> Node:
         label: map_nodes(function, child, *(other.children[label] for other in others))
         for label, child in node.children.items()
     }
-    single = isinstance(node.inner, Node)
-    return function(node, *others).replace(inner=inner[""] if single else inner or None)
+    return function(node, *others).with_children(inner)
 
 
 def outline(node: Node) -> str:
@@ -175,7 +189,7 @@ def write_params(node: Node, params: Buffers) -> Node:
 
     def write(part: Node) -> Node:
         old = part.slots.get("params", {})
-        return part.put(None, params={key: params.get(key, old[key]) for key in old})
+        return part.with_slots({"params": {key: params.get(key, old[key]) for key in old}})
 
     return map_nodes(write, node)
 

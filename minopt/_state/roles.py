@@ -12,25 +12,47 @@ SLOT_ROLES = (
     "exact",  # Anything that must not be rounded.
 )
 AGE = "age"  # A counter that bias correction inside reads, and that all leaves share.
+_CLOCK = "clock"
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Roles:
-    """All of these are equal to JAX, so that declaring a role changes no state's tree structure.
+    """What a maker declared about its state. Every node holds its maker's roles as static data.
 
-    A state may therefore lack its roles, as a released pickle does. Each update puts them in.
+    They are part of a state's tree structure, so `jit` traces anew for a rule with other roles.
+    A pickle may lack some or all of them, and each update puts them back. What a pickle lacks is
+    therefore left out of the comparison, or an unpickled state could not be a `scan`'s carry.
     """
 
     of: Mapping[str, str] = dataclasses.field(default_factory=dict)
     lasting: tuple[str, ...] | Callable[[str], bool] = ()  # What outlives a reset.
     sparse: bool = False  # The maker is right on some rows alone, or without frozen leaves.
     clock: str | None = None  # The counter that is the step of all inside. It lasts too.
+    is_unpickled: bool = False
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Roles)
+        if not isinstance(other, Roles):
+            return False
+        if unpickled := [roles for roles in (self, other) if roles.is_unpickled]:
+            return self.of == other.of or not all(roles.of for roles in unpickled)
+        # Functions cannot be compared, and a notebook makes a new one at each run of a cell.
+        by_function = callable(self.lasting) and callable(other.lasting)
+        same_lasting = by_function or self.lasting == other.lasting
+        return self.of == other.of and self.clock == other.clock and same_lasting
 
     def __hash__(self) -> int:
         return 0
+
+    def for_pickle(self) -> dict[str, str]:
+        """Returns `of`, with the clock as one more role, which earlier releases ignore."""
+        return ({self.clock: _CLOCK} if self.clock else {}) | dict(self.of)
+
+    @staticmethod
+    def from_pickle(stored: dict[str, str], lasting: tuple[str, ...]) -> "Roles":
+        """Returns the roles that `for_pickle` stored, or that an earlier release did."""
+        clock = next((name for name, role in stored.items() if role == _CLOCK), None)
+        of = {name: role for name, role in stored.items() if role != _CLOCK}
+        return Roles(of, lasting, clock=clock, is_unpickled=True)
 
     def lasting_among(self, names: Iterable[str]) -> tuple[str, ...]:
         lasts = self.lasting if callable(self.lasting) else self.lasting.__contains__

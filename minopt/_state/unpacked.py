@@ -34,11 +34,9 @@ def to_views(layout: Layout, root: Node) -> list[Node]:
     def views(node: Node) -> list[Node]:
         slots = {name: layout.split(buffers) for name, buffers in node.slots.items()}
         inner = {label: views(child) for label, child in node.children.items()}
-        single = isinstance(node.inner, Node)
         return [
-            node.replace(
-                inner=inner[""][n] if single else {k: v[n] for k, v in inner.items()} or None,
-                slots={name: values[n] for name, values in slots.items()},
+            node.replace(slots={name: values[n] for name, values in slots.items()}).with_children(
+                {label: children[n] for label, children in inner.items()}
             )
             for n in range(len(layout.leaves))
         ]
@@ -111,12 +109,12 @@ def to_subtrees(layout: Layout, root: Node) -> list[tuple[Any, Hint]]:
 
 
 def _blank(view: Node) -> Node:
-    return map_nodes(lambda node: node.put(None, **dict.fromkeys(node.entries)), view)
+    return map_nodes(lambda node: node.with_entries(dict.fromkeys(node.entries)), view)
 
 
 def _filled(blank: Node, cell: Any) -> Node:
     rule = blank.inner
-    return blank.replace(inner=rule.put(None, **to_entries(rule.form, cell)))
+    return blank.replace(inner=rule.with_entries(to_entries(rule.form, cell)))
 
 
 @collector_paused()
@@ -182,7 +180,7 @@ def _fit(path: str, subtree: Any, hint: Hint, wanted: Node) -> Node:
         else:
             view = _filled(_blank(wanted), _without_shape(subtree, rule.form))
             if wanted.slots["params"] is not None:  # JAX keeps moments for integers too.
-                view = wanted.put(rule, params=view.inner.slots["params"])
+                view = wanted.with_slots({"params": view.inner.slots["params"]})
         return jax.tree.map(one, view, wanted)
     except (TypeError, ValueError) as error:
         raise type(error)(f"the state of {path} does not fit {outline(rule)}: {error}") from None

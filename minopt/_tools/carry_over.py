@@ -8,7 +8,17 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from .._base.arrays import cast, is_inexact, is_key, is_narrow, is_split, put, sharding_of, widen
+from .._base.arrays import (
+    cast,
+    is_inexact,
+    is_key,
+    is_narrow,
+    is_split,
+    is_traced,
+    put,
+    sharding_of,
+    widen,
+)
 from .._base.coding import decoded, encode, is_coded
 from .._base.paths import leaf_paths
 from .._base.rounding import NEAREST
@@ -124,6 +134,19 @@ def _counter(old: Any, new: Any) -> Any:
     return after.unflatten(_grown(*pair) if fits(*pair) else pair[1] for pair in pairs)
 
 
+def _warn_if_window_lacks_given(node: Node, old_counters: dict[str, Any]) -> None:
+    """Warns if a half-finished accumulation now needs a `given` value that it has not summed."""
+    added = sorted(node.counters["given"].keys() - old_counters.get("given", {}).keys())
+    mini_step = old_counters.get("mini_step", 0)
+    if added and (is_traced(mini_step) or jnp.any(mini_step)):
+        warnings.warn(
+            f"{node.kind} may be in the middle of a window, whose earlier calls had no given "
+            f"{added[0]!r}. They count as 0 in the next update: carry the state over just after "
+            "an update",
+            stacklevel=4,
+        )
+
+
 def _counters(part: _Part, earlier: list[_Part]) -> dict[str, Any]:
     """The counters of the old node that served the most of the same leaves."""
     best = max(earlier, key=lambda other: len(other.serves & part.serves), default=None)
@@ -134,6 +157,8 @@ def _counters(part: _Part, earlier: list[_Part]) -> dict[str, Any]:
         # A node that serves only new leaves starts afresh, but a wrapper's clock joins the others.
         names = part.node.lasting if part.node.children else ()
     old = best.node.counters
+    if "given" in names:
+        _warn_if_window_lacks_given(part.node, old)
     return {n: _counter(old.get(n), x) for n, x in part.node.counters.items() if n in names}
 
 
@@ -222,7 +247,7 @@ def carry_over(
             name: layout.join([part.slots.get(path, {}).get(name) for path in layout.paths])
             for name in part.node.slots
         }
-        carried[id(part.node)] = part.node.put(None, **buffers, **_counters(part, same))
+        carried[id(part.node)] = part.node.with_slots(buffers).with_counters(_counters(part, same))
 
     if fresh:
         warnings.warn(

@@ -1,12 +1,14 @@
 """Reads what a state keeps once for the whole tree."""
 
 import functools
+import warnings
 from typing import Any
 
 import jax.numpy as jnp
 
 from .._base.arrays import unshared
 from .._base.types import Array
+from .._recipes.recipe import BUILT_IN
 from .._state.node import Node, named_entries, outline
 from .._state.state import OptimizerState, open_state
 
@@ -43,6 +45,13 @@ def _ran(node: Node) -> list[Array]:
     inside = [flag for child in node.children.values() for flag in _ran(child)]
     if not node.children or not {"gradient_step", "age"} <= node.counters.keys():
         return inside
+    if node.kind not in BUILT_IN:
+        warnings.warn(
+            f"has_updated guesses whether {node.kind} ran its rule from the counters mini_step and "
+            "should_skip, as for accumulate. That may be wrong: compare its gradient_step before "
+            "and after the update",
+            stacklevel=1,
+        )
     counts = node.counters
     done = (counts.get("mini_step", 0) == 0) & (counts["gradient_step"] > 0)
     done &= jnp.logical_not(counts.get("should_skip", False))

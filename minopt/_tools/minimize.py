@@ -1,5 +1,6 @@
 """L-BFGS as one compiled loop."""
 
+import warnings
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -60,6 +61,12 @@ def minimize(
     leaves = as_arrays(values, lambda: leaf_paths(tree_def), "the parameter")
     if leaves and not any(is_inexact(x.dtype) for x in leaves):
         raise TypeError("params holds only integers, which minimize does not move: use floats")
+    if integers := [n for n, x in enumerate(values) if type(x) is int]:
+        warnings.warn(
+            f"the parameter {leaf_paths(tree_def)[integers[0]]} is a Python int, which minimize "
+            "does not move: write it as a float, or as an integer array if it is meant to stay",
+            stacklevel=2,
+        )
     layout = plan(tree_def, leaves, [True] * len(leaves))
 
     def converged(state: lbfgs.LbfgsState) -> Array:

@@ -122,6 +122,8 @@ def state_shardings(
             name: {key: place(node, name, key, value) for key, value in buffers.items()}
             for name, buffers in node.slots.items()
         }
-        return node.put(None, **placed, **jax.tree.map(lambda _: of_counters, node.counters))
+        return node.with_slots(placed).with_counters(
+            jax.tree.map(lambda _: of_counters, node.counters)
+        )
 
     return make_state(layout, map_nodes(place_all, root))

@@ -180,5 +180,5 @@ def set_params(state: OptimizerState, params: Params) -> OptimizerState:
     root = move_params(root, new)
     if evaluated := root.slots.get("evaluated"):  # A frozen weight that is replaced has no past.
         kept = {key: jnp.where(new[key] == old[key], x, new[key]) for key, x in evaluated.items()}
-        root = root.put(root.inner, evaluated=kept)
+        root = root.with_slots({"evaluated": kept})
     return make_state(layout, unshared(root, given))

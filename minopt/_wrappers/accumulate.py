@@ -76,9 +76,8 @@ def accumulate(
 
     def update(i: Step, grads: Params, state: State, own: Own) -> tuple[State, Own]:
         n, step, age = own["mini_step"], own["gradient_step"], own["age"]
-        if ("report" in own) != (skip is not None) or own.get(
-            "given", {}
-        ).keys() != inner.given.keys():
+        same_givens = own.get("given", {}).keys() == inner.given.keys()
+        if ("report" in own) != (skip is not None) or not same_givens:
             raise TypeError(
                 "accumulate was given a state made with another skip argument, or other givens"
             )
@@ -93,7 +92,11 @@ def accumulate(
             # Rounded before the branches, which would else hold a float32 copy.
             return narrow(add(old, g), zeros(g, accumulator_dtype).dtype, n + 101 * (step % 2**20))
 
-        given = jax.tree.map(add, own.get("given", {}), inner.given)
+        def add_given(old: Array, new: Array) -> Array:
+            # The running mean would subtract one infinite limit from another.
+            return jnp.where(jnp.isinf(old) & ~jnp.isnan(new), old, add(old, new))
+
+        given = jax.tree.map(add_given, own.get("given", {}), inner.given)
 
         def finish(both: tuple[State, Params]) -> tuple[State, Params]:
             return inner.update(age, both[1], both[0], **given), both[1]

@@ -82,7 +82,7 @@ def _stored(
 
 def _opened(node: Node) -> Node:
     def widen_weights(part: Node) -> Node:
-        return part.put(None, params=jax.tree.map(widen, part.slots.get("params", {})))
+        return part.with_slots({"params": jax.tree.map(widen, part.slots.get("params", {}))})
 
     return map_nodes(widen_weights, decoded(node))
 
@@ -224,7 +224,7 @@ def compact(
             new = lax.platform_dependent(tick, old, cpu=ordered, tpu=traced, default=other)
         else:
             new = step(tick, old)
-        return node.put(new, roundings=tick)
+        return node.replace(inner=new, counters={"roundings": tick})
 
     def params(scope: Scope, node: Node) -> Buffers:
         return stage.params(scope, _opened(node.inner))

@@ -1,23 +1,16 @@
 """Parameter groups."""
 
-import functools
-from collections.abc import Hashable
+import warnings
 from typing import Annotated, Any
 
-import jax
-
-from .._base.arrays import widen_all
 from .._base.paths import static_entries
 from .._base.types import Buffers, Params
+from .._lift.groups import grouped_stage
 from .._lift.makers import Triples, stage_maker
 from .._recipes.kinds import LeafOption
 from .._recipes.stage import Scope, Stage, all_tagged
 from .._state.node import Node
 from .._state.roles import Roles
-
-
-def _moved(stage: Stage, scope: Scope, params: Buffers) -> Buffers:
-    return stage.params(scope, stage.init(scope, widen_all(params)))
 
 
 @stage_maker(roles=Roles(sparse=True))
@@ -38,57 +31,37 @@ def partition(optimizers: Triples, labels: Annotated[Any, LeafOption()]) -> Stag
     if len(stages) < len(optimizers) or "" in stages:
         raise ValueError(f"labels must differ as text and not be empty, got {list(optimizers)}")
 
-    def labels_of(params: Params) -> list[Any]:
-        # True and 1 are one key, so a label is spelled as its key is.
-        keys = {label: label for label in optimizers}
-        return [keys.get(label, label) for label in static_entries("labels", labels, params)]
+    # True and 1 are one key, so a label is spelled as its key is.
+    spellings = {label: str(label) for label in optimizers}
 
-    def divide(scope: Scope, buffers: Buffers) -> dict[str, Buffers]:
-        found, layout = labels_of(scope.abstract_params()), scope.layout
-        groups: dict[str, Buffers] = {label: {} for label in stages}
-        for key, buffer in buffers.items():
-            for n in layout.members[key]:
-                if found[n] not in optimizers:
-                    raise ValueError(
-                        f"{layout.paths[n]} has the label {found[n]!r}, but there are "
-                        f"optimizers only for {list(optimizers)}"
-                    )
-            label, *others = {str(found[n]) for n in layout.members[key]}
-            if others:
-                raise TypeError("partition was given a state made with other labels")
-            groups[label][key] = buffer
-        return groups
+    def labels_of(params: Params) -> list[str]:
+        return [spellings.get(label, "") for label in static_entries("labels", labels, params)]
+
+    stage = grouped_stage(stages, labels_of, "partition was given a state made with other labels")
+
+    def check_labels(scope: Scope, buffers: Buffers) -> None:
+        """Only the leaves that reach this partition need a label that it knows."""
+        found, layout = static_entries("labels", labels, scope.abstract_params()), scope.layout
+        for n in (n for key in buffers for n in layout.members[key]):
+            if found[n] not in optimizers:
+                raise ValueError(
+                    f"{layout.paths[n]} has the label {found[n]!r}, but there are "
+                    f"optimizers only for {list(optimizers)}"
+                )
 
     def init(scope: Scope, params: Buffers) -> Node:
-        return Node({k: stages[k].init(scope, part) for k, part in divide(scope, params).items()})
-
-    def update(scope: Scope, grads: Buffers, node: Node) -> Node:
-        groups, inner = divide(scope, grads), {}
-        for label, stage in stages.items():
-            mine, held = groups[label], stage.params(scope, node.inner[label]).keys()
-            # The state moves the leaves that a fresh one would, so none was frozen in it.
-            idle = {key: scope.fixed.get(key) for key in mine if key not in held}
-            unknown = held - mine.keys() or idle.keys() - scope.fixed.keys()
-            if unknown or (idle and jax.eval_shape(functools.partial(_moved, stage, scope), idle)):
-                raise TypeError("partition was given a state made with other labels")
-            inner[label] = stage.update(scope, groups[label], node.inner[label])
-        return node.put(inner)
-
-    def params(scope: Scope, node: Node) -> Buffers:
-        if node.inner.keys() != stages.keys():
-            raise TypeError(
-                f"partition has the groups {list(stages)}, but its state {list(node.inner)}"
+        check_labels(scope, params)
+        node = stage.init(scope, params)
+        floats = [key for key in scope.layout.members if scope.layout.leaf(key).dtype]
+        if params and len(params) == len(floats) and not stage.params(scope, node):
+            warnings.warn(
+                "the labels of this partition freeze every leaf, so nothing will be trained: "
+                "check them for a typing mistake",
+                stacklevel=1,
             )
-        groups = [stage.params(scope, node.inner[label]) for label, stage in stages.items()]
-        return {key: x for group in groups for key, x in group.items()}
+        return node
 
-    def tags(params: Params) -> list[Hashable]:
-        inner = {label: stage.tags(params) for label, stage in stages.items()}
-        found = [str(label) for label in labels_of(params)]
-        own = [inner[label][n] if label in inner else None for n, label in enumerate(found)]
-        return [tag and (label, tag) for label, tag in zip(found, own, strict=True)]
-
-    return Stage(init, update, params, tags, any(s.needs_gradients for s in stages.values()))
+    return stage._replace(init=init)
 
 
 @stage_maker(roles=Roles(sparse=True))

@@ -1,5 +1,6 @@
 """Tests that tell `accumulate` and `guarded` to drop a gradient."""
 
+import functools
 from typing import Any
 
 import jax
@@ -22,7 +23,9 @@ from ..kit.ops import (
 def skip_not_finite(grads: Params, gradient_step: Array, params: Params) -> tuple[Array, Any]:
     """Skips a gradient with a NaN or an infinity, and reports `num_not_finite`.
 
-    Like every skip test, it is called with `grads`, `gradient_step` and `params`.
+    Like every skip test, it is called with `grads`, `gradient_step` and `params`. With this test
+    or `skip_large_updates`, a step is also skipped if a `given` value is NaN, or the given `loss`
+    is infinite.
 
     >>> opt = minopt.guarded(minopt.sgd(1.0), skip=minopt.skip_not_finite)
     >>> state = opt.update_fn(0, jnp.nan, opt.init_fn(5.0))
@@ -55,10 +58,22 @@ def skip_large_updates(
     return should_skip, {"should_skip": should_skip, "norm_squared": norm_squared}
 
 
+def _has_bad_value(given: dict[str, Any]) -> Array:
+    """Returns whether a `given` value is NaN, or the loss is infinite.
+
+    Another value may well be infinite, as a limit that is switched off is.
+    """
+    flags = [~jnp.isfinite(x) if name == "loss" else jnp.isnan(x) for name, x in given.items()]
+    return functools.reduce(jnp.logical_or, flags)
+
+
 def judge(skip: Function, inner: Inner, grads: Params, step: Array, state: State) -> Own:
     """Calls a skip function, and gives its answer as counters."""
     if getattr(skip, "func", skip) in (skip_not_finite, skip_large_updates):
-        answer = skip(grads, step, None)  # These two need no split into the user's trees.
+        is_bad, report = skip(grads, step, None)  # These two need no split into the user's trees.
+        if inner.given:
+            is_bad |= _has_bad_value(inner.given)
+        answer = is_bad, report | {"should_skip": is_bad}
     else:
         params = inner.get_params(state)
         grads = jax.tree.map(
