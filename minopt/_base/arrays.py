@@ -2,13 +2,13 @@
 
 import functools
 import warnings
-from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from . import workarounds
 from .rounding import round_to, step_noise
 from .types import Array, Step
 
@@ -27,11 +27,6 @@ def is_key(value: Any) -> bool:
     return hasattr(value, "dtype") and jnp.issubdtype(value.dtype, jax.dtypes.prng_key)
 
 
-def _map_key_data(function: Callable[[Array], Array], key: Array) -> Array:
-    data = function(jax.random.key_data(key))
-    return jax.random.wrap_key_data(data, impl=jax.random.key_impl(key))
-
-
 def is_narrow(dtype: Any) -> bool:
     """Whether this is a float of fewer than 32 bits."""
     return is_inexact(dtype) and jnp.dtype(dtype).itemsize < 4
@@ -46,26 +41,10 @@ def real_dtype(dtype: Any) -> Any:
     return jnp.finfo(dtype).dtype
 
 
-@jax.custom_jvp
-def _keep_rounding(x: Array) -> Array:
-    """Returns the 16-bit floats `x` unchanged, but keeps XLA from undoing the cast that made them.
-
-    XLA's GPU compiler removes a cast from float32 to 16 bits together with a cast back, wherever
-    in the program the two were written (`xla_allow_excess_precision`). A float16 overflow would
-    then go unseen, and a master copy would equal its own rounding. An operation on the bits
-    keeps the two casts apart. This one only turns one NaN into another.
-    """
-    bits = jax.lax.bitcast_convert_type(x, jnp.uint16)
-    return jax.lax.bitcast_convert_type(jnp.minimum(bits, np.uint16(0xFFFE)), x.dtype)
-
-
-_keep_rounding.defjvps(lambda tangent, result, x: tangent)
-
-
 @functools.partial(jax.jit, static_argnums=1)  # Traced once for each shape.
 def _widen_exactly(x: Array, dtype: Any) -> Array:
     # A CPU keeps the casts by itself, and would only lose time.
-    x = jax.lax.platform_dependent(x, cpu=lambda x: x, default=_keep_rounding)
+    x = jax.lax.platform_dependent(x, cpu=lambda x: x, default=workarounds.keep_rounding)
     return jax.lax.convert_element_type(x, dtype)
 
 
@@ -94,17 +73,15 @@ def widen_all(tree: Any) -> Any:
     return jax.tree.map(lambda x: x if is_key(x) else widen(x), tree)
 
 
-def on_mesh(x: Array) -> Array:
-    """A constant with the explicit mesh in its type. Else `vmap` could not shard it."""
-    if jax.sharding.get_abstract_mesh().explicit_axes and jax.typeof(x).sharding.mesh.empty:
-        return jax.sharding.reshard(x, jax.P())
-    return x
-
-
 def strong(tree: Any) -> Any:
     """`tree` as JAX arrays whose types an update cannot change."""
     return jax.tree.map(
-        lambda x: x if is_key(x) else on_mesh(cast(jnp.asarray(x), jnp.result_type(x))), tree
+        lambda x: (
+            x
+            if is_key(x)
+            else workarounds.attach_explicit_mesh(cast(jnp.asarray(x), jnp.result_type(x)))
+        ),
+        tree,
     )
 
 
@@ -137,24 +114,6 @@ def ratio(a: Any, b: Array) -> Array:
     return jnp.where(b == 0, 0, a / jnp.where(b == 0, 1, b))
 
 
-def varying_axes(x: Any) -> frozenset[Any]:
-    """The `shard_map` axes along which `x` may differ."""
-    kind: Any = x if isinstance(x, jax.core.ShapedArray) else jax.typeof(x)
-    if hasattr(kind, "manual_axis_type"):
-        return frozenset(kind.manual_axis_type.varying)
-    return frozenset(kind.vma)  # Its name before JAX 0.10.
-
-
-def varying(x: Any, axes: frozenset[Any]) -> Any:
-    """`x`, with a type that lets it differ along these `shard_map` axes too."""
-    if not (missing := tuple(axes - varying_axes(x))):
-        return x
-    lax: Any = jax.lax
-    if hasattr(lax, "pcast"):
-        return lax.pcast(x, missing, to="varying")
-    return lax.pvary(x, missing)  # Its name in JAX 0.7.
-
-
 def is_split(x: Any) -> bool:
     """Whether the type of `x` says that it is sharded (an explicit mesh)."""
     return any(axis is not None for axis in jax.typeof(x).sharding.spec)
@@ -172,23 +131,11 @@ def put(x: Array, sharding: Any) -> Array:
     if sharding is None:
         return x
     is_explicit = is_traced(x) and sharding.mesh.explicit_axes
-    return jax.sharding.reshard(x, sharding) if is_explicit else device_put(x, sharding)
-
-
-def device_put(x: Any, sharding: Any, may_alias: bool | None = None) -> Array:
-    """As `jax.device_put`, but a value that every process has is not sent between them.
-
-    For a sharding over several processes, JAX all-gathers a local value to check that all
-    processes agree on it. That needs a copy for each process, and fails on a NaN.
-    """
-    is_local = not is_traced(x) and getattr(x, "is_fully_addressable", True)
-    if not is_local or getattr(sharding, "is_fully_addressable", True):
-        return jax.device_put(x, sharding, may_alias=may_alias)
-    if is_key(x):
-        return _map_key_data(lambda data: device_put(data, sharding), x)
-    if jax.typeof(x).weak_type:  # Only `jit` keeps a weak type, and it compares nothing either.
-        return jax.jit(lambda x: x, out_shardings=sharding)(x)
-    return jax.make_array_from_callback(np.shape(x), sharding, np.asarray(x).__getitem__)
+    return (
+        jax.sharding.reshard(x, sharding)
+        if is_explicit
+        else workarounds.device_put_without_gathering(x, sharding)
+    )
 
 
 def conform(new: Any, old: Any, step: Step = None) -> Any:
@@ -220,8 +167,7 @@ def unshared(tree: Any, others: Any) -> Any:
 
     def one(x: Any) -> Any:
         if isinstance(x, jax.Array) and id(x) in seen:
-            # A key's own `copy` fails if a trace closes over the key.
-            return _map_key_data(jnp.copy, x) if is_key(x) else x.copy()
+            return workarounds.copy_key(x) if is_key(x) else x.copy()
         seen.add(id(x))
         return x
 
@@ -236,15 +182,3 @@ def abstract(tree: Any) -> Any:
         return jax.ShapeDtypeStruct(kind.shape, kind.dtype)
 
     return jax.tree.map(one, tree)
-
-
-def depends_on(function: Callable[..., Any], *args: Any) -> bool:
-    """Whether any result of `function` is computed from these arguments. It is only traced."""
-    batch = jax.tree.map(lambda x: jnp.asarray(x)[None], args)
-    try:  # vmap knows which results depend on what it maps.
-        jax.eval_shape(jax.vmap(function, out_axes=None), *batch)
-    except ValueError as error:
-        if "out_axes" not in str(error):
-            raise
-        return True
-    return False

@@ -10,7 +10,8 @@ import jax.numpy as jnp
 from jax import lax
 from jax.custom_derivatives import SymbolicZero
 
-from .arrays import conform, is_traced, varying, varying_axes
+from . import workarounds
+from .arrays import conform, is_traced
 from .jaxprs import FACTORIZATIONS, uses_any
 from .types import Array
 
@@ -44,20 +45,20 @@ def when(
             value = _with_old_dtypes(f(value), value)
         return value
     leaves, tree_def = jax.tree.flatten(value)
-    leaves = [varying(x, varying_axes(condition)) for x in leaves]
+    leaves = [workarounds.mark_varying(x, workarounds.varying_axes(condition)) for x in leaves]
 
     def on_leaves(f: Callable[[T], T], leaves: Leaves) -> Leaves:
         old = tree_def.unflatten(leaves)
         new = jax.tree.leaves(conform(f(old), old))
-        return list(map(varying, new, map(varying_axes, leaves)))
+        return list(map(workarounds.mark_varying, new, map(workarounds.varying_axes, leaves)))
 
     # One trace serves every platform. It also turns what a function closes over into
     # arguments, which a derivative rule needs.
     traces = [jax.make_jaxpr(functools.partial(on_leaves, f))(leaves) for f in functions]
     for trace in traces:  # In `shard_map`, a result may differ between shards where none did.
-        axes = [varying_axes(kind) for kind in trace.out_avals]
-        if axes != list(map(varying_axes, leaves)):
-            value = tree_def.unflatten(map(varying, leaves, axes))
+        axes = [workarounds.varying_axes(kind) for kind in trace.out_avals]
+        if axes != list(map(workarounds.varying_axes, leaves)):
+            value = tree_def.unflatten(map(workarounds.mark_varying, leaves, axes))
             return when(condition, function, value, then, likely=likely)
     steps = tuple(jax.jit(functools.partial(jax.core.eval_jaxpr, t.jaxpr)) for t in traces)
     closures = [t.consts for t in traces]
@@ -100,10 +101,10 @@ def _always(jaxprs: list[Any], due: Array, closures: list[Leaves], old: Leaves) 
 
 def _branches(steps: Steps, due: Array, closures: list[Leaves], leaves: Leaves) -> Leaves:
     def taken(step: Callable[..., Leaves], closure: Leaves, old: Leaves) -> tuple[bool, Leaves]:
-        return True, _select(shared(due)[1], step(closure, *old), old)
+        return True, _select(workarounds.unbatch_predicate(due)[1], step(closure, *old), old)
 
     # A branch gives the next its condition, so that XLA must run them in order.
-    going = shared(due)[0]
+    going = workarounds.unbatch_predicate(due)[0]
     for pair in zip(steps, closures, strict=True):
         run = functools.partial(taken, *pair)
         going, leaves = lax.cond(going, run, lambda old: (False, old), leaves)
@@ -119,9 +120,9 @@ def _loop(steps: Steps, due: Array, closures: list[Leaves], leaves: Leaves) -> L
         if len(steps) > 1:
             # A kernel overwrites an array only with a result that seems to depend on it.
             leaves = _select(first, steps[1](closures[1], *leaves), leaves)
-        return ~first, _select(shared(due)[1], leaves, old)
+        return ~first, _select(workarounds.unbatch_predicate(due)[1], leaves, old)
 
-    anywhere = shared(due)[0]
+    anywhere = workarounds.unbatch_predicate(due)[0]
     return lax.while_loop(lambda carry: carry[0] & anywhere, trip, (jnp.array(True), leaves))[1]
 
 
@@ -135,28 +136,13 @@ def _run(steps: Steps, on_gpu: Callable[..., Leaves], *operands: Any) -> Leaves:
     return lax.platform_dependent(*operands, cuda=on_gpu, rocm=on_gpu, default=branches)
 
 
-@jax.custom_batching.custom_vmap
-def shared(due: Array) -> tuple[Array, Array]:
-    """Whether any example of a `vmap` is due, and if so whether this one is.
-
-    Loops and branches go by the first. With a batched condition, `checkify` refuses a loop, and
-    an explicit mesh a branch.
-    """
-    return due, jnp.array(True)
-
-
-@shared.def_vmap
-def _shared_vmap(size: int, batched: Any, due: Array) -> Any:
-    return (shared(due.any())[0], due), (False, True)
-
-
 @functools.partial(_run.defjvp, symbolic_zeros=True)
 def _run_jvp(steps: Steps, on_gpu: Any, primals: Any, tangents: Any) -> Any:
     """A branch on every platform, since a loop has no derivative in reverse mode.
 
     Nor has a branch in a rule like this one, once `vmap` has batched its condition.
     """
-    anywhere, here = shared(primals[0])
+    anywhere, here = workarounds.unbatch_predicate(primals[0])
     (values, tree_def), slopes = jax.tree.flatten(primals[1:]), jax.tree.leaves(tangents[1:])
     # The rest stay constants: a slope of 0 times an infinite derivative would be NaN.
     moving = {n: s for n, s in enumerate(slopes) if not isinstance(s, SymbolicZero)}

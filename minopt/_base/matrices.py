@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from . import workarounds
 from .arrays import is_split
 from .jaxprs import FACTORIZATIONS, uses_any
 from .owners import (
@@ -101,7 +102,7 @@ def _map_group(function: Function, stack: Shape, works: list[Arrays]) -> list[An
     ]
     trace, result = jax.make_jaxpr(function, return_shape=True)(*one)
     if uses_any(trace, FACTORIZATIONS):  # That is slow to compile, so one call serves all works.
-        each: Function = functools.partial(_in_turn_on_cpu, function)
+        each: Function = functools.partial(workarounds.vmap_without_batches_on_cpu, function)
         in_place = functools.partial(joined, each, stack)
     else:
         each = jax.vmap(function)
@@ -121,13 +122,6 @@ def _map_group(function: Function, stack: Shape, works: list[Arrays]) -> list[An
 
 def _in_turn(function: Function, *arrays: Array) -> Any:
     return lax.map(lambda one: function(*one), arrays)
-
-
-def _in_turn_on_cpu(function: Function, *arrays: Array) -> Any:
-    # On a CPU, jaxlib hands a batch to the thread pool and waits inside it, so as many batches
-    # at once as there are cores hang for ever.
-    in_turn = functools.partial(_in_turn, function)
-    return lax.platform_dependent(*arrays, cpu=in_turn, default=jax.vmap(function))
 
 
 def _looped_on_cpu(function: Function, stack: Shape, works: list[Arrays]) -> list[Any]:

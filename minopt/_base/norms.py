@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from .arrays import is_inexact, is_key, real_dtype, sqrt, square, varying_axes, widen
-from .branch import shared
+from . import workarounds
+from .arrays import is_inexact, is_key, real_dtype, sqrt, square, widen
 from .checks import check_nonnegative
 from .leaves import as_arrays, is_rows
 from .paths import leaf_paths
@@ -20,9 +20,9 @@ def _total(sums: list[Array], axis_name: AxisName) -> Array:
     if axis_name is not None:
         for axis in axis_name if isinstance(axis_name, tuple) else (axis_name,):
             # `shard_map` knows which leaves are only replicated: those count once.
-            tracked = axis in varying_axes(lax.axis_index(axis))
-            split = [s for s in sums if not tracked or axis in varying_axes(s)]
-            whole = [s for s in sums if tracked and axis not in varying_axes(s)]
+            tracked = axis in workarounds.varying_axes(lax.axis_index(axis))
+            split = [s for s in sums if not tracked or axis in workarounds.varying_axes(s)]
+            whole = [s for s in sums if tracked and axis not in workarounds.varying_axes(s)]
             sums = [*lax.psum(split, axis), *whole]
     return functools.reduce(jnp.add, sums)
 
@@ -66,7 +66,9 @@ def _with_retry(leaves: list[Array], axis_name: AxisName) -> tuple[Array, Array]
 
     # The carry is the sum, the scale that it was made with, and the scale to try next.
     first = zero, zero, zero + 1
-    total, scale, _ = lax.while_loop(lambda c: shared(c[1] != c[2])[0], attempt, first)
+    total, scale, _ = lax.while_loop(
+        lambda c: workarounds.unbatch_predicate(c[1] != c[2])[0], attempt, first
+    )
     return total, scale
 
 

@@ -7,7 +7,6 @@ said here is where the stack goes, and XLA finds the way there and back.
 import functools
 import itertools
 import math
-import string
 from collections.abc import Callable
 from typing import Any
 
@@ -15,9 +14,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.custom_derivatives import SymbolicZero
-from jax.experimental.xla_metadata import set_xla_metadata
 from jax.sharding import NamedSharding, PartitionSpec
 
+from . import workarounds
 from .arrays import is_inexact
 from .types import Array
 
@@ -100,27 +99,17 @@ def _place(mesh: Any, x: Array, *first: Any) -> Array:
 
 
 def _fence(mesh: Any, x: Array, axis: int) -> Array:
-    """`x`, but XLA does not carry the sharding of this axis from one side to the other.
-
-    Else the owners' sharding would spread to a state that was replicated. JAX has no function
-    for this, so a negation, which XLA then cancels, is given the rule in Shardy's own words.
-    """
+    """Returns `x`, but keeps the owners' sharding of this axis from spreading across it."""
     if not is_inexact(x.dtype):  # Counters and keys are small.
         return _place(mesh, x, *[ANYHOW] * axis, None)
-    letters = string.ascii_lowercase[8 : 8 + x.ndim]
-    sizes = ", ".join(map("{}={}".format, letters, x.shape))
-    axes = f"([{', '.join(letters)}])"
-    rule = f"{axes}->{axes} {{{sizes}}} blocked_propagation={{{letters[axis]}}}"
-    with set_xla_metadata(**{"xla.sdy.sharding_rule": f"#sdy.op_sharding_rule<{rule}>"}):
-        negated = lax.neg(x)
-    return lax.neg(negated)
+    return workarounds.block_sharding_propagation(x, axis)
 
 
 def _alike(x: Array, partner: Array | None) -> Array:
-    """`x`, sharded as its partner is. XLA sees through the choice only after it has placed it."""
+    """Returns `x`, sharded as its partner is if it has one of the same shape and dtype."""
     if partner is None or (partner.shape, partner.dtype) != (x.shape, x.dtype):
         return x
-    return lax.select((lax.iota(jnp.int32, 2) >= 0)[0], x, partner)
+    return workarounds.shard_like(x, partner)
 
 
 def _with_partners(function: Function, result: Any, work: Arrays) -> Any:
@@ -135,14 +124,12 @@ def automatic(function: Function, stack: Shape, result: Any, works: list[Arrays]
     `result` has the shapes of one matrix's result.
     """
 
-    def sharding(x: Any, partner: Array | None) -> NamedSharding:
+    def spec(x: Any, partner: Array | None) -> PartitionSpec:
         fits = partner is not None and partner.shape == stack + x.shape
-        spec = jax.typeof(partner).sharding.spec if fits else PartitionSpec()
-        return NamedSharding(mesh, spec)
+        return jax.typeof(partner).sharding.spec if fits else PartitionSpec()
 
-    mesh = mesh_of(works[0])
-    shardings = [_with_partners(sharding, result, work) for work in works]
-    return jax.sharding.auto_axes(function, out_sharding=shardings)(works)
+    specs = [_with_partners(spec, result, work) for work in works]
+    return workarounds.with_automatic_axes(function, mesh_of(works[0]), specs)(works)
 
 
 def unless_transformed(usual: Function, other: Function, works: list[Arrays]) -> list[Any]:

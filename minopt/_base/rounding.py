@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from . import workarounds
 from .types import Array, Step
 
 NEAREST = np.uint32(2**31)  # The noise that rounds to the nearest.
@@ -51,8 +52,7 @@ def step_noise(step: Step) -> Array:
 def noise_key(name: str) -> Array:
     """Two words that choose an array's noise."""
     key = np.frombuffer(hashlib.sha256(name.encode()).digest()[:8], "<u4")
-    # Hidden from a CPU's compiler, it leaves equal arrays with one kernel to compile.
-    return lax.platform_dependent(key, cpu=lax.optimization_barrier, default=jnp.asarray)
+    return workarounds.hide_constant_on_cpu(key)
 
 
 def element_noise(shape: tuple[int, ...], step: Step, key: Array, even: bool = False) -> Array:

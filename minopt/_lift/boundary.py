@@ -6,15 +6,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from .._base.arrays import (
-    cast,
-    is_inexact,
-    unshared,
-    varying,
-    varying_axes,
-    widen,
-)
+from .._base import workarounds
+from .._base.arrays import cast, is_inexact, unshared, widen
 from .._base.leaves import as_arrays, is_rows
+from .._base.owners import mesh_of
 from .._base.paths import leaf_paths, leaves_like
 from .._base.types import Buffers, Params, Step, Updates
 from .._recipes.recipe import Recipe
@@ -25,7 +20,7 @@ from .._state.layout import Layout, Leaf, plan
 from .._state.node import Node, named_entries
 from .._state.state import OptimizerState, make_state, open_state
 from . import rows
-from .explicit import has_slots_sharded_apart, with_automatic_axes
+from .explicit import has_slots_sharded_apart, spec_of
 from .gradients import gradient_buffers
 from .options import divided_layout, regrouped
 
@@ -69,7 +64,7 @@ def _shard_axes(weights: Buffers) -> dict[str, frozenset[Any]]:
     """Returns, inside `shard_map`, the mesh axes along which each buffer of weights differs."""
     if not jax.sharding.get_abstract_mesh().manual_axes:
         return {}
-    return {key: varying_axes(x) for key, x in weights.items()}
+    return {key: workarounds.varying_axes(x) for key, x in weights.items()}
 
 
 def with_lasting_types(split: Split, state: OptimizerState) -> OptimizerState:
@@ -85,15 +80,17 @@ def with_lasting_types(split: Split, state: OptimizerState) -> OptimizerState:
         grads = jax.tree.map(lambda x: x if is_inexact(x.dtype) else None, weights)
         given = dict.fromkeys(split.givens, 0.0)
         new = update(template, split.unread, jnp.int32(0), grads, state, given)
-        found[:] = map(varying_axes, jax.tree.leaves(new))
+        found[:] = map(workarounds.varying_axes, jax.tree.leaves(new))
 
     leaves, structure = jax.tree.flatten(state)
-    if not any(map(varying_axes, leaves)):
+    if not any(map(workarounds.varying_axes, leaves)):
         return state
     jax.make_jaxpr(functools.partial(step, state))()
-    if all(axes <= varying_axes(x) for axes, x in zip(found, leaves, strict=True)):
+    if all(axes <= workarounds.varying_axes(x) for axes, x in zip(found, leaves, strict=True)):
         return state
-    return with_lasting_types(split, structure.unflatten(map(varying, leaves, found)))
+    return with_lasting_types(
+        split, structure.unflatten(map(workarounds.mark_varying, leaves, found))
+    )
 
 
 def is_checked(recipe: Recipe) -> bool:
@@ -132,7 +129,8 @@ def update(
         packed, tree_def, subtree_defs = new
         return OptimizerState(packed, tree_def, tuple(list(subtree_defs)))
     if checked and has_slots_sharded_apart(root):
-        run = with_automatic_axes(functools.partial(update, template), like=state)
+        mesh, specs = mesh_of(jax.tree.leaves(state)), jax.tree.map(spec_of, state)
+        run = workarounds.with_automatic_axes(functools.partial(update, template), mesh, specs)
         return run(inputs, i, grads, state, given)
     scope = _scope(layout, root, inputs, i)._replace(given=given)
     if (divided := divided_layout(template, scope)) != layout:

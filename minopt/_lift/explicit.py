@@ -1,12 +1,12 @@
 """Runs a rule that knows nothing of shardings on a mesh whose axes are explicit."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
 import jax
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.sharding import PartitionSpec
 
+from .._base import workarounds
 from .._base.arrays import is_split
 from .._base.owners import mesh_of
 from .._base.types import Array, Buffers
@@ -54,21 +54,11 @@ def has_slots_sharded_apart(root: Node) -> bool:
     )
 
 
-def with_automatic_axes(function: Callable[..., Any], like: Any) -> Callable[..., Any]:
-    """Returns `function` as it runs on an automatic mesh, with its result sharded as `like` is."""
-    return _automatic(function, mesh_of(jax.tree.leaves(like)), jax.tree.map(spec_of, like))
-
-
-def _automatic(function: Callable[..., Any], mesh: Any, specs: Any) -> Callable[..., Any]:
-    shardings = jax.tree.map(functools.partial(NamedSharding, mesh), specs)
-    # This mesh is abstract, and `jit` finds its devices.
-    return jax.jit(jax.sharding.auto_axes(function, out_sharding=shardings))
-
-
 def automatically(run: Callable[..., Buffers], scope: Scope, specs: Any, *trees: Any) -> Buffers:
     """`run(scope, *trees)` as if their mesh were automatic. The result has these `specs`."""
     mesh = mesh_of(jax.tree.leaves(trees))
-    # Whatever is traced must be an argument, or it would keep the explicit mesh in its type.
     live = {name: getattr(scope, name) for name in ("inputs", "adjustable", "step", "age", "given")}
-    automatic = _automatic(lambda live, *trees: run(scope._replace(**live), *trees), mesh, specs)
+    automatic = workarounds.with_automatic_axes(
+        lambda live, *trees: run(scope._replace(**live), *trees), mesh, specs
+    )
     return automatic(live, *trees)

@@ -7,14 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from .._base.arrays import (
-    cast,
-    is_inexact,
-    is_narrow,
-    wide_dtype,
-    widen,
-    widen_all,
-)
+from .._base.arrays import cast, is_inexact, is_narrow, wide_dtype, widen, widen_all
 from .._base.checks import describe
 from .._base.coding import decoded
 from .._base.norms import l2_norm

@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
-from .._base.arrays import depends_on
+from .._base import workarounds
 from .._base.jaxprs import equations
 from .._base.types import Array, Slots
 from .._state.cells import to_cell, to_entries
@@ -59,7 +59,7 @@ def check_scalar_slots(
         return [to_entries(node.form, new)[name] for name in node.counters]
 
     arrays = {name: x for name, x in to_entries(node.form, cell).items() if name in node.slots}
-    if depends_on(new_scalars, traced, gradient, arrays):
+    if workarounds.depends_on(new_scalars, traced, gradient, arrays):
         message = (
             f"a scalar slot of {node.kind}, among {list(node.counters)}, depends on the arrays, "
             "a per_leaf value or a seed. For a sum over the tree, use whole_tree=True"

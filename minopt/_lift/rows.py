@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from .._base import workarounds
 from .._base.arrays import sqrt, widen
 from .._base.leaves import Rows, is_rows
 from .._base.owners import mesh_of
@@ -28,8 +29,9 @@ def _placed(function: Callable[..., Any], *args: Any, like: Array | None = None)
     mesh = mesh_of(jax.tree.leaves(args))
     if mesh is None or not mesh.explicit_axes:
         return function(*args)
-    sharding = jax.NamedSharding(mesh, jax.P() if like is None else spec_of(like))
-    return jax.sharding.auto_axes(function, out_sharding=sharding)(*args)
+    return workarounds.with_automatic_axes(
+        function, mesh, jax.P() if like is None else spec_of(like)
+    )(*args)
 
 
 def _summed(given: Rows, shape: tuple[int, ...]) -> Rows:
@@ -149,16 +151,10 @@ def _check(node: Node, key: str, path: str) -> None:
             _check(child, key, path)
 
 
-def _after(node: Node, ids: Array) -> Array:
-    """The ids, seemingly computed from the node's float counters.
-
-    Such a counter may be a norm of the whole table. On a CPU a barrier would not make the scatter
-    wait for it, and XLA would copy the table.
-    """
-    for x in jax.tree.leaves([part.counters for part in node.walk() if part.children]):
-        if jnp.issubdtype(x.dtype, jnp.floating) and not x.ndim:
-            ids = jnp.where((x <= x) | jnp.isnan(x), ids, 0)
-    return ids
+def _float_counters(node: Node) -> list[Array]:
+    """Returns the floating-point scalars among the counters of the wrappers in this nest."""
+    counters = jax.tree.leaves([part.counters for part in node.walk() if part.children])
+    return [x for x in counters if jnp.issubdtype(x.dtype, jnp.floating) and not x.ndim]
 
 
 def update(stage: Stage, scope: Scope, grads: Buffers, node: Node) -> Node:
@@ -173,7 +169,10 @@ def update(stage: Stage, scope: Scope, grads: Buffers, node: Node) -> Node:
     fixed = {k: gather(x, tables[k]) if k in tables else x for k, x in scope.fixed.items()}
     scope = scope._replace(layout=Layout(layout.tree_def, leaves), fixed=fixed)
     new = stage.update(scope, grads, _map_rows(lambda s, x: gather(x, s), tables, node))
-    # Else XLA computes a row again for each scatter, from a table that it must then copy.
-    new = jax.lax.optimization_barrier(new)
-    tables = {key: x._replace(ids=_after(new, x.ids)) for key, x in tables.items()}
+    new = workarounds.compute_once(new)
+    # A wrapper's counter may be a norm of the whole table, which the scatter must not overtake.
+    tables = {
+        key: x._replace(ids=workarounds.wait_for(x.ids, _float_counters(new)))
+        for key, x in tables.items()
+    }
     return _map_rows(lambda s, rows, x: _scatter(x, rows, s), tables, new, node)

@@ -14,7 +14,8 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from .._base.arrays import depends_on, is_traced
+from .._base import workarounds
+from .._base.arrays import is_traced
 from .._base.checks import as_scalar, check_number
 from .._base.paths import is_function
 from .._base.types import Scalar, Step
@@ -124,7 +125,7 @@ class Split:
         scheduled = {n: UNREAD for n, reader in self._readers.items() if not reader.as_schedule}
         # An `init` that cannot be traced may use them in Python. If it is at fault, it fails again.
         with contextlib.suppress(Exception):
-            if not scheduled or not depends_on(lambda x: init(filled(x)), scheduled):
+            if not scheduled or not workarounds.depends_on(lambda x: init(filled(x)), scheduled):
                 return filled({})
         return filled({n: self._readers[n].read(0) for n in scheduled})
 

@@ -4,29 +4,14 @@ import functools
 
 import jax.numpy as jnp
 
-from ..kit import (
-    Array,
-    ArrayTriple,
-    Number,
-    Rate,
-    Slots,
-    Step,
-    first_slot,
-    optimizer,
-)
-from ..kit.ops import (
-    average,
-    ratio,
-    real_zeros,
-    sqrt,
-    square,
-)
+from minopt import kit
+from minopt.kit import ops
 
 
-@optimizer(
+@kit.optimizer(
     elementwise=True, slots=("params", "v", "m"), roles=dict(v="moment", m="moment"), pure=True
 )
-def adagrad(step_size: Rate, momentum: Number = 0.9) -> ArrayTriple:
+def adagrad(step_size: kit.Rate, momentum: kit.Number = 0.9) -> kit.ArrayTriple:
     """Adagrad (Duchi et al., 2011), with momentum.
 
     `v += g²`, `m = momentum·m + (1 - momentum) g/√v`, then `x -= step_size m`.
@@ -36,20 +21,20 @@ def adagrad(step_size: Rate, momentum: Number = 0.9) -> ArrayTriple:
     2.500
     """
 
-    def init(x: Array) -> Slots:
-        return x, real_zeros(x), jnp.zeros_like(x)
+    def init(x: kit.Array) -> kit.Slots:
+        return x, ops.real_zeros(x), jnp.zeros_like(x)
 
-    def update(i: Step, g: Array, slots: Slots) -> Slots:
+    def update(i: kit.Step, g: kit.Array, slots: kit.Slots) -> kit.Slots:
         x, v, m = slots
-        v = v + square(g)
-        m = average(m, ratio(g, sqrt(v)), momentum)
+        v = v + ops.square(g)
+        m = ops.average(m, ops.ratio(g, ops.sqrt(v)), momentum)
         return x - step_size * m, v, m
 
-    return init, update, first_slot
+    return init, update, kit.first_slot
 
 
-@optimizer(slots=("params", "m", "v"), roles=dict(m="moment", v="exact"), pure=True)
-def sm3(step_size: Rate, momentum: Number = 0.9) -> ArrayTriple:
+@kit.optimizer(slots=("params", "m", "v"), roles=dict(m="moment", v="exact"), pure=True)
+def sm3(step_size: kit.Rate, momentum: kit.Number = 0.9) -> kit.ArrayTriple:
     """SM3 (Anil et al., 2019): Adagrad with one vector of sums for each axis.
 
     `a = min over axes of v + g²` stands for Adagrad's `v`. Each vector then becomes the
@@ -60,18 +45,18 @@ def sm3(step_size: Rate, momentum: Number = 0.9) -> ArrayTriple:
     2.500
     """
 
-    def init(x: Array) -> Slots:
+    def init(x: kit.Array) -> kit.Slots:
         v = [jnp.zeros(size, jnp.finfo(x.dtype).dtype) for size in x.shape or (1,)]
         return x, jnp.zeros_like(x), v
 
-    def update(i: Step, g: Array, slots: Slots) -> Slots:
+    def update(i: kit.Step, g: kit.Array, slots: kit.Slots) -> kit.Slots:
         x, m, v = slots
         others = [tuple(b for b in range(len(v)) if b != a) for a in range(len(v))]
-        a = functools.reduce(jnp.minimum, map(jnp.expand_dims, v, others)) + square(g)
-        m = average(m, ratio(g, sqrt(a).reshape(g.shape)), momentum)
+        a = functools.reduce(jnp.minimum, map(jnp.expand_dims, v, others)) + ops.square(g)
+        m = ops.average(m, ops.ratio(g, ops.sqrt(a).reshape(g.shape)), momentum)
         return x - step_size * m, m, [a.max(axes, initial=0) for axes in others]
 
-    def get_params(slots: Slots) -> Array:
+    def get_params(slots: kit.Slots) -> kit.Array:
         # A state from JAX's module has the true shape last, and a scalar as shape (1,).
         return slots[0].reshape(()) if slots[3:] == ((),) else slots[0]
 

@@ -4,58 +4,46 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from ..kit import (
-    Array,
-    ArrayTriple,
-    DType,
-    Flag,
-    Fraction,
-    Mask,
-    NonNegative,
-    Number,
-    Rate,
-    Slots,
-    Step,
-    first_slot,
-    optimizer,
-)
-from ..kit.ops import (
-    average,
-    bias,
-    count,
-    decay_term,
-    ratio,
-    real_zeros,
-    sqrt,
-    square,
-    zeros,
-)
+from minopt import kit
+from minopt.kit import ops
 
 MOMENTS = dict(m="moment", v="moment")
 
 
-def debiased(t: Number, g: Array, m: Array, b1: Number, nesterov: bool = False) -> Array:
+def debiased(
+    t: kit.Number, g: kit.Array, m: kit.Array, b1: kit.Number, nesterov: bool = False
+) -> kit.Array:
     """The first moment without its bias, one step ahead with `nesterov` (Dozat, 2016)."""
     if nesterov:
-        return b1 / bias(b1, t + 1) * m + (1 - b1) / bias(b1, t) * g
-    return 1 / bias(b1, t) * m
+        return b1 / ops.bias(b1, t + 1) * m + (1 - b1) / ops.bias(b1, t) * g
+    return 1 / ops.bias(b1, t) * m
 
 
-def scaled(t: Number, m: Array, v: Array, b2: Number, eps: Number, eps_root: Number = 0) -> Array:
+def scaled(
+    t: kit.Number,
+    m: kit.Array,
+    v: kit.Array,
+    b2: kit.Number,
+    eps: kit.Number,
+    eps_root: kit.Number = 0,
+) -> kit.Array:
     """`m / (√(v̂ + eps_root) + eps)`, with one division for each element."""
-    divisor = sqrt(v * (1 / bias(b2, t)) + eps_root) + eps
+    divisor = ops.sqrt(v * (1 / ops.bias(b2, t)) + eps_root) + eps
     never_zero = isinstance(eps, float) and eps > 1e-30
-    return m / divisor if never_zero else ratio(m, divisor)
+    return m / divisor if never_zero else ops.ratio(m, divisor)
 
 
-def no_moments(x: Array, mu_dtype: Any = None) -> Slots:
-    return x, zeros(x, mu_dtype), real_zeros(x)
+def no_moments(x: kit.Array, mu_dtype: Any = None) -> kit.Slots:
+    return x, ops.zeros(x, mu_dtype), ops.real_zeros(x)
 
 
-@optimizer(elementwise=True, slots=("params", "m", "v"), roles=MOMENTS, pure=True)
+@kit.optimizer(elementwise=True, slots=("params", "m", "v"), roles=MOMENTS, pure=True)
 def adam(
-    step_size: Rate, b1: Fraction = 0.9, b2: Fraction = 0.999, eps: NonNegative = 1e-8
-) -> ArrayTriple:
+    step_size: kit.Rate,
+    b1: kit.Fraction = 0.9,
+    b2: kit.Fraction = 0.999,
+    eps: kit.NonNegative = 1e-8,
+) -> kit.ArrayTriple:
     """Adam (Kingma and Ba, 2015).
 
     `m` and `v` are moving averages of `g` and `g²`, with the decays `b1` and `b2`. With
@@ -67,27 +55,27 @@ def adam(
     [-0.1  0.1]
     """
 
-    def update(i: Step, g: Array, slots: Slots) -> Slots:
+    def update(i: kit.Step, g: kit.Array, slots: kit.Slots) -> kit.Slots:
         x, m, v = slots
-        m, v, t = average(m, g, b1), average(v, square(g), b2), count(i)
+        m, v, t = ops.average(m, g, b1), ops.average(v, ops.square(g), b2), ops.count(i)
         return x - step_size * scaled(t, debiased(t, g, m, b1), v, b2, eps), m, v
 
-    return no_moments, update, first_slot
+    return no_moments, update, kit.first_slot
 
 
-@optimizer(elementwise=True, slots=("params", "m", "v"), roles=MOMENTS, pure=True)
+@kit.optimizer(elementwise=True, slots=("params", "m", "v"), roles=MOMENTS, pure=True)
 def adamw(
-    step_size: Rate,
-    b1: Fraction = 0.9,
-    b2: Fraction = 0.999,
-    eps: NonNegative = 1e-8,
-    eps_root: NonNegative = 0.0,
-    mu_dtype: DType = None,
-    weight_decay: Number = 1e-4,
-    mask: Mask = None,
+    step_size: kit.Rate,
+    b1: kit.Fraction = 0.9,
+    b2: kit.Fraction = 0.999,
+    eps: kit.NonNegative = 1e-8,
+    eps_root: kit.NonNegative = 0.0,
+    mu_dtype: kit.DType = None,
+    weight_decay: kit.Number = 1e-4,
+    mask: kit.Mask = None,
     *,
-    nesterov: Flag = False,
-) -> ArrayTriple:
+    nesterov: kit.Flag = False,
+) -> kit.ArrayTriple:
     """Adam with decoupled weight decay (Loshchilov and Hutter, 2019).
 
     `x -= step_size (m̂/(√(v̂ + eps_root) + eps) + weight_decay·x)`, with `b1` and `b2` as in
@@ -104,21 +92,24 @@ def adamw(
     1.750
     """
 
-    def update(i: Step, g: Array, slots: Slots) -> Slots:
+    def update(i: kit.Step, g: kit.Array, slots: kit.Slots) -> kit.Slots:
         x, m, v = slots
-        m, v, t = average(m, g, b1), average(v, square(g), b2), count(i)
+        m, v, t = ops.average(m, g, b1), ops.average(v, ops.square(g), b2), ops.count(i)
         direction = scaled(t, debiased(t, g, m, b1, nesterov), v, b2, eps, eps_root)
-        return x - step_size * (direction + decay_term(x, weight_decay, mask)), m, v
+        return x - step_size * (direction + ops.decay_term(x, weight_decay, mask)), m, v
 
-    return lambda x: no_moments(x, mu_dtype), update, first_slot
+    return lambda x: no_moments(x, mu_dtype), update, kit.first_slot
 
 
-@optimizer(
+@kit.optimizer(
     elementwise=True, slots=("params", "m", "u"), roles=dict(m="moment", u="moment"), pure=True
 )
 def adamax(
-    step_size: Rate, b1: Fraction = 0.9, b2: Fraction = 0.999, eps: NonNegative = 1e-8
-) -> ArrayTriple:
+    step_size: kit.Rate,
+    b1: kit.Fraction = 0.9,
+    b2: kit.Fraction = 0.999,
+    eps: kit.NonNegative = 1e-8,
+) -> kit.ArrayTriple:
     """AdaMax (Kingma and Ba, 2015).
 
     `u = max(b2·u, |g|)`, then `x -= step_size m̂/(u + eps)`. `m̂` decays by `b1`, as in `adam`.
@@ -128,9 +119,9 @@ def adamax(
     2.500
     """
 
-    def update(i: Step, g: Array, slots: Slots) -> Slots:
+    def update(i: kit.Step, g: kit.Array, slots: kit.Slots) -> kit.Slots:
         x, m, u = slots
-        m, u = average(m, g, b1), jnp.maximum(b2 * u, jnp.abs(g))
-        return x - step_size * ratio(debiased(count(i), g, m, b1), u + eps), m, u
+        m, u = ops.average(m, g, b1), jnp.maximum(b2 * u, jnp.abs(g))
+        return x - step_size * ops.ratio(debiased(ops.count(i), g, m, b1), u + eps), m, u
 
-    return no_moments, update, first_slot
+    return no_moments, update, kit.first_slot

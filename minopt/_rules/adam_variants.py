@@ -2,46 +2,23 @@
 
 import jax.numpy as jnp
 
-from ..kit import (
-    Array,
-    ArrayTriple,
-    DType,
-    Flag,
-    Fraction,
-    Mask,
-    NonNegative,
-    Number,
-    Rate,
-    Slots,
-    Step,
-    first_slot,
-    optimizer,
-)
-from ..kit.ops import (
-    average,
-    bias,
-    count,
-    decay_term,
-    ratio,
-    real_zeros,
-    sqrt,
-    square,
-    zeros,
-)
+from minopt import kit
+from minopt.kit import ops
+
 from .adam import MOMENTS, debiased, no_moments, scaled
 
 
-@optimizer(elementwise=True, slots=("params", "m", "v"), roles=MOMENTS, pure=True)
+@kit.optimizer(elementwise=True, slots=("params", "m", "v"), roles=MOMENTS, pure=True)
 def radam(
-    step_size: Rate,
-    b1: Fraction = 0.9,
-    b2: Fraction = 0.999,
-    eps: NonNegative = 1e-8,
-    eps_root: NonNegative = 0.0,
-    threshold: Number = 5.0,
+    step_size: kit.Rate,
+    b1: kit.Fraction = 0.9,
+    b2: kit.Fraction = 0.999,
+    eps: kit.NonNegative = 1e-8,
+    eps_root: kit.NonNegative = 0.0,
+    threshold: kit.Number = 5.0,
     *,
-    nesterov: Flag = False,
-) -> ArrayTriple:
+    nesterov: kit.Flag = False,
+) -> kit.ArrayTriple:
     """Rectified Adam (Liu et al., 2020): small steps while `v` rests on few gradients.
 
     `ρ = ρ∞ - 2t b2^t/(1 - b2^t)`, with `ρ∞ = 2/(1 - b2) - 1`, is the length of that average.
@@ -54,32 +31,32 @@ def radam(
     2.000
     """
 
-    def f(rho: Number) -> Array:
+    def f(rho: kit.Number) -> kit.Array:
         rho = jnp.maximum(rho, 4)  # Below this, `v` has no finite variance.
         return (rho - 4) * (rho - 2) / rho
 
-    def update(i: Step, g: Array, slots: Slots) -> Slots:
+    def update(i: kit.Step, g: kit.Array, slots: kit.Slots) -> kit.Slots:
         x, m, v = slots
-        m, v, t = average(m, g, b1), average(v, square(g), b2), count(i)
+        m, v, t = ops.average(m, g, b1), ops.average(v, ops.square(g), b2), ops.count(i)
         limit = 2 / (1 - b2) - 1
-        rho = limit - 2 * t * (1 / bias(b2, t) - 1)
+        rho = limit - 2 * t * (1 / ops.bias(b2, t) - 1)
         ahead = debiased(t, g, m, b1, nesterov)
-        rectified = sqrt(ratio(f(rho), f(limit))) * scaled(t, ahead, v, b2, eps, eps_root)
+        rectified = ops.sqrt(ops.ratio(f(rho), f(limit))) * scaled(t, ahead, v, b2, eps, eps_root)
         return x - step_size * jnp.where(rho >= threshold, rectified, ahead), m, v
 
-    return no_moments, update, first_slot
+    return no_moments, update, kit.first_slot
 
 
-@optimizer(slots=("params", "m", "v"), roles=MOMENTS, pure=True)
+@kit.optimizer(slots=("params", "m", "v"), roles=MOMENTS, pure=True)
 def lamb(
-    step_size: Rate,
-    b1: Fraction = 0.9,
-    b2: Fraction = 0.999,
-    eps: NonNegative = 1e-6,
-    eps_root: NonNegative = 0.0,
-    weight_decay: Number = 0.0,
-    mask: Mask = None,
-) -> ArrayTriple:
+    step_size: kit.Rate,
+    b1: kit.Fraction = 0.9,
+    b2: kit.Fraction = 0.999,
+    eps: kit.NonNegative = 1e-6,
+    eps_root: kit.NonNegative = 0.0,
+    weight_decay: kit.Number = 0.0,
+    mask: kit.Mask = None,
+) -> kit.ArrayTriple:
     """LAMB (You et al., 2020): each leaf moves by a fixed share of its own norm.
 
     With `u`, the direction of `adamw` for these `b1`, `b2`, `eps`, `eps_root`, `weight_decay`
@@ -90,35 +67,35 @@ def lamb(
     6.000
     """
 
-    def update(i: Step, g: Array, slots: Slots) -> Slots:
+    def update(i: kit.Step, g: kit.Array, slots: kit.Slots) -> kit.Slots:
         x, m, v = slots
-        m, v, t = average(m, g, b1), average(v, square(g), b2), count(i)
+        m, v, t = ops.average(m, g, b1), ops.average(v, ops.square(g), b2), ops.count(i)
         u = scaled(t, debiased(t, g, m, b1), v, b2, eps, eps_root)
-        u += decay_term(x, weight_decay, mask)
-        trust = ratio(sqrt(jnp.sum(square(x))), sqrt(jnp.sum(square(u))))
+        u += ops.decay_term(x, weight_decay, mask)
+        trust = ops.ratio(ops.sqrt(jnp.sum(ops.square(x))), ops.sqrt(jnp.sum(ops.square(u))))
         return x - step_size * jnp.where(trust == 0, 1, trust) * u, m, v
 
-    return no_moments, update, first_slot
+    return no_moments, update, kit.first_slot
 
 
-@optimizer(
+@kit.optimizer(
     elementwise=True,
     slots=("params", "m", "m_slow", "v"),
     roles=MOMENTS | dict(m_slow="moment"),
     pure=True,
 )
 def ademamix(
-    step_size: Rate,
-    b1: Fraction = 0.9,
-    b2: Fraction = 0.999,
-    b3: Fraction = 0.9999,
-    alpha: Number = 5.0,
-    eps: NonNegative = 1e-8,
-    eps_root: NonNegative = 0.0,
-    mu_dtype: DType = None,
-    weight_decay: Number = 0.0,
-    mask: Mask = None,
-) -> ArrayTriple:
+    step_size: kit.Rate,
+    b1: kit.Fraction = 0.9,
+    b2: kit.Fraction = 0.999,
+    b3: kit.Fraction = 0.9999,
+    alpha: kit.Number = 5.0,
+    eps: kit.NonNegative = 1e-8,
+    eps_root: kit.NonNegative = 0.0,
+    mu_dtype: kit.DType = None,
+    weight_decay: kit.Number = 0.0,
+    mask: kit.Mask = None,
+) -> kit.ArrayTriple:
     """AdEMAMix (Pagliardini et al., 2024): AdamW with a second, much slower momentum.
 
     `m_slow` averages `g` with the decay `b3` and is not debiased, and `m̂ + alpha·m_slow` takes
@@ -131,13 +108,17 @@ def ademamix(
     1.500
     """
 
-    def init(x: Array) -> Slots:
-        return x, zeros(x, mu_dtype), zeros(x, mu_dtype), real_zeros(x)
+    def init(x: kit.Array) -> kit.Slots:
+        return x, ops.zeros(x, mu_dtype), ops.zeros(x, mu_dtype), ops.real_zeros(x)
 
-    def update(i: Step, g: Array, slots: Slots) -> Slots:
-        (x, m, slow, v), t = slots, count(i)
-        m, slow, v = average(m, g, b1), average(slow, g, b3), average(v, square(g), b2)
+    def update(i: kit.Step, g: kit.Array, slots: kit.Slots) -> kit.Slots:
+        (x, m, slow, v), t = slots, ops.count(i)
+        m, slow, v = (
+            ops.average(m, g, b1),
+            ops.average(slow, g, b3),
+            ops.average(v, ops.square(g), b2),
+        )
         u = scaled(t, debiased(t, g, m, b1) + alpha * slow, v, b2, eps, eps_root)
-        return x - step_size * (u + decay_term(x, weight_decay, mask)), m, slow, v
+        return x - step_size * (u + ops.decay_term(x, weight_decay, mask)), m, slow, v
 
-    return init, update, first_slot
+    return init, update, kit.first_slot

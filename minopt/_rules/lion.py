@@ -2,35 +2,19 @@
 
 import jax.numpy as jnp
 
-from ..kit import (
-    Array,
-    ArrayTriple,
-    DType,
-    Fraction,
-    Mask,
-    Number,
-    Rate,
-    Slots,
-    Step,
-    first_slot,
-    optimizer,
-)
-from ..kit.ops import (
-    average,
-    decay_term,
-    zeros,
-)
+from minopt import kit
+from minopt.kit import ops
 
 
-@optimizer(elementwise=True, slots=("params", "m"), roles=dict(m="moment"), pure=True)
+@kit.optimizer(elementwise=True, slots=("params", "m"), roles=dict(m="moment"), pure=True)
 def lion(
-    step_size: Rate,
-    b1: Fraction = 0.9,
-    b2: Fraction = 0.99,
-    mu_dtype: DType = None,
-    weight_decay: Number = 1e-3,
-    mask: Mask = None,
-) -> ArrayTriple:
+    step_size: kit.Rate,
+    b1: kit.Fraction = 0.9,
+    b2: kit.Fraction = 0.99,
+    mu_dtype: kit.DType = None,
+    weight_decay: kit.Number = 1e-3,
+    mask: kit.Mask = None,
+) -> kit.ArrayTriple:
     """Lion (Chen et al., 2023): steps of one size, along the sign of a momentum.
 
     `x -= step_size (sign(b1·m + (1 - b1) g) + weight_decay·x)`, then
@@ -41,12 +25,12 @@ def lion(
     [-0.5  0.5]
     """
 
-    def init(x: Array) -> Slots:
-        return x, zeros(x, mu_dtype)
+    def init(x: kit.Array) -> kit.Slots:
+        return x, ops.zeros(x, mu_dtype)
 
-    def update(i: Step, g: Array, slots: Slots) -> Slots:
+    def update(i: kit.Step, g: kit.Array, slots: kit.Slots) -> kit.Slots:
         x, m = slots
-        direction = jnp.sign(average(m, g, b1)) + decay_term(x, weight_decay, mask)
-        return x - step_size * direction, average(m, g, b2)
+        direction = jnp.sign(ops.average(m, g, b1)) + ops.decay_term(x, weight_decay, mask)
+        return x - step_size * direction, ops.average(m, g, b2)
 
-    return init, update, first_slot
+    return init, update, kit.first_slot

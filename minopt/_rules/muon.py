@@ -8,46 +8,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ..kit import (
-    Argument,
-    Array,
-    ArrayTriple,
-    Axes,
-    Count,
-    DType,
-    Flag,
-    Fraction,
-    Mask,
-    NonNegative,
-    Number,
-    Rate,
-    Slots,
-    Step,
-    first_slot,
-    optimizer,
-)
-from ..kit.ops import (
-    average,
-    count,
-    decay_term,
-    from_matrices,
-    map_matrices,
-    orthogonalize,
-    real_zeros,
-    square,
-    to_matrices,
-    zeros,
-)
+from minopt import kit
+from minopt.kit import ops
+
 from .adam import MOMENTS, debiased, scaled
 
 
-def _orthogonalize_all(i: Step, works: dict[str, Any]) -> dict[str, Array]:
+def _orthogonalize_all(i: kit.Step, works: dict[str, Any]) -> dict[str, kit.Array]:
     """Only `eps` may differ between leaves, so the first one's function serves all."""
     function = next(iter(works.values()))[0]
-    return map_matrices(function, {key: work[1:] for key, work in works.items()})
+    return ops.map_matrices(function, {key: work[1:] for key, work in works.items()})
 
 
-@optimizer(
+@kit.optimizer(
     elementwise=lambda x, own: own["axes"] is None if "axes" in own else x.ndim != 2,
     slots=("params", "m", "v"),
     roles=MOMENTS,
@@ -55,26 +28,26 @@ def _orthogonalize_all(i: Step, works: dict[str, Any]) -> dict[str, Array]:
     pure=True,
 )
 def muon(
-    step_size: Rate,
+    step_size: kit.Rate,
     ns_coeffs: Any = (3.4445, -4.7750, 2.0315),
-    ns_steps: Count = 5,
-    beta: Fraction = 0.95,
-    eps: Annotated[NonNegative, Argument(varies_by="leaf")] = 1e-8,
-    weight_decay: Number = 0.0,
-    weight_decay_mask: Mask = None,
-    mu_dtype: DType = None,
+    ns_steps: kit.Count = 5,
+    beta: kit.Fraction = 0.95,
+    eps: Annotated[kit.NonNegative, kit.Argument(varies_by="leaf")] = 1e-8,
+    weight_decay: kit.Number = 0.0,
+    weight_decay_mask: kit.Mask = None,
+    mu_dtype: kit.DType = None,
     *,
-    nesterov: Flag = True,
-    adaptive: Flag = False,
-    adam_b1: Fraction = 0.9,
-    adam_b2: Fraction = 0.999,
-    adam_eps_root: NonNegative = 0.0,
-    adam_weight_decay: Number = 0.0,
-    adam_learning_rate: Rate | None = None,
-    consistent_rms: NonNegative | None = None,
-    axes: Axes = None,
-    ns_dtype: Annotated[DType, Argument(added=True)] = None,
-) -> ArrayTriple:
+    nesterov: kit.Flag = True,
+    adaptive: kit.Flag = False,
+    adam_b1: kit.Fraction = 0.9,
+    adam_b2: kit.Fraction = 0.999,
+    adam_eps_root: kit.NonNegative = 0.0,
+    adam_weight_decay: kit.Number = 0.0,
+    adam_learning_rate: kit.Rate | None = None,
+    consistent_rms: kit.NonNegative | None = None,
+    axes: kit.Axes = None,
+    ns_dtype: Annotated[kit.DType, kit.Argument(added=True)] = None,
+) -> kit.ArrayTriple:
     """Muon (Jordan et al., 2024): a matrix moves along its orthogonalized momentum.
 
     With `O` from `ns_steps` Newton-Schulz iterations on the momentum, which decays by `beta`
@@ -99,7 +72,7 @@ def muon(
     {'b': (12, 3), 'w': None}
     """
     are_numbers = all(
-        isinstance(x, int | float | np.ndarray | np.number | Array)
+        isinstance(x, int | float | np.ndarray | np.number | kit.Array)
         for x in jax.tree.leaves(ns_coeffs)
     )
     # Read with NumPy, since making an optimizer must not start a backend.
@@ -108,39 +81,39 @@ def muon(
         raise ValueError(f"ns_coeffs must be 3 numbers or {ns_steps} rows of 3, got {ns_coeffs!r}")
     adam_step_size = step_size if adam_learning_rate is None else adam_learning_rate
 
-    def letters(x: Array) -> str:
+    def letters(x: kit.Array) -> str:
         given = "io" * (x.ndim == 2) if axes is None else axes
         return given if x.size else ""
 
-    def orthogonal(matrix: Array, eps: Number) -> Array:
-        return orthogonalize(matrix, ns_steps, ns_coeffs, eps, ns_dtype)
+    def orthogonal(matrix: kit.Array, eps: kit.Number) -> kit.Array:
+        return ops.orthogonalize(matrix, ns_steps, ns_coeffs, eps, ns_dtype)
 
-    def init(x: Array) -> Slots:
+    def init(x: kit.Array) -> kit.Slots:
         if axes is None and x.ndim > 2:
             warnings.warn(
                 "muon gives AdamW the leaves of three axes or more. Say with axes= which are "
                 'matrices: "bio" for stacked layers, "iiio" for a convolution, None for AdamW',
                 stacklevel=1,
             )
-        return x, zeros(x, mu_dtype), None if letters(x) else real_zeros(x)
+        return x, ops.zeros(x, mu_dtype), None if letters(x) else ops.real_zeros(x)
 
-    def update(i: Step, g: Array, slots: Slots) -> Slots:
-        (x, m, v), t = slots, count(i)
+    def update(i: kit.Step, g: kit.Array, slots: kit.Slots) -> kit.Slots:
+        (x, m, v), t = slots, ops.count(i)
         if not letters(x):
-            m, v = average(m, g, adam_b1), average(v, square(g), adam_b2)
+            m, v = ops.average(m, g, adam_b1), ops.average(v, ops.square(g), adam_b2)
             u = scaled(t, debiased(t, g, m, adam_b1, nesterov), v, adam_b2, eps, adam_eps_root)
             return x - adam_step_size * (u + adam_weight_decay * x), m, v
-        m = average(m, g, beta)
-        ahead = to_matrices(debiased(t, g, m, beta, nesterov), letters(x))
+        m = ops.average(m, g, beta)
+        ahead = ops.to_matrices(debiased(t, g, m, beta, nesterov), letters(x))
         u = yield orthogonal, ahead, eps
         if adaptive:
             u *= jnp.sum(ahead.conj() * u, (-2, -1), keepdims=True)
         fan_in, fan_out = u.shape[-2:]
-        u = from_matrices(u, letters(x), x.shape)
+        u = ops.from_matrices(u, letters(x), x.shape)
         if consistent_rms is None:
             u *= math.sqrt(max(1, fan_out / fan_in))
         else:
             u *= consistent_rms * math.sqrt(max(fan_in, fan_out))
-        return x - step_size * (u + decay_term(x, weight_decay, weight_decay_mask)), m, None
+        return x - step_size * (u + ops.decay_term(x, weight_decay, weight_decay_mask)), m, None
 
-    return init, update, first_slot
+    return init, update, kit.first_slot

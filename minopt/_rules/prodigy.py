@@ -5,34 +5,8 @@ from typing import Annotated, Any
 import jax
 import jax.numpy as jnp
 
-from ..kit import (
-    Argument,
-    ArrayTriple,
-    Fixed,
-    Flag,
-    Fraction,
-    Mask,
-    NonNegative,
-    Number,
-    Params,
-    PerLeaf,
-    Positive,
-    Rate,
-    Slots,
-    Step,
-    first_slot,
-    optimizer,
-)
-from ..kit.ops import (
-    average,
-    bias,
-    count,
-    decay_term,
-    ratio,
-    real_zeros,
-    sqrt,
-    square,
-)
+from minopt import kit
+from minopt.kit import ops
 
 
 def _check_betas(name: str, betas: Any) -> tuple[Any, ...]:
@@ -48,7 +22,7 @@ def _apart(arguments: dict[str, Any]) -> dict[str, Any]:
     return arguments | {n: beta for n, beta in pairs if arguments[n] is None} | {"betas": None}
 
 
-@optimizer(
+@kit.optimizer(
     whole_tree=True,
     elementwise=True,
     slots=("params", "m", "v", "s", "moved"),
@@ -60,19 +34,19 @@ def _apart(arguments: dict[str, Any]) -> dict[str, Any]:
     pure=True,
 )
 def prodigy(
-    step_size: PerLeaf[Rate] = 1.0,
-    betas: Annotated[Any, Argument(check=_check_betas)] = (0.9, 0.999),
-    beta3: Fraction | None = None,
-    eps: PerLeaf[NonNegative] = 1e-8,
-    estim_lr0: Fixed[Positive] = 1e-6,
-    estim_lr_coef: Number = 1.0,
-    weight_decay: PerLeaf[Number] = 0.0,
-    safeguard_warmup: Flag = False,
-    weight_decay_mask: Mask = None,
+    step_size: kit.PerLeaf[kit.Rate] = 1.0,
+    betas: Annotated[Any, kit.Argument(check=_check_betas)] = (0.9, 0.999),
+    beta3: kit.Fraction | None = None,
+    eps: kit.PerLeaf[kit.NonNegative] = 1e-8,
+    estim_lr0: kit.Fixed[kit.Positive] = 1e-6,
+    estim_lr_coef: kit.Number = 1.0,
+    weight_decay: kit.PerLeaf[kit.Number] = 0.0,
+    safeguard_warmup: kit.Flag = False,
+    weight_decay_mask: kit.Mask = None,
     *,
-    b1: Fraction = None,
-    b2: Fraction = None,
-) -> ArrayTriple:
+    b1: kit.Fraction = None,
+    b2: kit.Fraction = None,
+) -> kit.ArrayTriple:
     """Prodigy (Mishchenko and Defazio, 2024): AdamW that finds its own step size `d`.
 
     `d` starts at `estim_lr0` and only grows, to `estim_lr_coef · Σ w⟨g, x₀ - x⟩ / ‖Σ w g‖₁`.
@@ -94,29 +68,32 @@ def prodigy(
     """
     b3 = b2**0.5 if beta3 is None else beta3
 
-    def init(x: Params) -> Slots:
+    def init(x: kit.Params) -> kit.Slots:
         # The way travelled, unlike the start, keeps its digits in a compact state.
         m, s, moved = (jax.tree.map(jnp.zeros_like, x) for _ in range(3))
         dtype = jnp.result_type(jnp.float32, *{jnp.finfo(leaf.dtype).dtype for leaf in x.values()})
         d, numerator = jnp.asarray(estim_lr0, dtype), jnp.zeros((), dtype)
-        return x, m, jax.tree.map(real_zeros, x), s, moved, d, numerator
+        return x, m, jax.tree.map(ops.real_zeros, x), s, moved, d, numerator
 
-    def update(i: Step, grads: Params, slots: Slots) -> Slots:
+    def update(i: kit.Step, grads: kit.Params, slots: kit.Slots) -> kit.Slots:
         (x, m, v, s, moved), (d, numerator) = map(dict, slots[:5]), slots[5:]
-        correction = sqrt(bias(b2, count(i))) / bias(b1, count(i))
+        correction = ops.sqrt(ops.bias(b2, ops.count(i))) / ops.bias(b1, ops.count(i))
         rates = {key: d * correction * step_size[key] for key in grads}
         numerator *= b3
         for key, g in grads.items():
-            m[key], v[key] = average(m[key], d * g, b1), average(v[key], square(d * g), b2)
+            m[key], v[key] = (
+                ops.average(m[key], d * g, b1),
+                ops.average(v[key], ops.square(d * g), b2),
+            )
             s[key] = b3 * s[key] + d / estim_lr0 * (d if safeguard_warmup else rates[key]) * g
             numerator -= d / estim_lr0 * jnp.sum(rates[key] * (g.conj() * moved[key]).real)
         denominator = sum((jnp.sum(jnp.abs(total)) for total in s.values()), jnp.zeros(()))
-        d = jnp.maximum(d, estim_lr_coef * ratio(numerator, denominator))
+        d = jnp.maximum(d, estim_lr_coef * ops.ratio(numerator, denominator))
         for key, rate in rates.items():
             mask = weight_decay_mask and weight_decay_mask[key]
-            u = ratio(m[key], sqrt(v[key]) + d * eps[key])
-            change = -rate * (u + decay_term(x[key], weight_decay[key], mask))
+            u = ops.ratio(m[key], ops.sqrt(v[key]) + d * eps[key])
+            change = -rate * (u + ops.decay_term(x[key], weight_decay[key], mask))
             x[key], moved[key] = x[key] + change, moved[key] + change
         return x, m, v, s, moved, d, numerator
 
-    return init, update, first_slot
+    return init, update, kit.first_slot

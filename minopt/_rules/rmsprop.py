@@ -2,29 +2,14 @@
 
 import jax.numpy as jnp
 
-from ..kit import (
-    Array,
-    ArrayTriple,
-    Fraction,
-    NonNegative,
-    Number,
-    Rate,
-    Slots,
-    Step,
-    first_slot,
-    optimizer,
-)
-from ..kit.ops import (
-    average,
-    ratio,
-    real_zeros,
-    sqrt,
-    square,
-)
+from minopt import kit
+from minopt.kit import ops
 
 
-@optimizer(elementwise=True, slots=("params", "v"), roles=dict(v="moment"), pure=True)
-def rmsprop(step_size: Rate, gamma: Fraction = 0.9, eps: NonNegative = 1e-8) -> ArrayTriple:
+@kit.optimizer(elementwise=True, slots=("params", "v"), roles=dict(v="moment"), pure=True)
+def rmsprop(
+    step_size: kit.Rate, gamma: kit.Fraction = 0.9, eps: kit.NonNegative = 1e-8
+) -> kit.ArrayTriple:
     """RMSProp (Tieleman and Hinton, 2012).
 
     `v = gamma·v + (1 - gamma) g²`, then `x -= step_size g/√(v + eps)`.
@@ -34,23 +19,26 @@ def rmsprop(step_size: Rate, gamma: Fraction = 0.9, eps: NonNegative = 1e-8) -> 
     2.000
     """
 
-    def init(x: Array) -> Slots:
-        return x, real_zeros(x)
+    def init(x: kit.Array) -> kit.Slots:
+        return x, ops.real_zeros(x)
 
-    def update(i: Step, g: Array, slots: Slots) -> Slots:
+    def update(i: kit.Step, g: kit.Array, slots: kit.Slots) -> kit.Slots:
         x, v = slots
-        v = average(v, square(g), gamma)
-        return x - step_size * ratio(g, sqrt(v + eps)), v
+        v = ops.average(v, ops.square(g), gamma)
+        return x - step_size * ops.ratio(g, ops.sqrt(v + eps)), v
 
-    return init, update, first_slot
+    return init, update, kit.first_slot
 
 
-@optimizer(
+@kit.optimizer(
     elementwise=True, slots=("params", "v", "m"), roles=dict(v="moment", m="moment"), pure=True
 )
 def rmsprop_momentum(
-    step_size: Rate, gamma: Fraction = 0.9, eps: NonNegative = 1e-8, momentum: Number = 0.9
-) -> ArrayTriple:
+    step_size: kit.Rate,
+    gamma: kit.Fraction = 0.9,
+    eps: kit.NonNegative = 1e-8,
+    momentum: kit.Number = 0.9,
+) -> kit.ArrayTriple:
     """RMSProp with momentum.
 
     `v` decays by `gamma`; `m = momentum·m + step_size g/√(v + eps)`, then `x -= m`.
@@ -60,13 +48,13 @@ def rmsprop_momentum(
     2.000
     """
 
-    def init(x: Array) -> Slots:
-        return x, real_zeros(x), jnp.zeros_like(x)
+    def init(x: kit.Array) -> kit.Slots:
+        return x, ops.real_zeros(x), jnp.zeros_like(x)
 
-    def update(i: Step, g: Array, slots: Slots) -> Slots:
+    def update(i: kit.Step, g: kit.Array, slots: kit.Slots) -> kit.Slots:
         x, v, m = slots
-        v = average(v, square(g), gamma)
-        m = momentum * m + step_size * ratio(g, sqrt(v + eps))
+        v = ops.average(v, ops.square(g), gamma)
+        m = momentum * m + step_size * ops.ratio(g, ops.sqrt(v + eps))
         return x - m, v, m
 
-    return init, update, first_slot
+    return init, update, kit.first_slot

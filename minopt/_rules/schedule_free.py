@@ -4,33 +4,9 @@ from typing import Annotated, Any
 
 import jax.numpy as jnp
 
-from ..kit import (
-    Argument,
-    Array,
-    ArrayTriple,
-    DType,
-    Fixed,
-    Fraction,
-    Mask,
-    NonNegative,
-    Number,
-    Rate,
-    Slots,
-    Step,
-    first_slot,
-    optimizer,
-    product,
-    warmup,
-)
-from ..kit.ops import (
-    average,
-    count,
-    decay_term,
-    ratio,
-    real_zeros,
-    square,
-    zeros,
-)
+from minopt import kit
+from minopt.kit import ops
+
 from .adam import scaled
 
 
@@ -38,11 +14,14 @@ def _with_warmup(arguments: dict[str, Any]) -> dict[str, Any]:
     """Makes the warmup part of the schedule, so that it goes on after a lookahead reset."""
     if arguments["warmup_steps"] is None:
         return arguments
-    ramp = warmup(1.0, arguments["warmup_steps"])
-    return arguments | {"step_size": product(arguments["step_size"], ramp), "warmup_steps": None}
+    ramp = kit.warmup(1.0, arguments["warmup_steps"])
+    return arguments | {
+        "step_size": kit.product(arguments["step_size"], ramp),
+        "warmup_steps": None,
+    }
 
 
-@optimizer(
+@kit.optimizer(
     elementwise=True,
     slots=("params", "offset", "v", "max_step_size", "weight_sum"),
     roles=dict(offset="offset", v="moment"),
@@ -51,17 +30,17 @@ def _with_warmup(arguments: dict[str, Any]) -> dict[str, Any]:
     pure=True,
 )
 def schedule_free_adamw(
-    step_size: Annotated[Rate, Argument(apart=True)] = 0.0025,
-    warmup_steps: Fixed[NonNegative] | None = None,
-    b1: Fraction = 0.9,
-    b2: Fraction = 0.999,
-    eps: NonNegative = 1e-8,
-    weight_decay: Number = 0.0,
-    weight_lr_power: Annotated[NonNegative, Argument(varies_by="step")] = 2.0,
-    state_dtype: DType = None,
+    step_size: Annotated[kit.Rate, kit.Argument(apart=True)] = 0.0025,
+    warmup_steps: kit.Fixed[kit.NonNegative] | None = None,
+    b1: kit.Fraction = 0.9,
+    b2: kit.Fraction = 0.999,
+    eps: kit.NonNegative = 1e-8,
+    weight_decay: kit.Number = 0.0,
+    weight_lr_power: Annotated[kit.NonNegative, kit.Argument(varies_by="step")] = 2.0,
+    state_dtype: kit.DType = None,
     *,
-    mask: Annotated[Mask, Argument(added=True)] = None,
-) -> ArrayTriple:
+    mask: Annotated[kit.Mask, kit.Argument(added=True)] = None,
+) -> kit.ArrayTriple:
     """Schedule-Free AdamW (Defazio et al., 2024): averaging in place of a decay.
 
     `z -= step_size (g/(√v̂ + eps) + weight_decay·y)`, where `v` decays by `b2`. `x` is the mean
@@ -80,19 +59,19 @@ def schedule_free_adamw(
     -1.55 -1.50
     """
 
-    def init(y: Array) -> Slots:
-        return y, zeros(y, state_dtype), real_zeros(y), jnp.zeros(()), jnp.zeros(())
+    def init(y: kit.Array) -> kit.Slots:
+        return y, ops.zeros(y, state_dtype), ops.real_zeros(y), jnp.zeros(()), jnp.zeros(())
 
-    def update(i: Step, g: Array, slots: Slots) -> Slots:
-        (y, offset, v, peak, weight_sum), t = slots, count(i)
-        v = average(v, square(g), b2)
+    def update(i: kit.Step, g: kit.Array, slots: kit.Slots) -> kit.Slots:
+        (y, offset, v, peak, weight_sum), t = slots, ops.count(i)
+        v = ops.average(v, ops.square(g), b2)
         rate, share = step_size  # A leaf's own factor would cancel in the mean.
-        dz = -rate * share * (scaled(t, g, v, b2, eps) + decay_term(y, weight_decay, mask))
+        dz = -rate * share * (scaled(t, g, v, b2, eps) + ops.decay_term(y, weight_decay, mask))
         peak = jnp.maximum(peak, jnp.abs(rate))
         weight = peak**weight_lr_power
         weight_sum += weight
-        dx = ratio(weight, weight_sum) * (dz - offset * (1 / (1 - b1)))  # From z - x.
-        dy = average(dx, dz, b1)
+        dx = ops.ratio(weight, weight_sum) * (dz - offset * (1 / (1 - b1)))  # From z - x.
+        dy = ops.average(dx, dz, b1)
         return y + dy, offset + (dx - dy), v, peak, weight_sum
 
-    return init, update, first_slot
+    return init, update, kit.first_slot

@@ -2,20 +2,11 @@
 
 import jax.numpy as jnp
 
-from ..kit import (
-    Array,
-    ArrayTriple,
-    Number,
-    Rate,
-    Slots,
-    Step,
-    first_slot,
-    optimizer,
-)
+from minopt import kit
 
 
-@optimizer(elementwise=True, slots=("params",), pure=True)
-def sgd(step_size: Rate) -> ArrayTriple:
+@kit.optimizer(elementwise=True, slots=("params",), pure=True)
+def sgd(step_size: kit.Rate) -> kit.ArrayTriple:
     """Gradient descent: `x -= step_size g`.
 
     >>> opt_init, opt_update, get_params = minopt.sgd(0.5)
@@ -23,18 +14,20 @@ def sgd(step_size: Rate) -> ArrayTriple:
     2.0
     """
 
-    def update(i: Step, g: Array, x: Array) -> Array:
+    def update(i: kit.Step, g: kit.Array, x: kit.Array) -> kit.Array:
         return x - step_size * g
 
     return lambda x: x, update, lambda x: x
 
 
-def _at_rest(x: Array) -> Slots:
+def _at_rest(x: kit.Array) -> kit.Slots:
     return x, jnp.zeros_like(x)
 
 
-@optimizer(elementwise=True, slots=("params", "velocity"), roles=dict(velocity="moment"), pure=True)
-def momentum(step_size: Rate, mass: Number) -> ArrayTriple:
+@kit.optimizer(
+    elementwise=True, slots=("params", "velocity"), roles=dict(velocity="moment"), pure=True
+)
+def momentum(step_size: kit.Rate, mass: kit.Number) -> kit.ArrayTriple:
     """Heavy-ball descent (Polyak, 1964).
 
     `velocity = mass·velocity + g`, then `x -= step_size velocity`.
@@ -44,16 +37,18 @@ def momentum(step_size: Rate, mass: Number) -> ArrayTriple:
     2.000
     """
 
-    def update(i: Step, g: Array, slots: Slots) -> Slots:
+    def update(i: kit.Step, g: kit.Array, slots: kit.Slots) -> kit.Slots:
         x, velocity = slots
         velocity = mass * velocity + g
         return x - step_size * velocity, velocity
 
-    return _at_rest, update, first_slot
+    return _at_rest, update, kit.first_slot
 
 
-@optimizer(elementwise=True, slots=("params", "velocity"), roles=dict(velocity="moment"), pure=True)
-def nesterov(step_size: Rate, mass: Number) -> ArrayTriple:
+@kit.optimizer(
+    elementwise=True, slots=("params", "velocity"), roles=dict(velocity="moment"), pure=True
+)
+def nesterov(step_size: kit.Rate, mass: kit.Number) -> kit.ArrayTriple:
     """Nesterov's momentum (as in Sutskever et al., 2013).
 
     `velocity = mass·velocity + g`, then `x -= step_size (mass·velocity + g)`.
@@ -63,9 +58,9 @@ def nesterov(step_size: Rate, mass: Number) -> ArrayTriple:
     1.500
     """
 
-    def update(i: Step, g: Array, slots: Slots) -> Slots:
+    def update(i: kit.Step, g: kit.Array, slots: kit.Slots) -> kit.Slots:
         x, velocity = slots
         velocity = mass * velocity + g
         return x - step_size * (mass * velocity + g), velocity
 
-    return _at_rest, update, first_slot
+    return _at_rest, update, kit.first_slot

@@ -9,7 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import AbstractMesh, NamedSharding
 
-from .._base.arrays import device_put, is_key, is_traced
+from .._base import workarounds
+from .._base.arrays import is_key, is_traced
 from .._state import flat
 from .._state.state import OptimizerState, make_state, open_state
 from .archive import checksum
@@ -120,4 +121,4 @@ def placed(value: Any, like: Any) -> jax.Array:
         sharding = None if mesh.empty else like.sharding.spec
         if sharding is not None and isinstance(current, NamedSharding):
             sharding = current.update(spec=sharding)
-    return device_put(value, sharding)
+    return workarounds.device_put_without_gathering(value, sharding)

@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from .._base import workarounds
 from .._base.arrays import is_traced
 from .._base.types import Array
 
@@ -57,21 +58,10 @@ def _piece_at_sum(buffer: Array, high: Array, low: Array, shape: Shape) -> Array
 
 
 def _hidden_pieces(buffer: Array, starts: list[int], shapes: tuple[Shape, ...]) -> list[Array]:
-    """The pieces, at offsets that XLA cannot see.
-
-    A slice fuses into the model. With its offset built in, it would make each kernel unique,
-    so equal layers could not share one, and a CPU would compile for several times as long.
-    An array behind a barrier stays an argument of the kernel, where a scalar would not. Each
-    costs about as much as a kernel launch, so offsets are sums of two from a small set.
-    """
-    choices = ([(start - start % 2**k, start % 2**k) for start in starts] for k in range(19))
-    terms = min(choices, key=lambda pairs: len(set(itertools.chain(*pairs))))
-    # The second element differs, or XLA would make the array a scalar again.
-    arrays = {n: np.array([n, -1], np.int32) for pair in terms for n in pair}
-    hidden = lax.optimization_barrier(arrays)
+    """Returns the arrays in `buffer`, sliced at offsets that XLA cannot see."""
     return [
-        _piece_at_sum(buffer, hidden[high], hidden[low], shape)
-        for (high, low), shape in zip(terms, shapes, strict=True)
+        _piece_at_sum(buffer, high, low, shape)
+        for (high, low), shape in zip(workarounds.hide_offsets(starts), shapes, strict=True)
     ]
 
 

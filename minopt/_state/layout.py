@@ -11,7 +11,8 @@ import jax
 import jax.numpy as jnp
 from jax.tree_util import PyTreeDef
 
-from .._base.arrays import is_inexact, is_split, is_traced, varying_axes
+from .._base import workarounds
+from .._base.arrays import is_inexact, is_split, is_traced
 from .._base.paths import leaf_paths
 from .._base.types import Array, Buffers
 from . import flat, pools
@@ -42,7 +43,7 @@ def sharing_key(x: Array) -> Hashable:
     """
     if not is_inexact(x.dtype) or is_split(x):
         return None
-    return x.dtype, varying_axes(x)
+    return x.dtype, workarounds.varying_axes(x)
 
 
 def plan(tree_def: PyTreeDef, arrays: list[Array], tags: Sequence[Hashable]) -> "Layout":

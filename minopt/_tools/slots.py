@@ -8,16 +8,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from .._base.arrays import (
-    cast,
-    device_put,
-    is_inexact,
-    is_key,
-    is_narrow,
-    is_traced,
-    unshared,
-    wide_dtype,
-)
+from .._base import workarounds
+from .._base.arrays import cast, is_inexact, is_key, is_narrow, is_traced, unshared, wide_dtype
 from .._base.coding import decoded
 from .._base.leaves import as_arrays
 from .._base.paths import leaves_like
@@ -82,7 +74,7 @@ def placed_like(tree: Any, like: Any, given: Any) -> Any:
     def place(x: Any, old: Any) -> Any:
         if x is old or is_traced(x) or is_traced(old) or not getattr(old, "committed", False):
             return x
-        return device_put(x, old.sharding, may_alias=False)
+        return workarounds.device_put_without_gathering(x, old.sharding, may_alias=False)
 
     return unshared(jax.tree.map(place, tree, like), given)
 

@@ -5,35 +5,17 @@ from typing import Annotated, Any
 import jax
 import jax.numpy as jnp
 
-from ..kit import (
-    Argument,
-    Array,
-    Count,
-    DType,
-    Flag,
-    Function,
-    Inner,
-    Own,
-    Params,
-    State,
-    Step,
-    WrapperPair,
-    wrapper,
-)
-from ..kit.ops import (
-    increment,
-    narrow,
-    when,
-    zeros,
-)
+from minopt import kit
+from minopt.kit import ops
+
 from .skip import judge, no_verdict
 
 
-def _cleared(both: tuple[State, Params]) -> tuple[State, Params]:
+def _cleared(both: tuple[kit.State, kit.Params]) -> tuple[kit.State, kit.Params]:
     return both[0], jax.tree.map(jnp.zeros_like, both[1])
 
 
-@wrapper(
+@kit.wrapper(
     elementwise=True,
     slots=("accumulator",),
     roles=dict(accumulator="moment"),
@@ -42,12 +24,12 @@ def _cleared(both: tuple[State, Params]) -> tuple[State, Params]:
     pure=True,
 )
 def accumulate(
-    inner: Inner,
-    every: Annotated[Any, Count, Argument(varies_by="step", reported=False)],
-    mean: Flag = True,
-    skip: Function | None = None,
-    accumulator_dtype: DType = None,
-) -> WrapperPair:
+    inner: kit.Inner,
+    every: Annotated[Any, kit.Count, kit.Argument(varies_by="step", reported=False)],
+    mean: kit.Flag = True,
+    skip: kit.Function | None = None,
+    accumulator_dtype: kit.DType = None,
+) -> kit.WrapperPair:
     """Averages `every` gradients, then runs `inner` once.
 
     The step that `inner` and its schedules see is the count of finished updates. `given`
@@ -66,15 +48,17 @@ def accumulate(
     0.0 -2.0
     """
 
-    def init(params: Params) -> tuple[State, Own]:
-        own: Own = {name: jnp.int32(0) for name in ("mini_step", "gradient_step", "age")}
-        total = {"accumulator": jax.tree.map(lambda x: zeros(x, accumulator_dtype), params)}
+    def init(params: kit.Params) -> tuple[kit.State, kit.Own]:
+        own: kit.Own = {name: jnp.int32(0) for name in ("mini_step", "gradient_step", "age")}
+        total = {"accumulator": jax.tree.map(lambda x: ops.zeros(x, accumulator_dtype), params)}
         if inner.given:
             own["given"] = {name: jnp.zeros(()) for name in inner.given}
         state = inner.init(params)
         return state, own | total | (no_verdict(skip, inner, params, state) if skip else {})
 
-    def update(i: Step, grads: Params, state: State, own: Own) -> tuple[State, Own]:
+    def update(
+        i: kit.Step, grads: kit.Params, state: kit.State, own: kit.Own
+    ) -> tuple[kit.State, kit.Own]:
         n, step, age = own["mini_step"], own["gradient_step"], own["age"]
         same_givens = own.get("given", {}).keys() == inner.given.keys()
         if ("report" in own) != (skip is not None) or not same_givens:
@@ -84,35 +68,37 @@ def accumulate(
         entries = judge(skip, inner, grads, step, state) if skip else {}
         skipped = entries.get("should_skip", False)
 
-        def add(old: Array, new: Array) -> Array:
+        def add(old: kit.Array, new: kit.Array) -> kit.Array:
             new = old + (new - old) / (n + 1) if mean else old + new
             return jnp.where(skipped, old, new) if skip else new
 
-        def add_gradient(old: Array, g: Array) -> Array:
+        def add_gradient(old: kit.Array, g: kit.Array) -> kit.Array:
             # Rounded before the branches, which would else hold a float32 copy.
-            return narrow(add(old, g), zeros(g, accumulator_dtype).dtype, n + 101 * (step % 2**20))
+            return ops.narrow(
+                add(old, g), ops.zeros(g, accumulator_dtype).dtype, n + 101 * (step % 2**20)
+            )
 
-        def add_given(old: Array, new: Array) -> Array:
+        def add_given(old: kit.Array, new: kit.Array) -> kit.Array:
             # The running mean would subtract one infinite limit from another.
             return jnp.where(jnp.isinf(old) & ~jnp.isnan(new), old, add(old, new))
 
         given = jax.tree.map(add_given, own.get("given", {}), inner.given)
 
-        def finish(both: tuple[State, Params]) -> tuple[State, Params]:
+        def finish(both: tuple[kit.State, kit.Params]) -> tuple[kit.State, kit.Params]:
             return inner.update(age, both[1], both[0], **given), both[1]
 
         # A branch that is always taken would wait for the device, and skip nothing.
         always = isinstance(every, int) and every == 1 and skip is None
         full = always or (n + 1 >= every) & jnp.logical_not(skipped)
         total = jax.tree.map(add_gradient, own["accumulator"], grads)
-        state, total = when(full, finish, (state, total), then=_cleared)
+        state, total = ops.when(full, finish, (state, total), then=_cleared)
         if given:
             entries["given"] = jax.tree.map(lambda x: jnp.where(full, 0, x), given)
         return state, entries | {
             "accumulator": total,
             "mini_step": jnp.where(full, 0, jnp.where(skipped, n, n + 1)),
-            "gradient_step": jnp.where(full, increment(step), step),
-            "age": jnp.where(full, increment(age), age),
+            "gradient_step": jnp.where(full, ops.increment(step), step),
+            "age": jnp.where(full, ops.increment(age), age),
         }
 
     return init, update

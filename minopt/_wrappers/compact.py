@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from .._base import workarounds
 from .._base.arrays import is_narrow, is_traced, widen
 from .._base.checks import describe
 from .._base.coding import Coded, decoded, encode, is_coded
@@ -95,7 +96,7 @@ def _disguised(node: Node) -> Node:
     """
 
     def disguise(x: Any) -> Any:
-        return Coded(x.codes, lax.optimization_barrier(x.scales)) if is_coded(x) else x
+        return Coded(x.codes, workarounds.recompute_from(x.scales)) if is_coded(x) else x
 
     return jax.tree.map(disguise, node, is_leaf=is_coded)
 
@@ -107,9 +108,8 @@ def _types(node: Node) -> Any:
 def _moments_last(step: Callable[[Array, Node], Node], tick: Array, old: Node) -> Node:
     """`step(tick, old)`, ordered so that a CPU needs no copy of the state.
 
-    There each result has a loop of its own, and an old array that two of them read is copied
-    unless the one that replaces it comes last. So the weights are made first, in a branch that
-    XLA cannot see through, and the moments then wait for the tick that the branch hands on.
+    The new weights read the old moments, so they are computed first. The moments then wait for
+    them, by way of the tick.
     """
 
     def uncoded(node: Node) -> Node:
@@ -118,12 +118,10 @@ def _moments_last(step: Callable[[Array, Node], Node], tick: Array, old: Node) -
     def merged(new: Any, first: Any) -> Any:
         return new if is_coded(new) else first
 
-    first, tick = lax.cond(
-        lax.optimization_barrier(np.True_),
-        lambda: (uncoded(step(tick, old)), tick),
-        lambda: (uncoded(old), tick + 1),
+    first, later_tick = workarounds.compute_first(
+        lambda: uncoded(step(tick, old)), uncoded(old), tick
     )
-    return jax.tree.map(merged, step(tick, old), first, is_leaf=is_coded)
+    return jax.tree.map(merged, step(later_tick, old), first, is_leaf=is_coded)
 
 
 def _warn_of_chance(stage: Stage, scope: Scope, params: Buffers, node: Node) -> None:

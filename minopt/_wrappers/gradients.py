@@ -6,54 +6,37 @@ from typing import Annotated
 import jax
 import jax.numpy as jnp
 
-from ..kit import (
-    Argument,
-    Array,
-    Flag,
-    Inner,
-    NonNegative,
-    Number,
-    Own,
-    Params,
-    PerLeaf,
-    State,
-    Step,
-    WrapperPair,
-    wrapper,
-)
-from ..kit.ops import (
-    clip_grads,
-    ratio,
-)
+from minopt import kit
+from minopt.kit import ops
 
 
-def _clip_elements(g: Array, limit: Number) -> Array:
+def _clip_elements(g: kit.Array, limit: kit.Number) -> kit.Array:
     if jnp.iscomplexobj(g):
         over = jnp.abs(g) > limit
-        inside = jnp.where(over, ratio(g, jnp.abs(g)) * jnp.where(over, limit, 0), g)
+        inside = jnp.where(over, ops.ratio(g, jnp.abs(g)) * jnp.where(over, limit, 0), g)
     else:
         inside = jnp.clip(g, -limit, limit)
     return jnp.where(jnp.isfinite(g), inside, g).astype(g.dtype)
 
 
-def _clip_each_leaf(inner: Inner, grads: Params, limits: Params) -> Params:
+def _clip_each_leaf(inner: kit.Inner, grads: kit.Params, limits: kit.Params) -> kit.Params:
     # Limits that differ within a shared buffer come as one for each element.
     limits = jax.tree.map(lambda g, limit: jnp.broadcast_to(limit, g.shape), grads, limits)
 
-    def clip(g: Array, limit: Array) -> Array:
-        return clip_grads(g, limit.ravel()[0]) if g.size else g
+    def clip(g: kit.Array, limit: kit.Array) -> kit.Array:
+        return ops.clip_grads(g, limit.ravel()[0]) if g.size else g
 
     return inner.join(jax.tree.map(clip, inner.split(grads), inner.split(limits)))
 
 
-@wrapper(elementwise=True, sparse=True, pure=True)
+@kit.wrapper(elementwise=True, sparse=True, pure=True)
 def clipped(
-    inner: Inner,
+    inner: kit.Inner,
     *,
-    value: PerLeaf[NonNegative] | None = None,
-    leaf_norm: Annotated[NonNegative, Argument(varies_by="leaf")] | None = None,
-    global_norm: NonNegative | None = None,
-) -> WrapperPair:
+    value: kit.PerLeaf[kit.NonNegative] | None = None,
+    leaf_norm: Annotated[kit.NonNegative, kit.Argument(varies_by="leaf")] | None = None,
+    global_norm: kit.NonNegative | None = None,
+) -> kit.WrapperPair:
     """Clips gradients before `inner` sees them. What is not finite stays so.
 
     Args:
@@ -66,20 +49,22 @@ def clipped(
     [-3. -4.]
     """
 
-    def update(i: Step, grads: Params, state: State, own: Own) -> tuple[State, Own]:
+    def update(
+        i: kit.Step, grads: kit.Params, state: kit.State, own: kit.Own
+    ) -> tuple[kit.State, kit.Own]:
         if value is not None:
             grads = jax.tree.map(_clip_elements, grads, value)
         if leaf_norm is not None:
             grads = _clip_each_leaf(inner, grads, leaf_norm)
         if global_norm is not None:
-            grads = clip_grads(grads, global_norm)
+            grads = ops.clip_grads(grads, global_norm)
         return inner.update(i, grads, state), own
 
     return lambda params: (inner.init(params), {}), update
 
 
-@wrapper(elementwise=True, pure=True)
-def all_reduce(inner: Inner, axis_name: Hashable, mean: Flag = True) -> WrapperPair:
+@kit.wrapper(elementwise=True, pure=True)
+def all_reduce(inner: kit.Inner, axis_name: Hashable, mean: kit.Flag = True) -> kit.WrapperPair:
     """Averages gradients across the replicas of `pmap` or `shard_map`, then runs `inner`.
 
     Args:
@@ -93,7 +78,9 @@ def all_reduce(inner: Inner, axis_name: Hashable, mean: Flag = True) -> WrapperP
     """
     reduce = jax.lax.pmean if mean else jax.lax.psum
 
-    def update(i: Step, grads: Params, state: State, own: Own) -> tuple[State, Own]:
+    def update(
+        i: kit.Step, grads: kit.Params, state: kit.State, own: kit.Own
+    ) -> tuple[kit.State, kit.Own]:
         grads, given = reduce((grads, inner.given), axis_name)
         return inner.update(i, grads, state, **given), own
 

@@ -4,33 +4,22 @@ import functools
 
 import jax.numpy as jnp
 
-from ..kit import (
-    Function,
-    Inner,
-    Own,
-    Params,
-    State,
-    Step,
-    WrapperPair,
-    wrapper,
-)
-from ..kit.ops import (
-    increment,
-    when,
-)
+from minopt import kit
+from minopt.kit import ops
+
 from .skip import judge, no_verdict, skip_not_finite
 
 _COUNTS = ("gradient_step", "age", "skipped", "skipped_in_a_row")
 
 
-@wrapper(
+@kit.wrapper(
     elementwise=True,
     clock="gradient_step",
     lasting=lambda name: name != "age",
     sparse=True,
     pure=True,
 )
-def guarded(inner: Inner, skip: Function = skip_not_finite) -> WrapperPair:
+def guarded(inner: kit.Inner, skip: kit.Function = skip_not_finite) -> kit.WrapperPair:
     """Drops a bad gradient: `inner` does not run, and its schedules do not advance.
 
     `counters` gives `skipped`, `skipped_in_a_row` and the last report.
@@ -44,19 +33,23 @@ def guarded(inner: Inner, skip: Function = skip_not_finite) -> WrapperPair:
     5.0 1
     """
 
-    def init(params: Params) -> tuple[State, Own]:
+    def init(params: kit.Params) -> tuple[kit.State, kit.Own]:
         own = {name: jnp.int32(0) for name in _COUNTS}
         state = inner.init(params)
         return state, own | no_verdict(skip, inner, params, state)
 
-    def update(i: Step, grads: Params, state: State, own: Own) -> tuple[State, Own]:
+    def update(
+        i: kit.Step, grads: kit.Params, state: kit.State, own: kit.Own
+    ) -> tuple[kit.State, kit.Own]:
         verdict = judge(skip, inner, grads, own["gradient_step"], state)
         bad = verdict["should_skip"]
-        state = when(~bad, functools.partial(inner.update, own["age"], grads), state, likely=True)
-        used = {n: jnp.where(bad, own[n], increment(own[n])) for n in ("gradient_step", "age")}
+        state = ops.when(
+            ~bad, functools.partial(inner.update, own["age"], grads), state, likely=True
+        )
+        used = {n: jnp.where(bad, own[n], ops.increment(own[n])) for n in ("gradient_step", "age")}
         dropped = {
-            "skipped": jnp.where(bad, increment(own["skipped"]), own["skipped"]),
-            "skipped_in_a_row": jnp.where(bad, increment(own["skipped_in_a_row"]), 0),
+            "skipped": jnp.where(bad, ops.increment(own["skipped"]), own["skipped"]),
+            "skipped_in_a_row": jnp.where(bad, ops.increment(own["skipped_in_a_row"]), 0),
         }
         return state, verdict | used | dropped
 

@@ -2,31 +2,17 @@
 
 import jax.numpy as jnp
 
-from ..kit import (
-    Count,
-    Flag,
-    Inner,
-    Number,
-    Own,
-    Params,
-    PerLeaf,
-    State,
-    Step,
-    WrapperPair,
-    wrapper,
-)
-from ..kit.ops import (
-    when,
-)
+from minopt import kit
+from minopt.kit import ops
 
 
-@wrapper(elementwise=True, slots=("slow",), evaluate="slow", pure=True)
+@kit.wrapper(elementwise=True, slots=("slow",), evaluate="slow", pure=True)
 def lookahead(
-    inner: Inner,
-    sync_period: Count = 6,
-    slow_step_size: PerLeaf[Number] = 0.5,
-    reset_state: Flag = False,
-) -> WrapperPair:
+    inner: kit.Inner,
+    sync_period: kit.Count = 6,
+    slow_step_size: kit.PerLeaf[kit.Number] = 0.5,
+    reset_state: kit.Flag = False,
+) -> kit.WrapperPair:
     """Lookahead (Zhang et al., 2019): slow weights that follow `inner`'s fast ones.
 
     After every `sync_period` steps, both become `slow + slow_step_size·(fast - slow)`.
@@ -39,12 +25,12 @@ def lookahead(
     -1.0 -1.0
     """
 
-    def init(params: Params) -> tuple[State, Own]:
+    def init(params: kit.Params) -> tuple[kit.State, kit.Own]:
         state = inner.init(params)
         inner.set_params(state, {})  # Fails now, and not at the first sync, if it cannot.
         return state, {"slow": inner.params(state, frozen=False), "steps_since_sync": jnp.int32(0)}
 
-    def sync(both: tuple[State, Own]) -> tuple[State, Own]:
+    def sync(both: tuple[kit.State, kit.Own]) -> tuple[kit.State, kit.Own]:
         state, own = both
         fast = inner.params(state, frozen=False)
         slow = {key: s + slow_step_size[key] * (fast[key] - s) for key, s in own["slow"].items()}
@@ -52,9 +38,13 @@ def lookahead(
         own = {"slow": slow, "steps_since_sync": jnp.zeros_like(own["steps_since_sync"])}
         return inner.reset(state) if reset_state else state, own
 
-    def update(i: Step, grads: Params, state: State, own: Own) -> tuple[State, Own]:
+    def update(
+        i: kit.Step, grads: kit.Params, state: kit.State, own: kit.Own
+    ) -> tuple[kit.State, kit.Own]:
         steps = own["steps_since_sync"]
         state = inner.update(steps if reset_state else i, grads, state)
-        return when(steps + 1 >= sync_period, sync, (state, own | {"steps_since_sync": steps + 1}))
+        return ops.when(
+            steps + 1 >= sync_period, sync, (state, own | {"steps_since_sync": steps + 1})
+        )
 
     return init, update

@@ -3,22 +3,12 @@
 import jax
 import jax.numpy as jnp
 
-from ..kit import (
-    Inner,
-    Own,
-    Params,
-    State,
-    Step,
-    WrapperPair,
-    wrapper,
-)
-from ..kit.ops import (
-    l2_norm,
-)
+from minopt import kit
+from minopt.kit import ops
 
 
-@wrapper(elementwise=True, sparse=True, pure=True)
-def monitored(inner: Inner) -> WrapperPair:
+@kit.wrapper(elementwise=True, sparse=True, pure=True)
+def monitored(inner: kit.Inner) -> kit.WrapperPair:
     """Keeps `grad_norm`, `update_norm` and `param_norm` of the last update, for `counters`.
 
     They are the norms of the gradient that `inner` was given, of the change in the weights,
@@ -30,17 +20,19 @@ def monitored(inner: Inner) -> WrapperPair:
     5.0 2.5
     """
 
-    def init(params: Params) -> tuple[State, Own]:
-        norm = l2_norm(params)
+    def init(params: kit.Params) -> tuple[kit.State, kit.Own]:
+        norm = ops.l2_norm(params)
         zero = jnp.zeros_like(norm)
         return inner.init(params), {"grad_norm": zero, "update_norm": zero, "param_norm": norm}
 
-    def update(i: Step, grads: Params, state: State, own: Own) -> tuple[State, Own]:
+    def update(
+        i: kit.Step, grads: kit.Params, state: kit.State, own: kit.Own
+    ) -> tuple[kit.State, kit.Own]:
         new = inner.update(i, grads, state)
         after, before = (inner.params(s, frozen=False) for s in (new, state))
         return new, {
-            "grad_norm": l2_norm(grads),
-            "update_norm": l2_norm(jax.tree.map(jnp.subtract, after, before)),
+            "grad_norm": ops.l2_norm(grads),
+            "update_norm": ops.l2_norm(jax.tree.map(jnp.subtract, after, before)),
             "param_norm": inner.norm(new),
         }
 

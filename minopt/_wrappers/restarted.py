@@ -2,22 +2,12 @@
 
 import jax.numpy as jnp
 
-from ..kit import (
-    Inner,
-    Own,
-    Params,
-    State,
-    Step,
-    WrapperPair,
-    wrapper,
-)
-from ..kit.ops import (
-    increment,
-)
+from minopt import kit
+from minopt.kit import ops
 
 
-@wrapper(elementwise=True, roles=dict(since_restart="age"), sparse=True, pure=True)
-def restarted(inner: Inner) -> WrapperPair:
+@kit.wrapper(elementwise=True, roles=dict(since_restart="age"), sparse=True, pure=True)
+def restarted(inner: kit.Inner) -> kit.WrapperPair:
     """Counts `inner`'s bias correction from this state's first update. Schedules go on.
 
     Fresh moments at a late step would make Adam's next steps several times too large. Use it
@@ -28,11 +18,13 @@ def restarted(inner: Inner) -> WrapperPair:
     -1.0
     """
 
-    def init(params: Params) -> tuple[State, Own]:
+    def init(params: kit.Params) -> tuple[kit.State, kit.Own]:
         return inner.init(params), {"since_restart": jnp.int32(0)}
 
-    def update(i: Step, grads: Params, state: State, own: Own) -> tuple[State, Own]:
+    def update(
+        i: kit.Step, grads: kit.Params, state: kit.State, own: kit.Own
+    ) -> tuple[kit.State, kit.Own]:
         age = own["since_restart"]
-        return inner.update(age, grads, state), {"since_restart": increment(age)}
+        return inner.update(age, grads, state), {"since_restart": ops.increment(age)}
 
     return init, update

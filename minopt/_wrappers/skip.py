@@ -6,21 +6,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from ..kit import (
-    Array,
-    Function,
-    Inner,
-    Own,
-    Params,
-    State,
-)
-from ..kit.ops import (
-    count_not_finite,
-    squared_norm,
-)
+from minopt import kit
+from minopt.kit import ops
 
 
-def skip_not_finite(grads: Params, gradient_step: Array, params: Params) -> tuple[Array, Any]:
+def skip_not_finite(
+    grads: kit.Params, gradient_step: kit.Array, params: kit.Params
+) -> tuple[kit.Array, Any]:
     """Skips a gradient with a NaN or an infinity, and reports `num_not_finite`.
 
     Like every skip test, it is called with `grads`, `gradient_step` and `params`. With this test
@@ -32,14 +24,14 @@ def skip_not_finite(grads: Params, gradient_step: Array, params: Params) -> tupl
     >>> print(opt.params_fn(state), minopt.counters(state)["num_not_finite"])
     5.0 1
     """
-    found = count_not_finite(grads)
+    found = ops.count_not_finite(grads)
     should_skip = found != 0
     return should_skip, {"should_skip": should_skip, "num_not_finite": found}
 
 
 def skip_large_updates(
-    grads: Params, gradient_step: Array, params: Params, max_squared_norm: Any
-) -> tuple[Array, Any]:
+    grads: kit.Params, gradient_step: kit.Array, params: kit.Params, max_squared_norm: Any
+) -> tuple[kit.Array, Any]:
     """Skips a gradient whose squared norm is NaN or above the limit; reports `norm_squared`.
 
     Pass it as `functools.partial(skip_large_updates, max_squared_norm=...)`. The wrapper
@@ -53,12 +45,12 @@ def skip_large_updates(
         raise TypeError(f"max_squared_norm must be a number, 0 or more, got {max_squared_norm!r}")
     if not isinstance(max_squared_norm, jax.core.Tracer) and not float(max_squared_norm) >= 0:
         raise ValueError(f"max_squared_norm must be a number, 0 or more, got {max_squared_norm}")
-    norm_squared = squared_norm(grads)
+    norm_squared = ops.squared_norm(grads)
     should_skip = ~(norm_squared <= max_squared_norm)
     return should_skip, {"should_skip": should_skip, "norm_squared": norm_squared}
 
 
-def _has_bad_value(given: dict[str, Any]) -> Array:
+def _has_bad_value(given: dict[str, Any]) -> kit.Array:
     """Returns whether a `given` value is NaN, or the loss is infinite.
 
     Another value may well be infinite, as a limit that is switched off is.
@@ -67,7 +59,9 @@ def _has_bad_value(given: dict[str, Any]) -> Array:
     return functools.reduce(jnp.logical_or, flags)
 
 
-def judge(skip: Function, inner: Inner, grads: Params, step: Array, state: State) -> Own:
+def judge(
+    skip: kit.Function, inner: kit.Inner, grads: kit.Params, step: kit.Array, state: kit.State
+) -> kit.Own:
     """Calls a skip function, and gives its answer as counters."""
     if getattr(skip, "func", skip) in (skip_not_finite, skip_large_updates):
         is_bad, report = skip(grads, step, None)  # These two need no split into the user's trees.
@@ -88,7 +82,9 @@ def judge(skip: Function, inner: Inner, grads: Params, step: Array, state: State
     return {"should_skip": should_skip, "report": answer[1]}
 
 
-def no_verdict(skip: Function, inner: Inner, params: Params, state: State) -> Own:
+def no_verdict(
+    skip: kit.Function, inner: kit.Inner, params: kit.Params, state: kit.State
+) -> kit.Own:
     """The counters that `judge` gives, before the first gradient."""
     verdict = judge(skip, inner, jax.tree.map(jnp.zeros_like, params), jnp.int32(0), state)
     return jax.tree.map(lambda x: jnp.zeros(jnp.shape(x), jnp.result_type(x)), verdict)

@@ -3,32 +3,17 @@
 import jax
 import jax.numpy as jnp
 
-from ..kit import (
-    DType,
-    Flag,
-    Fraction,
-    Inner,
-    Own,
-    Params,
-    PerLeaf,
-    State,
-    Step,
-    WrapperPair,
-    wrapper,
-)
-from ..kit.ops import (
-    average,
-    bias,
-    count,
-    increment,
-    zeros,
-)
+from minopt import kit
+from minopt.kit import ops
 
 
-@wrapper(elementwise=True, slots=("trace",), roles=dict(trace="moment"), sparse=True, pure=True)
+@kit.wrapper(elementwise=True, slots=("trace",), roles=dict(trace="moment"), sparse=True, pure=True)
 def trace(
-    inner: Inner, decay: PerLeaf[Fraction], nesterov: Flag = False, accumulator_dtype: DType = None
-) -> WrapperPair:
+    inner: kit.Inner,
+    decay: kit.PerLeaf[kit.Fraction],
+    nesterov: kit.Flag = False,
+    accumulator_dtype: kit.DType = None,
+) -> kit.WrapperPair:
     """Gives `inner` the trace `tr = g + decay·tr`, or `g + decay·tr` with `nesterov`.
 
     The trace is stored in `accumulator_dtype`, by default float32 at least.
@@ -38,12 +23,14 @@ def trace(
     -2.5
     """
 
-    def init(params: Params) -> tuple[State, Own]:
-        tr = jax.tree.map(lambda x: zeros(x, accumulator_dtype), params)
+    def init(params: kit.Params) -> tuple[kit.State, kit.Own]:
+        tr = jax.tree.map(lambda x: ops.zeros(x, accumulator_dtype), params)
         return inner.init(params), {"trace": tr}
 
-    def update(i: Step, grads: Params, state: State, own: Own) -> tuple[State, Own]:
-        def advance(tr: Params) -> Params:
+    def update(
+        i: kit.Step, grads: kit.Params, state: kit.State, own: kit.Own
+    ) -> tuple[kit.State, kit.Own]:
+        def advance(tr: kit.Params) -> kit.Params:
             return jax.tree.map(lambda g, d, t: g + d * t, grads, decay, tr)
 
         tr = advance(own["trace"])
@@ -52,10 +39,13 @@ def trace(
     return init, update
 
 
-@wrapper(elementwise=True, slots=("ema",), roles=dict(ema="moment"), pure=True)
+@kit.wrapper(elementwise=True, slots=("ema",), roles=dict(ema="moment"), pure=True)
 def ema(
-    inner: Inner, decay: PerLeaf[Fraction], debias: Flag = True, accumulator_dtype: DType = None
-) -> WrapperPair:
+    inner: kit.Inner,
+    decay: kit.PerLeaf[kit.Fraction],
+    debias: kit.Flag = True,
+    accumulator_dtype: kit.DType = None,
+) -> kit.WrapperPair:
     """Gives `inner` `e = decay·e + (1 - decay) g`, over `1 - decay^count` with `debias`.
 
     The average is stored in `accumulator_dtype`, by default float32 at least.
@@ -65,20 +55,24 @@ def ema(
     -1.0
     """
 
-    def init(params: Params) -> tuple[State, Own]:
-        e = jax.tree.map(lambda x: zeros(x, accumulator_dtype), params)
+    def init(params: kit.Params) -> tuple[kit.State, kit.Own]:
+        e = jax.tree.map(lambda x: ops.zeros(x, accumulator_dtype), params)
         return inner.init(params), {"ema": e, "count": jnp.int32(0)}
 
-    def update(i: Step, grads: Params, state: State, own: Own) -> tuple[State, Own]:
-        e, t = jax.tree.map(average, own["ema"], grads, decay), count(own["count"])
-        smoothed = jax.tree.map(lambda e, d: 1 / bias(d, t) * e, e, decay) if debias else e
-        return inner.update(i, smoothed, state), {"ema": e, "count": increment(own["count"])}
+    def update(
+        i: kit.Step, grads: kit.Params, state: kit.State, own: kit.Own
+    ) -> tuple[kit.State, kit.Own]:
+        e, t = jax.tree.map(ops.average, own["ema"], grads, decay), ops.count(own["count"])
+        smoothed = jax.tree.map(lambda e, d: 1 / ops.bias(d, t) * e, e, decay) if debias else e
+        return inner.update(i, smoothed, state), {"ema": e, "count": ops.increment(own["count"])}
 
     return init, update
 
 
-@wrapper(elementwise=True, slots=("average",), evaluate="average", lasting=("average",), pure=True)
-def average_params(inner: Inner, decay: PerLeaf[Fraction] = 0.999) -> WrapperPair:
+@kit.wrapper(
+    elementwise=True, slots=("average",), evaluate="average", lasting=("average",), pure=True
+)
+def average_params(inner: kit.Inner, decay: kit.PerLeaf[kit.Fraction] = 0.999) -> kit.WrapperPair:
     """Keeps `a = decay·a + (1 - decay) x` of `inner`'s weights, for `eval_params`.
 
     >>> opt_init, opt_update, get_params = minopt.average_params(minopt.sgd(1.0), 0.75)
@@ -87,11 +81,13 @@ def average_params(inner: Inner, decay: PerLeaf[Fraction] = 0.999) -> WrapperPai
     -4.0 -1.0
     """
 
-    def init(params: Params) -> tuple[State, Own]:
+    def init(params: kit.Params) -> tuple[kit.State, kit.Own]:
         state = inner.init(params)
         return state, {"average": inner.params(state, frozen=False)}
 
-    def update(i: Step, grads: Params, state: State, own: Own) -> tuple[State, Own]:
+    def update(
+        i: kit.Step, grads: kit.Params, state: kit.State, own: kit.Own
+    ) -> tuple[kit.State, kit.Own]:
         state = inner.update(i, grads, state)
         x = inner.params(state, frozen=False)
         # In this form, a weight that stands still keeps its average exactly.

@@ -2,27 +2,18 @@
 
 import jax
 
-from ..kit import (
-    Flag,
-    Function,
-    Inner,
-    Mask,
-    Number,
-    Own,
-    Params,
-    PerLeaf,
-    State,
-    Step,
-    WrapperPair,
-    wrapper,
-)
-from ..kit.ops import decay_term
+from minopt import kit
+from minopt.kit import ops
 
 
-@wrapper(elementwise=True, sparse=True, pure=True)
+@kit.wrapper(elementwise=True, sparse=True, pure=True)
 def decayed(
-    inner: Inner, decay: PerLeaf[Number], mask: Mask = None, *, coupled: Flag = False
-) -> WrapperPair:
+    inner: kit.Inner,
+    decay: kit.PerLeaf[kit.Number],
+    mask: kit.Mask = None,
+    *,
+    coupled: kit.Flag = False,
+) -> kit.WrapperPair:
     """Weight decay for any rule: takes `decay` times the old weights off the new ones.
 
     So `decayed(adam(r), product(r, w))` is `adamw(r, weight_decay=w)`. It acts at every call, so
@@ -37,9 +28,11 @@ def decayed(
     5.0
     """
 
-    def update(i: Step, grads: Params, state: State, own: Own) -> tuple[State, Own]:
+    def update(
+        i: kit.Step, grads: kit.Params, state: kit.State, own: kit.Own
+    ) -> tuple[kit.State, kit.Own]:
         old = inner.params(state, frozen=False)
-        terms = {key: decay_term(x, decay[key], mask and mask[key]) for key, x in old.items()}
+        terms = {key: ops.decay_term(x, decay[key], mask and mask[key]) for key, x in old.items()}
         if coupled:
             return inner.update(i, {k: g + terms.get(k, 0) for k, g in grads.items()}, state), own
         change = {key: -term for key, term in terms.items() if not isinstance(term, int)}
@@ -48,8 +41,8 @@ def decayed(
     return lambda params: (inner.init(params), {}), update
 
 
-@wrapper(pure=True)
-def projected(inner: Inner, project: Function) -> WrapperPair:
+@kit.wrapper(pure=True)
+def projected(inner: kit.Inner, project: kit.Function) -> kit.WrapperPair:
     """Applies `project(params)` after each update of `inner`.
 
     It is applied to slow and averaged weights too. So from a start inside a convex set, both
@@ -61,12 +54,14 @@ def projected(inner: Inner, project: Function) -> WrapperPair:
     [0.   0.75]
     """
 
-    def init(params: Params) -> tuple[State, Own]:
+    def init(params: kit.Params) -> tuple[kit.State, kit.Own]:
         state = inner.init(params)
         jax.eval_shape(lambda: inner.map_points(state, project))  # Fails now if it must.
         return state, {}
 
-    def update(i: Step, grads: Params, state: State, own: Own) -> tuple[State, Own]:
+    def update(
+        i: kit.Step, grads: kit.Params, state: kit.State, own: kit.Own
+    ) -> tuple[kit.State, kit.Own]:
         return inner.map_points(inner.update(i, grads, state), project), own
 
     return init, update

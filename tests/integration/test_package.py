@@ -18,7 +18,9 @@ def test_imports_need_only_jax_and_numpy_and_nothing_private():
                 isinstance(node, ast.ImportFrom) and not node.level
             ):
                 name = getattr(node, "module", None) or node.names[0].name
-                assert name.split(".")[0] in {"jax", "numpy", *sys.stdlib_module_names}, file
+                assert name.split(".")[0] in {"jax", "minopt", "numpy", *sys.stdlib_module_names}, (
+                    file
+                )
 
 
 def test_making_an_optimizer_starts_no_backend():
@@ -44,7 +46,9 @@ def test_imports_run_one_way():
     for file in set(ROOT.glob("minopt/**/*.py")) - set(ROOT.glob("minopt/**/__init__.py")):
         parts = file.relative_to(ROOT / "minopt").with_suffix("").parts
         for node in ast.walk(ast.parse(file.read_text())):
-            if isinstance(node, ast.ImportFrom) and node.level:
+            if isinstance(node, ast.ImportFrom) and (node.module or "").startswith("minopt"):
+                assert rank(parts) > rank(["kit"]) and ast.unparse(node) in KIT_IMPORTS, file
+            elif isinstance(node, ast.ImportFrom) and node.level:
                 base = parts[: -node.level] + tuple(node.module.split(".") if node.module else ())
                 if base:  # Else it is the public API, which only the last two layers use.
                     targets = [(*base, alias.name) for alias in node.names]
@@ -53,6 +57,7 @@ def test_imports_run_one_way():
                     assert parts[0] in LAYERS[-2:], file
 
 
+KIT_IMPORTS = "from minopt import kit", "from minopt.kit import ops"
 PRIVATE = {"partition", "unfused", "compact", "lbfgs", "line_search"}  # frozen is in partition.
 
 
@@ -60,13 +65,13 @@ def test_rules_and_wrappers_are_written_with_the_kit_alone():
     files = {f for f in ROOT.glob("minopt/_[rw]*/[a-z]*.py") if f.parent.name != "_recipes"}
     for file in (f for f in files if f.stem not in PRIVATE):
         for node in ast.walk(ast.parse(file.read_text())):
-            if isinstance(node, ast.ImportFrom) and node.level == 2:
-                public = {"kit": minopt.kit, "kit.ops": minopt.kit.ops}[node.module].__all__
-                assert {alias.name for alias in node.names} <= set(public), file
-            elif isinstance(node, ast.ImportFrom) and node.level:
-                assert node.module not in PRIVATE, file
+            if isinstance(node, ast.ImportFrom) and node.level:
+                assert node.level == 1 and node.module not in PRIVATE, file
+            elif isinstance(node, ast.ImportFrom) and node.module.startswith("minopt"):
+                assert ast.unparse(node) in KIT_IMPORTS, file
             elif isinstance(node, ast.Attribute):
-                assert not node.attr.startswith("_"), file
+                module = {"kit": minopt.kit, "ops": minopt.kit.ops}.get(ast.unparse(node.value))
+                assert node.attr in module.__all__ if module else node.attr[0] != "_", file
 
 
 def test_no_generic_code_names_a_rule_or_a_wrapper():

@@ -136,7 +136,7 @@ def test_only_a_pure_maker_shares_its_code(compilations):
 @pytest.mark.parametrize("name", ["lion", "schedule_free", "smoothing"])
 def test_a_copy_of_a_built_in_file_is_a_users_own(name):
     [file] = ROOT.glob(f"minopt/_[rw]*/{name}.py")
-    source = file.read_text().replace("from ..kit", "from minopt.kit")
+    source = file.read_text()
     exec(source.replace("from .adam", "from minopt._rules.adam"), names := {"__name__": "theirs"})
     if name == "smoothing":
         ours, theirs = WRAPPERS["ema"](SGD), names["ema"](SGD, 0.5)
