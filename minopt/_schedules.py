@@ -21,13 +21,13 @@ from ._base.checks import (
     check_positive,
     describe,
     is_real,
-    real_step,
     require_step,
+    step_as_float,
     widen_step,
 )
 from ._base.types import Scalar, Schedule, Step, StepSize
 from ._recipes.kinds import Product
-from ._recipes.recipe import Made, Maker, Recipe
+from ._recipes.recipe import Maker, Recipe, RecipeValue
 
 P = ParamSpec("P")
 
@@ -43,7 +43,7 @@ _SCALAR = types.SimpleNamespace(
 )
 
 
-class _Schedule(Made):
+class _Schedule(RecipeValue):
     """A function of the step."""
 
     def __call__(self, i: Step) -> Scalar:
@@ -114,7 +114,7 @@ def exponential_decay(step_size: Scalar, decay_steps: Scalar, decay_rate: Scalar
     check_number(step_size=step_size)
     check_positive(decay_steps=decay_steps)
     check_nonnegative(decay_rate=decay_rate)
-    return lambda xp, i: step_size * xp.power(decay_rate, real_step(i) / decay_steps)
+    return lambda xp, i: step_size * xp.power(decay_rate, step_as_float(i) / decay_steps)
 
 
 @_schedule
@@ -132,7 +132,7 @@ def inverse_time_decay(
 
     def formula(xp: Any, i: Step) -> Scalar:
         # Compiled, a division becomes a product, which can land just under a stair.
-        periods = real_step(i) // decay_steps if staircase else real_step(i) / decay_steps
+        periods = step_as_float(i) // decay_steps if staircase else step_as_float(i) / decay_steps
         return step_size / (1 + decay_rate * periods)
 
     return formula
@@ -140,7 +140,7 @@ def inverse_time_decay(
 
 def _left(xp: Any, i: Step, steps: Scalar) -> Scalar:
     """The share of `steps` that is still to come: from 1 down to exactly 0."""
-    return xp.maximum(steps - real_step(i), 0) / steps
+    return xp.maximum(steps - step_as_float(i), 0) / steps
 
 
 @_schedule
@@ -235,7 +235,7 @@ def warmup(schedule: StepSize, warmup_steps: Scalar) -> Any:
     then = make_schedule(schedule)
 
     def formula(xp: Any, i: Step) -> Scalar:
-        climbed = real_step(i) / xp.where(warmup_steps > 0, warmup_steps, 1)
+        climbed = step_as_float(i) / xp.where(warmup_steps > 0, warmup_steps, 1)
         return then(_since(xp, i, warmup_steps)) * xp.where(i < warmup_steps, climbed, 1.0)
 
     return formula

@@ -12,9 +12,9 @@ from jax.example_libraries import optimizers
 from . import Optimizer, OptimizerState, Params, State, Step, Updates, set_params, unfused
 from ._base.arrays import widen
 from ._base.leaves import is_rows
-from ._lift.triple import wanted_by
-from ._tools.boxes import for_either_form
-from ._tools.plain import from_plain, is_box, to_plain
+from ._lift.triple import accepted_keywords
+from ._tools.boxes import accepting_flax_variables
+from ._tools.plain import from_optax_dicts, is_box, to_optax_dicts
 
 __all__ = ["from_optax", "to_numpyro", "to_optax"]
 
@@ -56,7 +56,9 @@ def _step(
         params = get_params(state)
     else:
         state = set_params(state, _boxed_like(state, params))
-    state = opt_update(i, _boxed_like(state, grads), state, **wanted_by(opt_update, **loss | extra))
+    state = opt_update(
+        i, _boxed_like(state, grads), state, **accepted_keywords(opt_update, **loss | extra)
+    )
     changes = map(_difference, jax.tree.leaves(get_params(state)), jax.tree.leaves(params))
     return structure.unflatten(changes), state
 
@@ -69,7 +71,7 @@ def _is_annotated(box: Any) -> bool:
 
 
 def _with_own_state(opt: Optimizer, increment: Any) -> tuple[Any, Any]:
-    opt = for_either_form(opt)
+    opt = accepting_flax_variables(opt)
 
     def init(params: Params) -> _OptaxState:
         if any(map(_is_annotated, jax.tree.leaves(params, is_leaf=is_box))):
@@ -96,11 +98,11 @@ def _last_slots(description: str) -> list[str]:
 def _like_params(opt: Optimizer, increment: Any) -> tuple[Any, Any]:
     # A mask's function that is made again differs only in its address.
     shared = _last_slots(re.sub(r" at 0x\w+", "", repr(opt)))
-    opt, names = unfused(for_either_form(opt)), shared
+    opt, names = unfused(accepting_flax_variables(opt)), shared
 
     def init(params: Params) -> dict[str, Any]:
         nonlocal names
-        plain = to_plain(opt.init_fn(params), params)
+        plain = to_optax_dicts(opt.init_fn(params), params)
         if jax.tree.leaves(params):
             shared[:] = names = list(plain["slots"])
         elif names:
@@ -113,9 +115,9 @@ def _like_params(opt: Optimizer, increment: Any) -> tuple[Any, Any]:
     def update(grads: Updates, old: dict[str, Any], params: Params = None, **extra: Any) -> Any:
         if params is None:
             raise ValueError("with like_params=True the state has no weights: pass params")
-        state = from_plain(old, params, jax.eval_shape(opt.init_fn, params))
+        state = from_optax_dicts(old, params, jax.eval_shape(opt.init_fn, params))
         updates, state = _step(opt, old["step"], grads, state, params, extra)
-        new = to_plain(state, params) | {"step": increment(old["step"])}
+        new = to_optax_dicts(state, params) | {"step": increment(old["step"])}
         return updates, jax.tree.structure(old).unflatten(jax.tree.leaves(new))
 
     return init, update
@@ -179,7 +181,7 @@ class _NumPyroTriple(optimizers.Optimizer):
         return jnp.array(0), self.init_fn(params)
 
     def update(self, grads: Updates, state: tuple[Step, State], value: Any = None) -> Any:
-        given = {} if value is None else wanted_by(self.update_fn, loss=value)
+        given = {} if value is None else accepted_keywords(self.update_fn, loss=value)
         return state[0] + 1, self.update_fn(state[0], grads, state[1], **given)
 
     def get_params(self, state: tuple[Step, State]) -> Params:
@@ -193,7 +195,7 @@ def to_numpyro(opt: Optimizer) -> Any:
     >>> print(optim.get_params(optim.update(2.0, optim.init(3.0))))
     2.0
     """
-    if not wanted_by(opt[1], loss=None):
+    if not accepted_keywords(opt[1], loss=None):
         return _NumPyroTriple(*opt)
     from numpyro.optim import _NumPyroOptim
 

@@ -12,7 +12,7 @@ from . import workarounds
 from .rounding import round_to, step_noise
 from .types import Array, Step
 
-NUMERIC = (int, float, complex, np.number, np.bool_, np.ndarray, jax.Array)
+NUMERIC_TYPES = (int, float, complex, np.number, np.bool_, np.ndarray, jax.Array)
 
 
 def is_traced(value: Any) -> bool:
@@ -32,7 +32,7 @@ def is_narrow(dtype: Any) -> bool:
     return is_inexact(dtype) and jnp.dtype(dtype).itemsize < 4
 
 
-def ends_in(x: Any, shape: tuple[int, ...]) -> bool:
+def shape_ends_with(x: Any, shape: tuple[int, ...]) -> bool:
     """Whether `x` has this shape, perhaps after leading axes."""
     return jnp.shape(x)[max(jnp.ndim(x) - len(shape), 0) :] == shape
 
@@ -60,20 +60,20 @@ def cast(x: Array, dtype: Any) -> Array:
     return jax.lax.convert_element_type(x, dtype)
 
 
-def wide_dtype(dtype: Any) -> Any:
+def compute_dtype(dtype: Any) -> Any:
     """The precision that optimizers compute in: float32 at least."""
     return jnp.float32 if is_narrow(dtype) else dtype
 
 
 def widen(x: Array) -> Array:
-    return cast(x, wide_dtype(x.dtype))
+    return cast(x, compute_dtype(x.dtype))
 
 
-def widen_all(tree: Any) -> Any:
+def widen_tree(tree: Any) -> Any:
     return jax.tree.map(lambda x: x if is_key(x) else widen(x), tree)
 
 
-def strong(tree: Any) -> Any:
+def as_strongly_typed(tree: Any) -> Any:
     """`tree` as JAX arrays whose types an update cannot change."""
     return jax.tree.map(
         lambda x: (
@@ -114,20 +114,20 @@ def ratio(a: Any, b: Array) -> Array:
     return jnp.where(b == 0, 0, a / jnp.where(b == 0, 1, b))
 
 
-def is_split(x: Any) -> bool:
+def is_explicitly_sharded(x: Any) -> bool:
     """Whether the type of `x` says that it is sharded (an explicit mesh)."""
     return any(axis is not None for axis in jax.typeof(x).sharding.spec)
 
 
-def sharding_of(x: Array) -> Any:
+def known_sharding(x: Array) -> Any:
     """How `x` is spread over a mesh, if that is known. In `jit` it is only on an explicit one."""
     if is_traced(x):
-        return jax.typeof(x).sharding if is_split(x) else None
+        return jax.typeof(x).sharding if is_explicitly_sharded(x) else None
     sharding = getattr(x, "sharding", None)
     return sharding if isinstance(sharding, jax.sharding.NamedSharding) else None
 
 
-def put(x: Array, sharding: Any) -> Array:
+def with_sharding(x: Array, sharding: Any) -> Array:
     if sharding is None:
         return x
     is_explicit = is_traced(x) and sharding.mesh.explicit_axes
@@ -138,7 +138,7 @@ def put(x: Array, sharding: Any) -> Array:
     )
 
 
-def conform(new: Any, old: Any, step: Step = None) -> Any:
+def match_dtypes(new: Any, old: Any, step: Step = None) -> Any:
     """The tree `new` with the dtypes of `old`, so that a state's types never change."""
 
     def one(a: Any, b: Any) -> Any:
@@ -161,7 +161,7 @@ def conform(new: Any, old: Any, step: Step = None) -> Any:
     return jax.tree.map(one, new, old)
 
 
-def unshared(tree: Any, others: Any) -> Any:
+def copy_aliased(tree: Any, others: Any) -> Any:
     """`tree` with a copy wherever an array repeats or is in `others`: safe to donate."""
     seen = {id(x) for x in jax.tree.leaves(others)}
 
@@ -174,7 +174,7 @@ def unshared(tree: Any, others: Any) -> Any:
     return jax.tree.map(one, tree)
 
 
-def abstract(tree: Any) -> Any:
+def shapes_and_dtypes(tree: Any) -> Any:
     """`tree` with each leaf's shape and dtype in its place."""
 
     def one(x: Any) -> Any:

@@ -11,7 +11,7 @@ from jax import lax
 from jax.custom_derivatives import SymbolicZero
 
 from . import workarounds
-from .arrays import conform, is_traced
+from .arrays import is_traced, match_dtypes
 from .jaxprs import FACTORIZATIONS, uses_any
 from .types import Array
 
@@ -49,7 +49,7 @@ def when(
 
     def on_leaves(f: Callable[[T], T], leaves: Leaves) -> Leaves:
         old = tree_def.unflatten(leaves)
-        new = jax.tree.leaves(conform(f(old), old))
+        new = jax.tree.leaves(match_dtypes(f(old), old))
         return list(map(workarounds.mark_varying, new, map(workarounds.varying_axes, leaves)))
 
     # One trace serves every platform. It also turns what a function closes over into
@@ -71,7 +71,7 @@ def when(
 def _with_old_dtypes(new: T, old: T) -> T:
     """Returns what a function made of `old`, cast as it would be under a traced condition."""
     try:
-        return conform(new, old)
+        return match_dtypes(new, old)
     except (TypeError, ValueError):
         warnings.warn(
             "the function in `when` changed the structure or a shape of its value, which will "

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .arrays import NUMERIC, is_key, is_traced
+from .arrays import NUMERIC_TYPES, is_key, is_traced
 from .types import Step
 
 
@@ -25,7 +25,7 @@ def describe(value: Any) -> str:
 
 def is_real(value: Any) -> bool:
     """Whether this is a real number or an array of them."""
-    if not isinstance(value, NUMERIC):
+    if not isinstance(value, NUMERIC_TYPES):
         return False
     dtype = getattr(value, "dtype", type(value))
     return jnp.issubdtype(dtype, jnp.floating) or jnp.issubdtype(dtype, jnp.integer)
@@ -51,7 +51,7 @@ check_positive = _checker("a number above 0", lambda x: x > 0)
 check_count = _checker("a whole number, 1 or more", lambda x: x >= 1 and x % 1 == 0)
 
 
-def on_host(value: Any) -> Any:
+def as_python_scalar(value: Any) -> Any:
     """A Python value in place of a NumPy scalar or of an array with no axes."""
     is_array = isinstance(value, np.generic | np.ndarray | jax.Array) and not is_traced(value)
     return value.item() if is_array and value.ndim == 0 else value
@@ -66,7 +66,7 @@ def as_count(**argument: Any) -> Any:
 
 def as_flag(**argument: Any) -> bool:
     [(name, value)] = argument.items()
-    value = on_host(value)
+    value = as_python_scalar(value)
     if not isinstance(value, int | float) or value not in (0, 1):
         raise TypeError(f"{name} must be True or False, got {describe(value)}")
     return bool(value)
@@ -82,7 +82,10 @@ def as_dtype_name(**argument: Any) -> str:
 
 def as_seed(**argument: Any) -> Any:
     [(name, value)] = argument.items()
-    value, expected = value if is_key(value) else on_host(value), "a whole number in [0, 2³²)"
+    value, expected = (
+        value if is_key(value) else as_python_scalar(value),
+        "a whole number in [0, 2³²)",
+    )
     if is_traced(value) and value.shape == () and jnp.issubdtype(value.dtype, jnp.integer):
         return value
     if type(value) not in (int, float):
@@ -160,7 +163,7 @@ def require_step(i: Step) -> None:
         raise TypeError("the step i is None, but this optimizer or schedule reads it")
 
 
-def real_step(i: Step) -> Any:
+def step_as_float(i: Step) -> Any:
     """The step as a weakly typed float: it neither overflows nor promotes weights."""
     if type(i) is int:  # Without jit, a schedule comes here at every step.
         return float(i)

@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from .arrays import conform, is_key, is_narrow, is_split
+from .arrays import is_explicitly_sharded, is_key, is_narrow, match_dtypes
 from .rounding import add_noise, content_noise, element_noise, noise_key, round_to
 from .types import Array, Step
 
@@ -50,13 +50,13 @@ def encode(x: Array, bits: int, noise: Any, twin: Array | None = None) -> Coded:
     return _to_blocks(x, _scales(x if twin is None else twin.astype(jnp.float32)), noise)
 
 
-def stored_as(old: Any, new: Any, step: Step, place: str) -> Any:
+def encode_like(old: Any, new: Any, step: Step, place: str) -> Any:
     """Decoded values in the form that `old` is stored in, rounded without bias."""
 
     def one(old: Any, x: Any) -> Any:
         rounds = isinstance(old, jax.Array) and not is_key(old) and is_narrow(old.dtype)
         if not is_coded(old) and not (rounds and jnp.result_type(x) != old.dtype):
-            return conform(x, old)
+            return match_dtypes(x, old)
         key = noise_key(place)
         noise = content_noise(x, key) if step is None else element_noise(x.shape, step, key)
         return encode(x, old.bits, noise) if is_coded(old) else round_to(x, old.dtype, noise)
@@ -64,7 +64,7 @@ def stored_as(old: Any, new: Any, step: Step, place: str) -> Any:
     return jax.tree.map(one, old, new, is_leaf=is_coded)
 
 
-def decoded(tree: Any) -> Any:
+def decode_tree(tree: Any) -> Any:
     """`tree` with a float32 array in place of each `Coded`."""
 
     def decode(x: Any) -> Any:
@@ -86,7 +86,7 @@ def _format(scales: Array, shape: tuple[int, ...]) -> tuple[Array, Array, Array]
 
 def _scales(x: Array) -> Array:
     sharding = jax.typeof(x).sharding
-    if is_split(x) and sharding.spec[-1] and sharding.shard_shape(x.shape)[-1] % BLOCK:
+    if is_explicitly_sharded(x) and sharding.spec[-1] and sharding.shard_shape(x.shape)[-1] % BLOCK:
         raise ValueError(
             f"8-bit moments need whole blocks of {BLOCK} in each shard of the last axis, which "
             f"{jax.typeof(x)} lacks: shard another axis, or use moments=16"

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .arrays import NUMERIC, is_traced
+from .arrays import NUMERIC_TYPES, is_traced
 from .checks import describe
 
 
@@ -52,7 +52,9 @@ def is_rows(value: Any) -> bool:
 def as_arrays(values: list[Any], paths: Any, what: str) -> list[Any]:
     """JAX arrays from leaves. `paths()` is called for the error alone."""
     for n, x in enumerate(values):
-        if not isinstance(x, NUMERIC) or (isinstance(x, np.ndarray) and x.dtype.kind in "OSU"):
+        if not isinstance(x, NUMERIC_TYPES) or (
+            isinstance(x, np.ndarray) and x.dtype.kind in "OSU"
+        ):
             raise TypeError(f"{what} {paths()[n]} must be an array, got {describe(x)}")
         if not _is_ready(x) and _loses_digits(x):
             raise ValueError(f"{what} {paths()[n]} needs 64-bit integers: set jax_enable_x64")

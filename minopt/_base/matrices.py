@@ -11,17 +11,17 @@ import numpy as np
 from jax import lax
 
 from . import workarounds
-from .arrays import is_split
+from .arrays import is_explicitly_sharded
 from .jaxprs import FACTORIZATIONS, uses_any
 from .owners import (
     Arrays,
     Function,
     Shape,
-    automatic,
-    by_owner,
-    joined,
+    map_as_one_stack,
+    map_on_owners,
+    map_with_automatic_axes,
     mesh_of,
-    unless_transformed,
+    with_fallback_under_transforms,
 )
 from .types import Array
 
@@ -103,21 +103,21 @@ def _map_group(function: Function, stack: Shape, works: list[Arrays]) -> list[An
     trace, result = jax.make_jaxpr(function, return_shape=True)(*one)
     if uses_any(trace, FACTORIZATIONS):  # That is slow to compile, so one call serves all works.
         each: Function = functools.partial(workarounds.vmap_without_batches_on_cpu, function)
-        in_place = functools.partial(joined, each, stack)
+        in_place = functools.partial(map_as_one_stack, each, stack)
     else:
         each = jax.vmap(function)
         way = _looped_on_cpu if len(works) >= MANY_WORKS else _apart
         in_place = functools.partial(way, function, stack)
-    if any(map(is_split, jax.tree.leaves(works))):
-        in_place = functools.partial(automatic, in_place, stack, result)
+    if any(map(is_explicitly_sharded, jax.tree.leaves(works))):
+        in_place = functools.partial(map_with_automatic_axes, in_place, stack, result)
     mesh, count = mesh_of(works[0]), len(works) * math.prod(stack)
     few = mesh is None or min(count, mesh.size) < 2 or mesh.size > MAX_DEVICES_A_MATRIX * count
     if few or trace.effects:  # A print or a check must not see the padding.
         return in_place(works)
-    dealt = functools.partial(by_owner, each, stack)
+    dealt = functools.partial(map_on_owners, each, stack)
     if mesh.explicit_axes:
-        dealt = functools.partial(automatic, dealt, stack, result)
-    return jax.jit(functools.partial(unless_transformed, dealt, in_place))(works)
+        dealt = functools.partial(map_with_automatic_axes, dealt, stack, result)
+    return jax.jit(functools.partial(with_fallback_under_transforms, dealt, in_place))(works)
 
 
 def _in_turn(function: Function, *arrays: Array) -> Any:
@@ -125,7 +125,7 @@ def _in_turn(function: Function, *arrays: Array) -> Any:
 
 
 def _looped_on_cpu(function: Function, stack: Shape, works: list[Arrays]) -> list[Any]:
-    looped = functools.partial(joined, functools.partial(_in_turn, function), stack)
+    looped = functools.partial(map_as_one_stack, functools.partial(_in_turn, function), stack)
     apart = functools.partial(_apart, function, stack)
     return lax.platform_dependent(works, cpu=looped, default=apart)
 

@@ -24,7 +24,7 @@ Arrays = list[Array]  # Those of one work. All begin with the stack's axes, or a
 Function = Callable[..., Any]
 Shape = tuple[int, ...]
 
-ANYHOW = PartitionSpec.UNCONSTRAINED
+UNCONSTRAINED = PartitionSpec.UNCONSTRAINED
 
 
 def mesh_of(arrays: Arrays) -> Any:
@@ -34,13 +34,15 @@ def mesh_of(arrays: Arrays) -> Any:
     return None if mesh is None or mesh.manual_axes else mesh
 
 
-def joined(each: Function, stack: Shape, works: list[Arrays], mesh: Any = None) -> list[Any]:
+def map_as_one_stack(
+    each: Function, stack: Shape, works: list[Arrays], mesh: Any = None
+) -> list[Any]:
     """Runs `each` once, on all works as one long stack."""
     axis, count = len(stack), len(works) * math.prod(stack)
 
     def together(x: Array) -> Array:
         """Keeps the works on the same devices, so that they travel as one array."""
-        return x if mesh is None else _place(mesh, x, *[ANYHOW] * axis, None)
+        return x if mesh is None else _place(mesh, x, *[UNCONSTRAINED] * axis, None)
 
     def join(*arrays: Array) -> Array:
         # The works go after the stack, so that a stack which is sharded stays so.
@@ -56,13 +58,13 @@ def joined(each: Function, stack: Shape, works: list[Arrays], mesh: Any = None) 
     return [structure.unflatten(column[n] for column in columns) for n in range(len(works))]
 
 
-def by_owner(each: Function, stack: Shape, works: list[Arrays]) -> list[Any]:
+def map_on_owners(each: Function, stack: Shape, works: list[Arrays]) -> list[Any]:
     """Deals the matrices out to the devices, runs `each` there, and brings the results back."""
     mesh, count = mesh_of(works[0]), len(works) * math.prod(stack)
     names, padding = mesh.axis_names, -count % mesh.size
 
     def halfway(x: Array, n: int) -> Array:
-        return _place(mesh, x, *[ANYHOW] * n, *names[n:], None)
+        return _place(mesh, x, *[UNCONSTRAINED] * n, *names[n:], None)
 
     def deal(x: Array) -> Array:
         if padding:  # With copies, since zeros could make a function fail.
@@ -89,19 +91,19 @@ def by_owner(each: Function, stack: Shape, works: list[Arrays]) -> list[Any]:
         run = jax.shard_map(on_device, mesh=mesh, in_specs=spec, out_specs=spec, check_vma=False)
         return jax.tree.map(collect, run(*map(deal, arrays)))
 
-    results = joined(on_owners, stack, works, mesh)
+    results = map_as_one_stack(on_owners, stack, works, mesh)
     return [_with_partners(_alike, *pair) for pair in zip(results, works, strict=True)]
 
 
 def _place(mesh: Any, x: Array, *first: Any) -> Array:
-    spec = PartitionSpec(*first, *[ANYHOW] * (x.ndim - len(first)))
+    spec = PartitionSpec(*first, *[UNCONSTRAINED] * (x.ndim - len(first)))
     return lax.with_sharding_constraint(x, NamedSharding(mesh, spec))
 
 
 def _fence(mesh: Any, x: Array, axis: int) -> Array:
     """Returns `x`, but keeps the owners' sharding of this axis from spreading across it."""
     if not is_inexact(x.dtype):  # Counters and keys are small.
-        return _place(mesh, x, *[ANYHOW] * axis, None)
+        return _place(mesh, x, *[UNCONSTRAINED] * axis, None)
     return workarounds.block_sharding_propagation(x, axis)
 
 
@@ -118,7 +120,9 @@ def _with_partners(function: Function, result: Any, work: Arrays) -> Any:
     return structure.unflatten(map(function, leaves, itertools.chain(work, itertools.repeat(None))))
 
 
-def automatic(function: Function, stack: Shape, result: Any, works: list[Arrays]) -> list[Any]:
+def map_with_automatic_axes(
+    function: Function, stack: Shape, result: Any, works: list[Arrays]
+) -> list[Any]:
     """`function(works)` on an explicit mesh, where XLA may then place what lies between.
 
     `result` has the shapes of one matrix's result.
@@ -132,7 +136,9 @@ def automatic(function: Function, stack: Shape, result: Any, works: list[Arrays]
     return workarounds.with_automatic_axes(function, mesh_of(works[0]), specs)(works)
 
 
-def unless_transformed(usual: Function, other: Function, works: list[Arrays]) -> list[Any]:
+def with_fallback_under_transforms(
+    usual: Function, other: Function, works: list[Arrays]
+) -> list[Any]:
     """`usual(works)`, but `other` under `vmap`, whose own axis may be what the mesh shards."""
     # Tracing turns what the functions close over into arguments, which these rules need.
     try:

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jax.tree_util import DictKey, GetAttrKey, PyTreeDef, SequenceKey
 
-from .checks import on_host
+from .checks import as_python_scalar
 
 
 def _name(entry: Any) -> str:
@@ -31,7 +31,7 @@ def leaf_paths(tree_def: PyTreeDef) -> list[str]:
     return [f"{name}#{n}" if repeats[name] > 1 else name for n, name in enumerate(names)]
 
 
-def leaves_like(tree_def: PyTreeDef, tree: Any, what: str) -> list[Any]:
+def flatten_like_params(tree_def: PyTreeDef, tree: Any, what: str) -> list[Any]:
     """The leaves of `tree`, which must have the parameters' structure."""
     leaves, given = jax.tree.flatten(tree)
     if given == tree_def:
@@ -44,7 +44,7 @@ def leaves_like(tree_def: PyTreeDef, tree: Any, what: str) -> list[Any]:
     raise TypeError(f"{what} must have the parameters' tree structure: {problem}")
 
 
-def spread(name: str, prefix: Any, params: Any) -> list[Any]:
+def broadcast_prefix(name: str, prefix: Any, params: Any) -> list[Any]:
     """One entry for each parameter, from a tree or a tree prefix. None is an entry too."""
     entries: list[Any] = []
 
@@ -58,18 +58,20 @@ def spread(name: str, prefix: Any, params: Any) -> list[Any]:
     return entries
 
 
-def static_entries(name: str, value: Any, params: Any) -> list[Any]:
+def python_values_per_leaf(name: str, value: Any, params: Any) -> list[Any]:
     """A Python value for each parameter, from a tree, a prefix or a function giving one."""
     if not jax.tree.leaves(params):  # Such as the stand-in that optax probes an `init` with.
         return []
     if not is_function(value):
-        entries = spread(name, value, params)
+        entries = broadcast_prefix(name, value, params)
     else:
         entries = []
 
         def call(tracers: Any) -> None:
             with jax.ensure_compile_time_eval():
-                entries.extend(map(on_host, spread(name, value(tracers), tracers)))
+                entries.extend(
+                    map(as_python_scalar, broadcast_prefix(name, value(tracers), tracers))
+                )
 
         # Tracers keep the answer independent of values, so every init and update agrees.
         jax.eval_shape(call, params)

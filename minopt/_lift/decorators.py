@@ -7,11 +7,11 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar, cast, overload
 
 from .._base.checks import as_flag, as_names, check_callable, signature_of
-from .._recipes.kinds import Hyperparam, guess
+from .._recipes.kinds import Hyperparam, guess_kind
 from .._recipes.recipe import Recipe, Wrapped
 from .._recipes.stage import Stage
 from .._state.roles import AGE, SLOT_ROLES, Roles
-from .makers import kinds_of, maker_of, tried
+from .makers import declared_kinds, make_triple_with_trial_call, public_maker
 from .rule import ArrayRule
 from .triple import Optimizer
 from .wrapper import TreeRule, Wrapper
@@ -79,7 +79,9 @@ def _roles(
 
 def _evaluated(name: str | None, roles: Roles) -> tuple[str, ...]:
     """The slots whose sum is the weights to evaluate with."""
-    return () if name is None else ("params", name) if roles.of.get(name) == "offset" else (name,)
+    return (
+        () if name is None else ("params", name) if roles.by_name.get(name) == "offset" else (name,)
+    )
 
 
 def _traits(prepare: Any, pure: bool) -> dict[str, Any]:
@@ -183,13 +185,15 @@ def optimizer(
         return ArrayRule(template, names, shares, evaluated, together).stage()
 
     def lift(function: Callable[..., Any]) -> Any:
-        kinds = kinds_of(function, "step" if whole_tree else "element", listed)
+        kinds = declared_kinds(function, "step" if whole_tree else "element", listed)
         if whole_tree:
-            return maker_of(function, on_trees, kinds=kinds, **traits)
+            return public_maker(function, on_trees, kinds=kinds, **traits)
         if unset and not kinds:
-            return maker_of(function, _bare_stage, bare=True)
-        guessed: dict[str, Any] = {"guess": guess} if hyperparams is None else {}
-        return maker_of(function, on_arrays, tried, kinds=kinds, **traits, **guessed)
+            return public_maker(function, _bare_stage, bare=True)
+        guessed: dict[str, Any] = {"guess_kind": guess_kind} if hyperparams is None else {}
+        return public_maker(
+            function, on_arrays, make_triple_with_trial_call, kinds=kinds, **traits, **guessed
+        )
 
     return lift if opt_maker is None else lift(opt_maker)
 
@@ -269,7 +273,7 @@ def wrapper(
 
     def lift(function: Callable[..., Any]) -> Any:
         first = next(iter(signature_of(function).parameters), "inner")
-        kinds = kinds_of(function, "step", listed) | {first: Wrapped()}
-        return maker_of(function, around, kinds=kinds, **traits)
+        kinds = declared_kinds(function, "step", listed) | {first: Wrapped()}
+        return public_maker(function, around, kinds=kinds, **traits)
 
     return lift if maker is None else lift(maker)

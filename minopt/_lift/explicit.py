@@ -7,26 +7,35 @@ import jax
 from jax.sharding import PartitionSpec
 
 from .._base import workarounds
-from .._base.arrays import is_split
+from .._base.arrays import is_explicitly_sharded
 from .._base.owners import mesh_of
 from .._base.types import Array, Buffers
-from .._recipes.stage import Scope
+from .._recipes.stage import StageContext
 from .._state.grams import is_gram
 from .._state.node import Node, read_params
 
 
-def placed(
-    run: Callable[..., Buffers], scope: Scope, grads: Buffers, cells: Buffers, deals: bool
+def run_automatically_if_sharded(
+    run: Callable[..., Buffers],
+    context: StageContext,
+    grads: Buffers,
+    array_states: Buffers,
+    deals: bool,
 ) -> Buffers:
     """On an explicit mesh, lets XLA place what a rule computes, such as a matrix product.
 
     That is needed if a cell is sharded, or if the rule `deals` even replicated matrices out.
     """
-    arrays = jax.tree.leaves(cells)
+    arrays = jax.tree.leaves(array_states)
     mesh = mesh_of(arrays)
-    if not (any(map(is_split, arrays)) or (deals and mesh is not None and mesh.explicit_axes)):
-        return run(scope, grads, cells)
-    return automatically(run, scope, jax.tree.map(spec_of, cells), grads, cells)
+    if not (
+        any(map(is_explicitly_sharded, arrays))
+        or (deals and mesh is not None and mesh.explicit_axes)
+    ):
+        return run(context, grads, array_states)
+    return run_with_automatic_axes(
+        run, context, jax.tree.map(spec_of, array_states), grads, array_states
+    )
 
 
 def spec_of(x: Array) -> PartitionSpec:
@@ -54,11 +63,15 @@ def has_slots_sharded_apart(root: Node) -> bool:
     )
 
 
-def automatically(run: Callable[..., Buffers], scope: Scope, specs: Any, *trees: Any) -> Buffers:
+def run_with_automatic_axes(
+    run: Callable[..., Buffers], context: StageContext, specs: Any, *trees: Any
+) -> Buffers:
     """`run(scope, *trees)` as if their mesh were automatic. The result has these `specs`."""
     mesh = mesh_of(jax.tree.leaves(trees))
-    live = {name: getattr(scope, name) for name in ("inputs", "adjustable", "step", "age", "given")}
+    live = {
+        name: getattr(context, name) for name in ("inputs", "adjustable", "step", "age", "given")
+    }
     automatic = workarounds.with_automatic_axes(
-        lambda live, *trees: run(scope._replace(**live), *trees), mesh, specs
+        lambda live, *trees: run(context._replace(**live), *trees), mesh, specs
     )
     return automatic(live, *trees)

@@ -7,11 +7,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._base.arrays import cast, is_inexact, is_split, wide_dtype
+from .._base.arrays import cast, compute_dtype, is_explicitly_sharded, is_inexact
 from .._base.leaves import Rows, as_arrays, is_rows
-from .._base.paths import leaves_like
+from .._base.paths import flatten_like_params
 from .._base.types import Array, Buffers, Updates
-from .._recipes.stage import Scope, Selection
+from .._recipes.stage import RowSelection, StageContext
 from .._state.layout import Layout
 from . import rows
 
@@ -26,7 +26,7 @@ def gradient_leaves(layout: Layout, grads: Updates) -> list[Any]:
             numbered = jax.tree.map(
                 lambda n, part: part if n is None else n, numbered, skeleton, is_leaf=_is_none
             )
-        places = leaves_like(layout.tree_def, numbered, "the gradients")
+        places = flatten_like_params(layout.tree_def, numbered, "the gradients")
         values = [None if n < 0 else values[n] for n in places]
     for n, value in enumerate(values):
         parts, structure = jax.tree.flatten(value)
@@ -41,15 +41,15 @@ def _is_none(value: Any) -> bool:
 
 
 def gradient_buffers(
-    scope: Scope, moving: Buffers, grads: Updates, required: bool
-) -> tuple[Buffers, dict[str, Selection]]:
+    context: StageContext, moving: Buffers, grads: Updates, required: bool
+) -> tuple[Buffers, dict[str, RowSelection]]:
     """The gradient of each float buffer, and the rows of those that have only some.
 
     A frozen buffer with no gradient has None. So may any other, unless they are `required`.
     """
-    layout, weights = scope.layout, scope.fixed | moving
+    layout, weights = context.layout, context.fixed_weights | moving
     values, buffers, selections = gradient_leaves(layout, grads), {}, {}
-    for key, group in layout.members.items():
+    for key, group in layout.leaf_indices.items():
         layout.check(key, x := weights[key])
         for n in group:
             if values[n] is None and key in moving and required:
@@ -70,17 +70,19 @@ def gradient_buffers(
         elif len(group) == 1:
             buffers[key] = mine[0]
         else:
-            buffers[key], named = rows.join(mine, layout.shapes(key), wide_dtype(x.dtype))
+            buffers[key], named = rows.join(mine, layout.shapes(key), compute_dtype(x.dtype))
             if named is not None:
                 path = next(layout.paths[n] for n in group if is_rows(values[n]))
-                selections[key] = Selection(path, named)
+                selections[key] = RowSelection(path, named)
     return buffers, selections
 
 
-def fit_leaves(layout: Layout, weights: Buffers, values: list[Any], what: str) -> list[Any]:
+def check_and_cast_leaves(
+    layout: Layout, weights: Buffers, values: list[Any], what: str
+) -> list[Any]:
     """Checks values for the parameters against `weights`, and gives floats their types."""
     values = as_arrays(values, lambda: layout.paths, what)
-    for key, group in layout.members.items():
+    for key, group in layout.leaf_indices.items():
         layout.check(key, weights[key])
         for n in group:
             values[n] = _fit(layout, key, n, weights[key], values[n], what)
@@ -89,7 +91,7 @@ def fit_leaves(layout: Layout, weights: Buffers, values: list[Any], what: str) -
 
 def _fit(layout: Layout, key: str, n: int, x: Array, value: Array, what: str) -> Array:
     """A half-precision value stays so if it is a buffer of its own, of its parameter's dtype."""
-    alone, leaf = len(layout.members[key]) == 1, layout.leaves[n]
+    alone, leaf = len(layout.leaf_indices[key]) == 1, layout.leaves[n]
     shape = x.shape if alone else x.shape[:-1] + leaf.shape
     if value.shape != shape:
         raise ValueError(f"{what} {layout.paths[n]} must have shape {shape}, got {value.shape}")
@@ -97,7 +99,7 @@ def _fit(layout: Layout, key: str, n: int, x: Array, value: Array, what: str) ->
     if not is_inexact(x.dtype):
         return value
     keeps = alone and value.dtype == leaf.dtype
-    return _placed_like(cast(value, value.dtype if keeps else wide_dtype(x.dtype)), x)
+    return _placed_like(cast(value, value.dtype if keeps else compute_dtype(x.dtype)), x)
 
 
 def _fit_rows(layout: Layout, n: int, x: Array, given: Rows) -> Rows:
@@ -111,7 +113,7 @@ def _fit_rows(layout: Layout, n: int, x: Array, given: Rows) -> Rows:
             f"the values of the rows of {path} must have shape {shape}, got {values.shape}"
         )
     _check_dtype(layout, n, x, values, "the gradient of")
-    return Rows(ids, cast(values, wide_dtype(x.dtype)))
+    return Rows(ids, cast(values, compute_dtype(x.dtype)))
 
 
 def _check_dtype(layout: Layout, n: int, x: Array, value: Array, what: str) -> None:
@@ -132,8 +134,8 @@ def _takes(parameter: Any, given: Any) -> bool:
 
 def _placed_like(value: Array, x: Array) -> Array:
     """On an explicit mesh, sharding is part of the type that a state must keep."""
-    if not is_split(value):
+    if not is_explicitly_sharded(value):
         return value
     mine = jax.typeof(value).sharding
-    spec = jax.typeof(x).sharding.spec if is_split(x) else jax.sharding.PartitionSpec()
+    spec = jax.typeof(x).sharding.spec if is_explicitly_sharded(x) else jax.sharding.PartitionSpec()
     return value if mine.spec == spec else jax.sharding.reshard(value, mine.update(spec=spec))

@@ -10,13 +10,13 @@ from typing import Any
 
 import jax
 
-from .._base.paths import static_entries
+from .._base.paths import python_values_per_leaf
 from .._recipes.kinds import LeafOption, StaticValues
 from .._recipes.recipe import Recipe
-from .._recipes.stage import Scope
+from .._recipes.stage import StageContext
 from .._state.layout import Layout
 from .._state.node import Node, map_nodes
-from .._state.state import OptimizerState, make_state, open_state
+from .._state.state import OptimizerState, layout_and_root, make_state
 
 
 def _options(template: Recipe) -> Iterator[tuple[str, LeafOption, Any]]:
@@ -38,14 +38,14 @@ def _option_of_leaf(name: str, kind: Any, entry: Any, shape: tuple[int, ...]) ->
     return jax.Array if hasattr(option, "dtype") else option
 
 
-def divided_layout(template: Recipe, scope: Scope) -> Layout:
+def divided_layout(template: Recipe, context: StageContext) -> Layout:
     """Returns the scope's layout, divided so that the leaves of each buffer have equal options."""
-    layout, options = scope.layout, list(_options(template))
+    layout, options = context.layout, list(_options(template))
     if not options or all(leaf.group is None for leaf in layout.leaves):
         return layout
-    params, leaves = scope.abstract_params(), list(layout.leaves)
+    params, leaves = context.abstract_params(), list(layout.leaves)
     for name, kind, value in options:
-        for n, entry in enumerate(static_entries(name, value, params)):
+        for n, entry in enumerate(python_values_per_leaf(name, value, params)):
             if (leaf := leaves[n]).group is not None:
                 option = StaticValues({name: _option_of_leaf(name, kind, entry, leaf.shape)})
                 leaves[n] = leaf._replace(group=(leaf.group, option))
@@ -54,7 +54,7 @@ def divided_layout(template: Recipe, scope: Scope) -> Layout:
 
 def regrouped(state: OptimizerState, new_layout: Layout) -> OptimizerState:
     """Returns the same state with its leaves in the buffers of another layout."""
-    layout, root = open_state(state)
+    layout, root = layout_and_root(state)
     if new_layout == layout:
         return state
 

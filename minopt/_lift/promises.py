@@ -7,7 +7,7 @@ from typing import Any
 from .._base import workarounds
 from .._base.jaxprs import equations
 from .._base.types import Array, Slots
-from .._state.cells import to_cell, to_entries
+from .._state.array_states import to_array_state, to_entries
 from .._state.node import Node
 
 # The primitives whose result for one element depends on other elements.
@@ -44,7 +44,7 @@ def check_scalar_slots(
     static: Any,
     traced: Any,
     gradient: Array,
-    cell: Slots,
+    array_state: Slots,
     node: Node,
     has_other_buffers: bool,
 ) -> None:
@@ -55,13 +55,17 @@ def check_scalar_slots(
     """
 
     def new_scalars(traced: Any, gradient: Array, arrays: dict[str, Any]) -> list[Any]:
-        new = update(static, traced, gradient, to_cell(node.form, arrays | node.counters))
-        return [to_entries(node.form, new)[name] for name in node.counters]
+        new = update(
+            static, traced, gradient, to_array_state(node.rule_form, arrays | node.counters)
+        )
+        return [to_entries(node.rule_form, new)[name] for name in node.counters]
 
-    arrays = {name: x for name, x in to_entries(node.form, cell).items() if name in node.slots}
+    arrays = {
+        name: x for name, x in to_entries(node.rule_form, array_state).items() if name in node.slots
+    }
     if workarounds.depends_on(new_scalars, traced, gradient, arrays):
         message = (
-            f"a scalar slot of {node.kind}, among {list(node.counters)}, depends on the arrays, "
+            f"a scalar slot of {node.maker_name}, among {list(node.counters)}, depends on the arrays, "
             "a per_leaf value or a seed. For a sum over the tree, use whole_tree=True"
         )
         if has_other_buffers:

@@ -17,7 +17,7 @@ from .._base.arrays import sqrt, widen
 from .._base.leaves import Rows, is_rows
 from .._base.owners import mesh_of
 from .._base.types import Array, Buffers
-from .._recipes.stage import Scope, Selection, Stage
+from .._recipes.stage import RowSelection, Stage, StageContext
 from .._state import flat
 from .._state.layout import Layout
 from .._state.node import Node, map_nodes
@@ -53,11 +53,11 @@ def _summed(given: Rows, shape: tuple[int, ...]) -> Rows:
     return Rows(jnp.where(distinct < length, distinct, spare), sums)
 
 
-def select(given: Rows, table: Array, path: str) -> tuple[Array, Selection]:
+def select(given: Rows, table: Array, path: str) -> tuple[Array, RowSelection]:
     """The gradient of the rows that are named, for a leaf with a buffer of its own."""
     summed = _placed(lambda given: _summed(given, table.shape), given)
     named = (summed.ids < len(table)).reshape(-1, *[1] * (table.ndim - 1))
-    return summed.values, Selection(path, named, summed.ids, table)
+    return summed.values, RowSelection(path, named, summed.ids, table)
 
 
 def join(grads: list[Any], shapes: tuple[flat.Shape, ...], dtype: Any) -> tuple[Array, Any]:
@@ -82,13 +82,13 @@ def join(grads: list[Any], shapes: tuple[flat.Shape, ...], dtype: Any) -> tuple[
     return flat.join(dense, shapes), flat.join(masks, shapes)
 
 
-def gather(x: Array, selection: Selection) -> Array:
+def gather(x: Array, selection: RowSelection) -> Array:
     """The selected rows of an array that ends in the leaf's shape. Padding repeats the last."""
     axis = x.ndim - selection.table.ndim
     return _placed(lambda x, ids: jnp.take(x, ids, axis, mode="clip"), x, selection.ids)
 
 
-def norms_of_other_rows(selection: Selection) -> Array:
+def norms_of_other_rows(selection: RowSelection) -> Array:
     """Returns the norm of each row of the whole table, with 0 for the rows that are selected."""
 
     def norms(table: Array, ids: Array) -> Array:
@@ -99,7 +99,7 @@ def norms_of_other_rows(selection: Selection) -> Array:
     return _placed(norms, selection.table, selection.ids)
 
 
-def _scatter(x: Array, rows: Array, selection: Selection) -> Array:
+def _scatter(x: Array, rows: Array, selection: RowSelection) -> Array:
     lead = (slice(None),) * (x.ndim - selection.table.ndim)
 
     def put(x: Array, rows: Array, ids: Array) -> Array:
@@ -109,7 +109,10 @@ def _scatter(x: Array, rows: Array, selection: Selection) -> Array:
 
 
 def _map_rows(
-    function: Callable[..., Array], selections: Mapping[str, Selection], node: Node, *others: Node
+    function: Callable[..., Array],
+    selections: Mapping[str, RowSelection],
+    node: Node,
+    *others: Node,
 ) -> Node:
     """Maps `function(selection, *arrays)` over the slots' arrays of the selected buffers."""
 
@@ -124,12 +127,14 @@ def _map_rows(
     return map_nodes(visit, node, *others)
 
 
-def only_named(selections: Mapping[str, Selection], new: Node, old: Node) -> Node:
+def restore_unnamed_rows(selections: Mapping[str, RowSelection], new: Node, old: Node) -> Node:
     """The new node, but with the old values for padding and for rows that are not named."""
 
-    def choose(selection: Selection, new: Array, old: Array) -> Array:
+    def choose(selection: RowSelection, new: Array, old: Array) -> Array:
         return (
-            new if new is old else jnp.where(jnp.broadcast_to(selection.named, new.shape), new, old)
+            new
+            if new is old
+            else jnp.where(jnp.broadcast_to(selection.is_named, new.shape), new, old)
         )
 
     return _map_rows(choose, selections, new, old)
@@ -139,12 +144,12 @@ def _check(node: Node, key: str, path: str) -> None:
     """Refuses a rule or a wrapper on this buffer's way that has not declared itself sparse."""
     if not node.roles.sparse:
         ways = (
-            f"put {node.kind} inside partition, around the other leaves' rule"
+            f"put {node.maker_name} inside partition, around the other leaves' rule"
             if node.children
             else "give it an elementwise rule with partition"
         )
         raise TypeError(
-            f"{node.kind} cannot take the rows(...) of {path}: {ways}, or pass a dense gradient"
+            f"{node.maker_name} cannot take the rows(...) of {path}: {ways}, or pass a dense gradient"
         )
     for child in node.children.values():
         if len(node.children) == 1 or any(key in part.buffer_keys for part in child.walk()):
@@ -157,18 +162,22 @@ def _float_counters(node: Node) -> list[Array]:
     return [x for x in counters if jnp.issubdtype(x.dtype, jnp.floating) and not x.ndim]
 
 
-def update(stage: Stage, scope: Scope, grads: Buffers, node: Node) -> Node:
+def update(stage: Stage, context: StageContext, grads: Buffers, node: Node) -> Node:
     """`stage.update`, where `scope.rows` says which rows the gradients are of."""
-    layout, leaves = scope.layout, list(scope.layout.leaves)
-    for key, selection in scope.rows.items():
+    layout, leaves = context.layout, list(context.layout.leaves)
+    for key, selection in context.rows.items():
         _check(node, key, selection.path)
-    tables = {key: selection for key, selection in scope.rows.items() if selection.ids is not None}
+    tables = {
+        key: selection for key, selection in context.rows.items() if selection.ids is not None
+    }
     for key in tables:
-        [n] = layout.members[key]
+        [n] = layout.leaf_indices[key]
         leaves[n] = leaves[n]._replace(shape=grads[key].shape)
-    fixed = {k: gather(x, tables[k]) if k in tables else x for k, x in scope.fixed.items()}
-    scope = scope._replace(layout=Layout(layout.tree_def, leaves), fixed=fixed)
-    new = stage.update(scope, grads, _map_rows(lambda s, x: gather(x, s), tables, node))
+    fixed = {
+        k: gather(x, tables[k]) if k in tables else x for k, x in context.fixed_weights.items()
+    }
+    context = context._replace(layout=Layout(layout.tree_def, leaves), fixed_weights=fixed)
+    new = stage.update(context, grads, _map_rows(lambda s, x: gather(x, s), tables, node))
     new = workarounds.compute_once(new)
     # A wrapper's counter may be a norm of the whole table, which the scatter must not overtake.
     tables = {

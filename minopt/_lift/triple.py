@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 
 import jax
 
-from .._base.arrays import cast, is_traced, unshared
+from .._base.arrays import cast, copy_aliased, is_traced
 from .._base.checks import as_scalar, as_step
 from .._base.types import InitFn, Params, ParamsFn, Step, UpdateFn, Updates
 from .._recipes.recipe import Recipe, load_made, recipe_of
-from .._recipes.template import Split, cache_key
-from .._state.state import OptimizerState, make_state, open_state
+from .._recipes.template import SplitRecipe, cache_key
+from .._state.state import OptimizerState, layout_and_root, make_state
 from . import boundary
 from .gradients import gradient_leaves
 
@@ -65,13 +65,13 @@ def _pooling(template: Recipe, get_params: Callable[..., Params]) -> Callable[..
 
     @jax.jit
     def get_pools(inputs: list[Any], state: OptimizerState) -> tuple[list[Any], Any]:
-        layout = open_state(state)[0]
+        layout = layout_and_root(state)[0]
         rest, pooled = layout.pool(boundary.weights(template, inputs, state))
         return layout.split(rest), pooled
 
     def either(inputs: list[Any], state: OptimizerState) -> Params:
-        layout, root = open_state(state)
-        if layout.crowded and not any(map(is_traced, jax.tree.leaves(root))):
+        layout, root = layout_and_root(state)
+        if layout.pooled_keys and not any(map(is_traced, jax.tree.leaves(root))):
             values, pooled = get_pools(inputs, state)
             if not any(map(is_traced, pooled.values())):  # Else a trace closes over the state.
                 return layout.tree_def.unflatten(layout.fill(values, pooled))
@@ -91,8 +91,8 @@ def _new_program(template: Recipe) -> _Program:
         return _Program(jax.jit(opt_update), _pooling(template, jax.jit(get_params)))
     # jit returns arrays of their own, which outlive a donation. Without it, they are copied.
     return _Program(
-        lambda inputs, i, grads, *rest: unshared(opt_update(inputs, i, grads, *rest), grads),
-        lambda inputs, state: unshared(get_params(inputs, state), state),
+        lambda inputs, i, grads, *rest: copy_aliased(opt_update(inputs, i, grads, *rest), grads),
+        lambda inputs, state: copy_aliased(get_params(inputs, state), state),
     )
 
 
@@ -107,8 +107,8 @@ class Triple:
 
     def __init__(self, recipe: Recipe) -> None:
         self.recipe = recipe
-        self.split = Split(recipe)
-        _ = self.split.template.built  # Bad arguments fail here.
+        self.split_recipe = SplitRecipe(recipe)
+        _ = self.split_recipe.template.built  # Bad arguments fail here.
         self._checked = boundary.is_checked(recipe)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -118,19 +118,19 @@ class Triple:
     def _program(self) -> _Program:
         """Shared with the recent triples that have an equal template of plain data."""
         try:
-            key = cache_key(self.split.template)
+            key = cache_key(self.split_recipe.template)
         except LookupError:
-            return _new_program(self.split.template)
+            return _new_program(self.split_recipe.template)
         holder = _recent(key)
         if not holder:
-            holder.append(_new_program(self.split.template))
+            holder.append(_new_program(self.split_recipe.template))
         return holder[0]
 
     def init(self, x0_tree: Params) -> OptimizerState:
         """The state at the start, for any pytree of parameters."""
-        split, checked = self.split, self._checked
-        state = boundary.init(split.template, split.first_inputs, split.adjustables, x0_tree)
-        return boundary.with_lasting_types(split, state) if checked else state
+        split, checked = self.split_recipe, self._checked
+        state = boundary.init(split.template, split.inputs_for_init, split.adjustables, x0_tree)
+        return boundary.match_varying_axes(split, state) if checked else state
 
     def update(
         self, i: Step, grad_tree: Updates, opt_state: OptimizerState, **given: Any
@@ -139,11 +139,11 @@ class Triple:
 
         The keywords are the values of the optimizer's `given` hyperparameters.
         """
-        if given or self.split.givens:
-            given = _checked_given(self.split.givens, given)
+        if given or self.split_recipe.givens:
+            given = _checked_given(self.split_recipe.givens, given)
         i = as_step(i) if self._checked else i
         layout, root = self.open(opt_state)
-        inputs = self.split.inputs(i, root.inner)
+        inputs = self.split_recipe.inputs(i, root.inner)
         if self._checked and type(i) is int and i >= 2**31:
             i = float(i)
         try:
@@ -155,11 +155,13 @@ class Triple:
 
     def params(self, opt_state: OptimizerState) -> Params:
         """The live parameters, in the structure and dtypes that `opt_init` was given."""
-        return self._program.params(self.split.unread, make_state(*self.open(opt_state)))
+        return self._program.params(
+            self.split_recipe.constant_inputs, make_state(*self.open(opt_state))
+        )
 
     def open(self, state: OptimizerState) -> tuple[Any, Any]:
-        layout, root = open_state(state)
-        for name in self.split.adjustables:
+        layout, root = layout_and_root(state)
+        for name in self.split_recipe.adjustables:
             if name not in root.counters:
                 raise TypeError(
                     f"this state was made by an optimizer with no adjustable value {name!r}: "
@@ -180,13 +182,13 @@ def _checked_given(names: list[str], given: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def wanted_by(update: UpdateFn, /, **offered: Any) -> dict[str, Any]:
+def accepted_keywords(update: UpdateFn, /, **offered: Any) -> dict[str, Any]:
     """Those of these keywords that the update of any triple, minopt's or not, is to be given."""
     owner = getattr(update, "__self__", None)
-    names = owner.split.givens if isinstance(owner, Triple) else ()
+    names = owner.split_recipe.givens if isinstance(owner, Triple) else ()
     return {name: value for name, value in offered.items() if name in names}
 
 
-def present(recipe: Recipe) -> Optimizer:
+def make_triple(recipe: Recipe) -> Optimizer:
     triple = Triple(recipe)
     return Optimizer(triple.init, triple.update, triple.params)

@@ -98,8 +98,8 @@ def _resolved(annotation: Any, function: Any, names: Mapping[str, Any]) -> Any:
     """An annotation that is text, as under `from __future__ import annotations`, evaluated."""
     for _ in range(2):  # It may be quoted as well.
         if isinstance(text := _as_text(annotation), str):
-            scope = getattr(inspect.unwrap(function), "__globals__", {})
-            annotation = eval(text, scope, dict(names))
+            module_globals = getattr(inspect.unwrap(function), "__globals__", {})
+            annotation = eval(text, module_globals, dict(names))
     return _without_aliases(annotation)
 
 

@@ -9,38 +9,38 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._base.arrays import is_traced, real_dtype, wide_dtype
+from .._base.arrays import compute_dtype, is_traced, real_dtype
 from .._base.checks import as_triple, check_number, require_step
-from .._base.paths import is_function, spread, static_entries
+from .._base.paths import broadcast_prefix, is_function, python_values_per_leaf
 from .._base.types import Array, Step
 from .._state import flat
 from .kinds import Hyperparam, LeafOption, as_numbers, check_entry
 from .recipe import Recipe, Wrapped
-from .stage import Scope
-from .template import Input, Live, Seeded
+from .stage import StageContext
+from .template import HyperparamPlaceholder, InputPlaceholder, SeedPlaceholder
 
 
-class Arguments:
+class MakerArguments:
     """One rule's or wrapper's arguments at this step."""
 
-    def __init__(self, template: Recipe, scope: Scope) -> None:
+    def __init__(self, template: Recipe, context: StageContext) -> None:
         self.common: dict[str, Any] = {}  # What all leaves have alike.
         self._trees: dict[str, list[list[Any]]] = {}  # The rest: entries, for each factor.
         self._seeds: list[str] = []
-        self.template, self._scope = template, scope
+        self.template, self._context = template, context
         for name, value in template.arguments.items():
             kind = self.kind(name)
-            if isinstance(value, Live):
-                held = [scope.adjustable[label] for label in value.adjustables]
-                held += [scope.given.get(label, math.nan) for label in value.givens]
+            if isinstance(value, HyperparamPlaceholder):
+                held = [context.adjustable[label] for label in value.adjustables]
+                held += [context.given.get(label, math.nan) for label in value.givens]
                 self.common[name] = math.prod(held, start=self._fill(value.common))
-                if value.trees and scope.layout.leaves:
+                if value.trees and context.layout.leaves:
                     self._trees[name] = [self._spread(name, tree) for tree in value.trees]
-            elif isinstance(value, Seeded):
+            elif isinstance(value, SeedPlaceholder):
                 self.common[name] = self._key(value)
                 self._seeds.append(name)
             elif isinstance(kind, LeafOption) and value is not None:
-                self._trees[name] = [static_entries(name, value, scope.abstract_params())]
+                self._trees[name] = [python_values_per_leaf(name, value, context.abstract_params())]
             elif not isinstance(kind, Wrapped):
                 self.common[name] = value if template.maker.bare else self._fill(value)
 
@@ -49,19 +49,23 @@ class Arguments:
         return self.template.maker.kinds.get(name)
 
     def _fill(self, tree: Any) -> Any:
-        return jax.tree.map(lambda x: self._scope.inputs[x.index] if type(x) is Input else x, tree)
+        return jax.tree.map(
+            lambda x: self._context.inputs[x.index] if type(x) is InputPlaceholder else x, tree
+        )
 
     def _spread(self, name: str, tree: Any) -> list[Any]:
-        params = self._scope.abstract_params()
-        entries = spread(name, tree(params) if is_function(tree) else self._fill(tree), params)
+        params = self._context.abstract_params()
+        entries = broadcast_prefix(
+            name, tree(params) if is_function(tree) else self._fill(tree), params
+        )
         return list(map(as_numbers, entries))
 
-    def _key(self, seeded: Seeded) -> Array:
+    def _key(self, seeded: SeedPlaceholder) -> Array:
         """The step goes on after a reset, and the age tells apart two updates at one step."""
-        scope, updating = self._scope, self._scope.gradients is not None
+        context, updating = self._context, self._context.gradients is not None
         if updating:
-            require_step(scope.step)
-        times = [0 if time is None else time for time in (scope.step, scope.age)]
+            require_step(context.step)
+        times = [0 if time is None else time for time in (context.step, context.age)]
         # Unlike the default, which a user may change, this generator is the same under `vmap`.
         key = jax.random.key(self._fill(seeded.seed), impl="threefry2x32")
         for number in (2 * seeded.place + updating, *times):
@@ -75,7 +79,7 @@ class Arguments:
         since replicas must draw alike. The offsets lie evenly apart, to leave room for a leaf's
         own number.
         """
-        sharded = [self._scope.shard_axes.get(key, frozenset()) for key in keys]
+        sharded = [self._context.shard_axes.get(key, frozenset()) for key in keys]
         axes = frozenset.intersection(*sharded) if sharded else frozenset()
         axes -= set(self.template.arguments[name].replica_axes)
         if not axes:
@@ -84,18 +88,18 @@ class Arguments:
         spacing = np.uint32((2**32 - 1) // jax.lax.axis_size(names))
         return jax.lax.axis_index(names).astype(jnp.uint32) * spacing
 
-    def of_tree(self, keys: list[str]) -> dict[str, Any]:
+    def for_tree(self, keys: list[str]) -> dict[str, Any]:
         """Returns the shard's part of each seed, for a maker that gets all these buffers."""
         offsets = {name: self._shard_offset(name, keys) for name in self._seeds}
         return {name: offset for name, offset in offsets.items() if is_traced(offset)}
 
-    def of_leaf(self, n: int) -> dict[str, Any]:
+    def for_leaf(self, n: int) -> dict[str, Any]:
         """One leaf's part of each argument that differs between leaves."""
-        layout, found = self._scope.layout, {}
+        layout, found = self._context.layout, {}
         for name, trees in self._trees.items():
             kind, shape = (
                 self.kind(name) or Hyperparam(varies_by="element"),
-                self._scope.shape_of(n),
+                self._context.shape_of(n),
             )
             label = f"{name} of {layout.paths[n]}"
             if isinstance(kind, LeafOption):
@@ -108,21 +112,21 @@ class Arguments:
             live = self.template.arguments[name]
             if type(live.common) is float and not (live.adjustables or live.givens):  # It is all.
                 check_entry(kind.check, label, found[name])
-            selection, own = self._scope.rows.get(layout.paths[n]), np.shape(found[name])
+            selection, own = self._context.rows.get(layout.paths[n]), np.shape(found[name])
             if selection and len(own) == len(shape) and own[0] > 1:
                 found[name] = jnp.take(found[name], selection.ids, 0, mode="clip")
         return found
 
-    def of_buffer(self, key: str) -> dict[str, Any]:
+    def for_buffer(self, key: str) -> dict[str, Any]:
         """The same for a buffer: one value if its leaves agree, else one for each element."""
-        layout = self._scope.layout
+        layout = self._context.layout
         found = {
-            name: np.uint32(layout.members[key][0]) + self._shard_offset(name, [key])
+            name: np.uint32(layout.leaf_indices[key][0]) + self._shard_offset(name, [key])
             for name in self._seeds
         }
         if not self._trees:
             return found
-        leaves = [self.of_leaf(n) for n in layout.members[key]]
+        leaves = [self.for_leaf(n) for n in layout.leaf_indices[key]]
         for name in self._trees:
             entries, shapes = [leaf[name] for leaf in leaves], layout.shapes(key)
             plain = all(isinstance(entry, int | float | str) for entry in entries)
@@ -134,7 +138,7 @@ class Arguments:
             elif plain:
                 found[name] = np.repeat(entries, list(map(math.prod, shapes)))
             else:
-                dtype = real_dtype(wide_dtype(layout.leaf(key).dtype))
+                dtype = real_dtype(compute_dtype(layout.leaf(key).dtype))
                 arrays = [jnp.asarray(entry, dtype) for entry in entries]
                 found[name] = flat.join(list(map(jnp.broadcast_to, arrays, shapes)), shapes)
         return found
@@ -145,7 +149,7 @@ class Arguments:
         A mask is True. Another option is that of the buffer `key`, or None if there is no buffer.
         """
         kinds = {n: kind for n in self._trees if isinstance(kind := self.kind(n), LeafOption)}
-        own = self.of_leaf(self._scope.layout.members[key][0]) if kinds and key else {}
+        own = self.for_leaf(self._context.layout.leaf_indices[key][0]) if kinds and key else {}
         return {name: kind.is_mask or own.get(name) for name, kind in kinds.items()}
 
     def call_maker(self, values: dict[str, Any]) -> Any:
@@ -162,11 +166,13 @@ class Arguments:
             return functions
         return as_triple(f"what {maker.name} returns", functions)
 
-    def merged(self, own: dict[str, Any], like: Any = None, i: Step = None) -> dict[str, Any]:
+    def combined_with(
+        self, own: dict[str, Any], like: Any = None, i: Step = None
+    ) -> dict[str, Any]:
         """All the arguments, with `own` for one leaf or buffer, in the precision of `like`."""
         merged = self.common | own
         for name, value in self.template.arguments.items():
-            if isinstance(value, Live):
+            if isinstance(value, HyperparamPlaceholder):
                 factors = [self.common[name], *([own[name]] if name in own else [])]
                 if like is not None:
                     factors = [jnp.asarray(x, real_dtype(like.dtype)) for x in factors]
@@ -175,7 +181,7 @@ class Arguments:
                     merged[name] = functools.partial(_read, value.schedule, i, merged[name])
                 elif getattr(self.kind(name), "apart", False):
                     merged[name] = (*factors, 1.0)[:2]
-            elif isinstance(value, Seeded) and name in own:
+            elif isinstance(value, SeedPlaceholder) and name in own:
                 merged[name] = jax.random.fold_in(self.common[name], own[name])
             elif getattr(self.kind(name), "apart", False) and value is not None:
                 merged[name] = value, 1.0

@@ -14,7 +14,7 @@ from .._base.arrays import is_traced
 from .._base.checks import describe, is_real
 from .._base.paths import is_function
 from .._base.types import Scalar, Step
-from .recipe import Kind, Made, same_value
+from .recipe import Kind, RecipeValue, same_value
 
 
 class Factors(NamedTuple):
@@ -27,7 +27,7 @@ class Factors(NamedTuple):
     givens: tuple[str, ...] = ()
 
 
-class Product(Made):
+class Product(RecipeValue):
     """What `per_leaf`, `adjustable`, `given` and `product` make."""
 
     def __call__(self, i: Step) -> Scalar:
@@ -106,13 +106,13 @@ class LeafOption(Kind):
     is_mask: bool = False
 
     def accept(self, name: str, value: Any) -> Any:
-        if isinstance(value, Made):
+        if isinstance(value, RecipeValue):
             raise TypeError(f"{name} takes a tree, a prefix or a function as it is, not {value!r}")
         try:
             self.check(**{name: value})
         except Exception as error:  # Earlier releases never called it, so this cannot refuse.
             warnings.warn(f"the check of {name} failed: {error}", stacklevel=1)
-        return value if is_function(value) else jax.tree.map(checks.on_host, value)
+        return value if is_function(value) else jax.tree.map(checks.as_python_scalar, value)
 
 
 class StaticValues:
@@ -143,14 +143,14 @@ class RandomSeed(Kind):
     check: Callable[..., Any] = checks.as_seed
 
 
-class Scoped(Kind):
+class WithContext(Kind):
     """The maker gets `(argument, scope)`, as for a function that takes the user's whole tree."""
 
 
-def guess(name: str, value: Any) -> Kind:
+def guess_kind(name: str, value: Any) -> Kind:
     """The kind of an argument of a user's rule that declares no hyperparameters."""
     is_step_size = name.endswith(("step_size", "learning_rate")) or name == "lr"
-    if isinstance(value, Made) or (is_step_size and (callable(value) or is_real(value))):
+    if isinstance(value, RecipeValue) or (is_step_size and (callable(value) or is_real(value))):
         check = checks.check_number if callable(value) else Kind.check
         return Hyperparam(check=check, varies_by="element", always_input=True, as_schedule=True)
     return Kind()

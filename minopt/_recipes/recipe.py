@@ -66,7 +66,7 @@ class Maker:
     build: Callable[["Recipe"], Any]  # Gives the stage, or a schedule's formula.
     present: Callable[["Recipe"], Any]  # Gives what the user gets.
     kinds: Mapping[str, Kind] = dataclasses.field(default_factory=dict)
-    guess: Callable[[str, Any], Kind] = lambda name, value: Kind()  # For all the others.
+    guess_kind: Callable[[str, Any], Kind] = lambda name, value: Kind()  # For all the others.
     returns: str = "Optimizer"  # For `help`.
     bare: bool = False  # Neither compiled nor given other arguments than the user's.
     prepare: Callable[[dict[str, Any]], dict[str, Any]] = dict  # Folds arguments together.
@@ -114,7 +114,7 @@ class Maker:
         return self.present(Recipe(self, accepted))
 
     def kind(self, name: str, value: Any) -> Kind:
-        return self.kinds.get(name) or self.guess(name, value)
+        return self.kinds.get(name) or self.guess_kind(name, value)
 
     def accept(self, name: str, value: Any) -> Any:
         """The argument, checked, in the one form that comparisons, pickles and configs see."""
@@ -234,7 +234,7 @@ def same_value(a: Any, b: Any) -> bool:
     return bool(a == b)
 
 
-class Made:
+class RecipeValue:
     """A schedule or another value for a hyperparameter. It is what its recipe is."""
 
     def __init__(self, recipe: Recipe) -> None:
@@ -242,7 +242,7 @@ class Made:
         self._built = recipe.built  # Bad arguments fail here, not at the first step.
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Made) and self._recipe == other._recipe
+        return isinstance(other, RecipeValue) and self._recipe == other._recipe
 
     def __hash__(self) -> int:
         return hash(self._recipe)

@@ -10,27 +10,27 @@ from .._state.layout import Layout
 from .._state.node import Node
 
 
-class Selection(NamedTuple):
+class RowSelection(NamedTuple):
     """The rows of a buffer that a gradient names. A stage sees only those, in their order."""
 
     path: str
-    named: Any  # False for padding. It broadcasts against what the stage sees.
+    is_named: Any  # False for padding. It broadcasts against what the stage sees.
     ids: Any = None  # None for a shared buffer, which is small, and is seen whole.
     table: Any = None  # All the weights.
 
 
-class Scope(NamedTuple):
+class StageContext(NamedTuple):
     """What a stage may know besides its own buffers."""
 
     layout: Layout
-    fixed: Buffers  # The weights that no rule moves: integers, keys, frozen leaves.
+    fixed_weights: Buffers  # The weights that no rule moves: integers, keys, frozen leaves.
     inputs: Sequence[Any]  # What the template's placeholders stand for at this step.
     adjustable: dict[str, Any]
     step: Step = None  # What schedules read.
     age: Step = None  # What bias correction reads: less than `step` after a restart.
     gradients: Any = None  # As the user gave them, before any wrapper. Only an update has them.
     given: Mapping[str, Any] = {}  # The update's keywords.
-    rows: Mapping[str, Selection] = {}
+    rows: Mapping[str, RowSelection] = {}
     # Inside `shard_map`, the mesh axes along which each buffer's weights differ.
     shard_axes: Mapping[str, frozenset[Any]] = {}
 
@@ -43,7 +43,9 @@ class Scope(NamedTuple):
         """The shapes and dtypes of the user's parameter tree."""
         layout = self.layout
         return layout.tree_def.unflatten(
-            jax.ShapeDtypeStruct(self.shape_of(n), leaf.dtype or self.fixed[layout.paths[n]].dtype)
+            jax.ShapeDtypeStruct(
+                self.shape_of(n), leaf.dtype or self.fixed_weights[layout.paths[n]].dtype
+            )
             for n, leaf in enumerate(layout.leaves)
         )
 
@@ -55,13 +57,13 @@ class Stage(NamedTuple):
     frozen buffer may be None.
     """
 
-    init: Callable[[Scope, Buffers], Node]
-    update: Callable[[Scope, Buffers, Node], Node]
-    params: Callable[[Scope, Node], Buffers]  # The weights that this stage moves.
-    tags: Callable[[Params], list[Hashable]]  # Leaves share only if equal and not None.
+    init: Callable[[StageContext, Buffers], Node]
+    update: Callable[[StageContext, Buffers, Node], Node]
+    params: Callable[[StageContext, Node], Buffers]  # The weights that this stage moves.
+    sharing_tags: Callable[[Params], list[Hashable]]  # Leaves share only if equal and not None.
     needs_gradients: bool = True
-    on_arrays: Any = None  # The rule on one array that it lifts, if it does.
+    array_rule: Any = None  # The rule on one array that it lifts, if it does.
 
 
-def all_tagged(tag: Hashable) -> Callable[[Params], list[Hashable]]:
+def same_tag_for_all(tag: Hashable) -> Callable[[Params], list[Hashable]]:
     return lambda params: [tag] * len(jax.tree.leaves(params))

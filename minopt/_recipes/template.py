@@ -23,37 +23,42 @@ from .._state.node import Node
 from .kinds import Hyperparam, LeafOption, RandomSeed, factors_of
 from .recipe import BUILT_IN, Recipe, Wrapped
 
-UNREAD = 0.5  # Stands for a schedule's value where nothing uses it. It is in every range.
+STAND_IN_VALUE = 0.5  # Stands for a schedule's value where nothing uses it. It is in every range.
 
 
 @dataclasses.dataclass(frozen=True)
-class Input:
+class InputPlaceholder:
     """Stands in a template for the input at this position."""
 
     index: int
 
 
-class Live(NamedTuple):
+class HyperparamPlaceholder(NamedTuple):
     """Stands in a template for a hyperparameter that is no static number."""
 
-    common: Input | float  # The product of its numbers and schedules.
+    common: InputPlaceholder | float  # The product of its numbers and schedules.
     adjustables: tuple[str, ...]
     trees: tuple[Any, ...]
     givens: tuple[str, ...]
     schedule: Any  # What the user passed, if the maker is to get a schedule.
 
 
-class Seeded(NamedTuple):
+class SeedPlaceholder(NamedTuple):
     """Stands in a template for a seed."""
 
-    seed: Input
+    seed: InputPlaceholder
     place: int  # How many seeds come before it in the recipe.
     replica_axes: tuple[Any, ...]  # The `axis_name` of each wrapper around it, as `all_reduce`'s.
 
 
 def given_names(template: Recipe) -> list[str]:
     """The names that each update of this template must be given."""
-    own = [name for x in template.arguments.values() if isinstance(x, Live) for name in x.givens]
+    own = [
+        name
+        for x in template.arguments.values()
+        if isinstance(x, HyperparamPlaceholder)
+        for name in x.givens
+    ]
     return sorted({*own, *(name for x in template.inner.values() for name in given_names(x))})
 
 
@@ -94,11 +99,11 @@ def _time(clock: Clock, i: Step, node: Node) -> Step:
     return count if is_traced(count) else int(count)  # A Python int cannot overflow.
 
 
-class Split:
+class SplitRecipe:
     """A recipe's template, and all that it takes to compute the inputs."""
 
     def __init__(self, recipe: Recipe) -> None:
-        self.unread: list[Any] = []  # The inputs, with no schedule read.
+        self.constant_inputs: list[Any] = []  # The inputs, with no schedule read.
         self.adjustables: dict[str, Scalar] = {}
         self._readers: dict[int, _Reader] = {}
         self._seeds = 0
@@ -107,22 +112,27 @@ class Split:
 
     def inputs(self, i: Step, node: Node) -> list[Any]:
         """The inputs of the update that follows this node."""
-        inputs = self.unread.copy()
+        inputs = self.constant_inputs.copy()
         for index, reader in self._readers.items():
             inputs[index] = reader.read(_time(reader.clock, i, node))
         return inputs
 
     def stand_in_inputs(self) -> list[Any]:
         """Returns the inputs with a harmless number in place of each schedule's value."""
-        return [UNREAD if n in self._readers else value for n, value in enumerate(self.unread)]
+        return [
+            STAND_IN_VALUE if n in self._readers else value
+            for n, value in enumerate(self.constant_inputs)
+        ]
 
-    def first_inputs(self, init: Callable[[list[Any]], Any]) -> list[Any]:
+    def inputs_for_init(self, init: Callable[[list[Any]], Any]) -> list[Any]:
         """The inputs of `init`. A schedule need not be defined at 0 unless `init` uses it."""
 
         def filled(values: dict[int, Any]) -> list[Any]:
             return [values.get(n, value) for n, value in enumerate(self.stand_in_inputs())]
 
-        scheduled = {n: UNREAD for n, reader in self._readers.items() if not reader.as_schedule}
+        scheduled = {
+            n: STAND_IN_VALUE for n, reader in self._readers.items() if not reader.as_schedule
+        }
         # An `init` that cannot be traced may use them in Python. If it is at fault, it fails again.
         with contextlib.suppress(Exception):
             if not scheduled or not workarounds.depends_on(lambda x: init(filled(x)), scheduled):
@@ -152,7 +162,10 @@ class Split:
                 value = self._hyperparam(name, kind, value, clock)
             elif isinstance(kind, RandomSeed) and value is not None:
                 seed = self._input(value if is_traced(value) else np.uint32(value))
-                value, self._seeds = Seeded(seed, self._seeds, replica_axes), self._seeds + 1
+                value, self._seeds = (
+                    SeedPlaceholder(seed, self._seeds, replica_axes),
+                    self._seeds + 1,
+                )
             elif not isinstance(kind, LeafOption):
                 value = jax.tree.map(self._if_array, value)
             arguments[name] = value
@@ -161,9 +174,9 @@ class Split:
     def _if_array(self, value: Any) -> Any:
         return self._input(value) if isinstance(value, jax.Array | np.ndarray) else value
 
-    def _input(self, value: Any) -> Input:
-        self.unread.append(value)
-        return Input(len(self.unread) - 1)
+    def _input(self, value: Any) -> InputPlaceholder:
+        self.constant_inputs.append(value)
+        return InputPlaceholder(len(self.constant_inputs) - 1)
 
     def _hyperparam(self, name: str, kind: Hyperparam, value: Any, clock: Clock) -> Any:
         if isinstance(value, int | float) and not kind.always_input:
@@ -174,7 +187,7 @@ class Split:
             if known is not first and (is_traced(known) or is_traced(first) or known != first):
                 raise ValueError(f"the adjustable {label!r} starts at both {known} and {first}")
         scale = functools.reduce(operator.mul, numbers) if numbers else None
-        common: Input | float = 1.0
+        common: InputPlaceholder | float = 1.0
         if schedules:
             # `get_params` has no step, so there a rule must not trust the value.
             common = self._input(math.nan)
@@ -185,7 +198,9 @@ class Split:
             common = self._input(float(scale) if isinstance(scale, int) else scale)
         trees = tuple(t if is_function(t) else jax.tree.map(self._if_array, t) for t in trees)
         schedule = value if kind.as_schedule and callable(value) else None
-        return Live(common, tuple(label for label, _ in adjustables), trees, givens, schedule)
+        return HyperparamPlaceholder(
+            common, tuple(label for label, _ in adjustables), trees, givens, schedule
+        )
 
 
 def cache_key(value: Any) -> Any:
@@ -194,9 +209,9 @@ def cache_key(value: Any) -> Any:
     A function, an object or a maker that is not pure may read something that changes, so it
     raises a `LookupError`.
     """
-    if value is None or type(value) in (bool, int, float, str, Input):
+    if value is None or type(value) in (bool, int, float, str, InputPlaceholder):
         return type(value), value
-    if type(value) in (list, tuple, Live, Seeded):
+    if type(value) in (list, tuple, HyperparamPlaceholder, SeedPlaceholder):
         return type(value), *map(cache_key, value)
     if type(value) is dict:
         return dict, *map(cache_key, value.items())

@@ -15,14 +15,14 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from .._base.arrays import is_inexact, is_split
+from .._base.arrays import is_explicitly_sharded, is_inexact
 from .._base.branch import when
 from .._base.checks import check_callable, describe, is_real
 from .._base.norms import l2_norm
 from .._base.types import Array, Buffers, Params, Step, TreeTriple
 from .._lift.makers import stage_maker
 from .._lift.wrapper import TreeRule
-from .._recipes.kinds import Scoped
+from .._recipes.kinds import WithContext
 from .._recipes.recipe import Recipe
 from .._recipes.stage import Stage
 from .._state.layout import Layout
@@ -84,7 +84,9 @@ def _project(ring: Params, tree: Params, like: Array) -> Array:
     """The inner product of each row with `tree`."""
     total = jnp.zeros_like(like)
     for rows, x in zip(jax.tree.leaves(ring), jax.tree.leaves(tree), strict=True):
-        if is_split(x):  # A matrix product refuses to sum over an explicit mesh's shards.
+        if is_explicitly_sharded(
+            x
+        ):  # A matrix product refuses to sum over an explicit mesh's shards.
             part = jnp.sum(rows * x.conj()[None], range(1, rows.ndim))
         else:
             part = _product(rows, x.conj(), x.ndim)
@@ -280,7 +282,7 @@ def on_buffers(loss_fn: Callable[[Params], Any], layout: Layout, fixed: Buffers)
         return jnp.asarray(loss, None if is_inexact(jnp.result_type(loss)) else float)
 
     def value_and_grad(buffers: Buffers) -> tuple[Array, Buffers]:
-        if len(buffers) + len(fixed) < len(layout.members):
+        if len(buffers) + len(fixed) < len(layout.leaf_indices):
             raise TypeError("lbfgs must move every parameter that is not frozen")
         # Differentiating through `split` would pad each leaf's gradient to a whole buffer.
         loss, grads = jax.value_and_grad(loss_of)(layout.split(buffers))
@@ -295,7 +297,9 @@ def _stage(template: Recipe) -> Stage:
 
 # Its steps divide by small differences of its slots, so none may be rounded.
 @stage_maker(_stage, roles=Roles(dict.fromkeys(_SLOTS, "exact")))
-def lbfgs(loss_fn: Annotated[Any, Scoped(check=check_callable)], history: Count = 10) -> TreeTriple:
+def lbfgs(
+    loss_fn: Annotated[Any, WithContext(check=check_callable)], history: Count = 10
+) -> TreeTriple:
     """L-BFGS with a strong-Wolfe line search, as a triple. `minimize` is the whole loop.
 
     Each search leaves the gradient at its end, so call `opt_update(i, None, state)`; a gradient
@@ -310,13 +314,13 @@ def lbfgs(loss_fn: Annotated[Any, Scoped(check=check_callable)], history: Count 
     >>> print(f"{get_params(opt_update(1, None, opt_update(0, None, opt_init(0.0)))):.3f}")
     3.000
     """
-    function, scope = loss_fn
+    function, context = loss_fn
 
     def update(i: Step, grads: Buffers, state: LbfgsState) -> LbfgsState:
         # After `set_params`, or inside `lookahead`, the loss that is kept is another point's.
         state = state._replace(evaluated=state.evaluated & _equal(state.params, state.point))
         state = _forget(state, _taken_back(state))
-        value_and_grad = on_buffers(function, scope.layout, scope.fixed)
+        value_and_grad = on_buffers(function, context.layout, context.fixed_weights)
         return descend(value_and_grad, state, lambda new: new.steps != state.steps)
 
     return partial(start, history=history), update, first_slot

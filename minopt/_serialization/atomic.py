@@ -96,7 +96,7 @@ def _creating(path: str, mode: int, nameless: int | None = None) -> Iterator[Bin
 
 
 @contextlib.contextmanager
-def replacing(path: str) -> Iterator[BinaryIO]:
+def atomic_write(path: str) -> Iterator[BinaryIO]:
     """A new file, which takes the place of `path` once it is whole and on disk."""
     old_mode = _old_mode(path)
     path = os.path.realpath(path)  # A symbolic link stays one.

@@ -13,13 +13,13 @@ import numpy as np
 
 from .._base.checks import as_flag, as_scalar, check_nonnegative, describe
 from .._base.types import Step
-from .._state.host import collector_paused, require_whole
-from .._state.node import outline
-from .._state.state import OptimizerState, make_state, open_state
+from .._state.host import collector_paused, require_addressable
+from .._state.node import optimizer_name
+from .._state.state import OptimizerState, layout_and_root, make_state
 from . import archive, atomic, manifest
-from .entries import entries, evaluated_slots, frozen_part, types
+from .entries import checkpoint_entries, entry_types, evaluated_slots, frozen_part
 from .manifest import Manifest
-from .restore import assemble, differences, expected
+from .restore import build_state, describe_differences, expected_entries
 
 Path = str | os.PathLike[str]
 
@@ -41,8 +41,8 @@ def save(path: Path, state: OptimizerState, step: Step, *, frozen: bool = True) 
 
     >>> minopt.save("run.npz", minopt.adam(0.1).init_fn({"w": jnp.ones(2)}), step=7)
     """
-    path, (layout, root) = as_path(path), open_state(state)
-    if root.inner.kind is None:
+    path, (layout, root) = as_path(path), layout_and_root(state)
+    if root.inner.maker_name is None:
         raise TypeError(
             "this state does not know its rule, so it could not be loaded: pass "
             "like=opt_init(params) to pack_optimizer_state"
@@ -50,18 +50,24 @@ def save(path: Path, state: OptimizerState, step: Step, *, frozen: bool = True) 
     step = np.asarray(as_scalar("step", step)).item()
     check_nonnegative(step=step)
     for array in jax.tree.leaves(root):
-        require_whole(array)
+        require_addressable(array)
     stored, checksums = state, {}
     if not as_flag(frozen=frozen):
         stored = make_state(layout, root.with_slots({"params": {}}))
-        checksums = {name: archive.checksum(x) for name, x in entries(frozen_part(state))}
-    contents = Manifest(step, outline(root.inner), types(state), checksums, evaluated_slots(root))
+        checksums = {
+            name: archive.checksum(x) for name, x in checkpoint_entries(frozen_part(state))
+        }
+    contents = Manifest(
+        step, optimizer_name(root.inner), entry_types(state), checksums, evaluated_slots(root)
+    )
     # Earlier releases open every file that they can understand.
     text = contents.encode(version=2 if checksums or root.slots.get("evaluated") else 1)
     if len(text) > manifest.LIMIT:
         raise ValueError(f"cannot save {path}: its manifest would exceed {manifest.LIMIT} bytes")
-    with atomic.replacing(path) as file:
-        archive.write(file, itertools.chain([(manifest.NAME, np.array(text))], entries(stored)))
+    with atomic.atomic_write(path) as file:
+        archive.write(
+            file, itertools.chain([(manifest.NAME, np.array(text))], checkpoint_entries(stored))
+        )
 
 
 @collector_paused()
@@ -80,11 +86,14 @@ def load(path: Path, like: OptimizerState) -> tuple[OptimizerState, Step]:
         raise TypeError(
             f"like must be an OptimizerState, got {describe(like)}. For weights, use load_params"
         )
-    path, rule = as_path(path), outline(open_state(like)[1].inner)
+    path, rule = as_path(path), optimizer_name(layout_and_root(like)[1].inner)
     # Checksums and evaluated weights can more than double the list of a fresh state.
-    with opened(path, room=3 * len(json.dumps([rule, types(like)]))) as (reader, found):
-        like, wanted = expected(like, found.types)
-        problems = differences(wanted, found.types)
+    with open_checkpoint(path, room=3 * len(json.dumps([rule, entry_types(like)]))) as (
+        reader,
+        found,
+    ):
+        like, wanted = expected_entries(like, found.types)
+        problems = describe_differences(wanted, found.types)
         if found.optimizer != rule:
             raise ValueError(f"it holds a state of {found.optimizer}, not of {rule}{problems}")
         if problems:
@@ -92,12 +101,12 @@ def load(path: Path, like: OptimizerState) -> tuple[OptimizerState, Step]:
         stored = {name: kind for name, kind in wanted.items() if name not in found.checksums}
         for name, kind in stored.items():
             reader.check_size(name, *kind)
-        state = assemble(like, stored, found.checksums, lambda k: reader.array(k, *stored[k]))
+        state = build_state(like, stored, found.checksums, lambda k: reader.array(k, *stored[k]))
         return state, found.step
 
 
 @contextlib.contextmanager
-def opened(path: str, room: int) -> Iterator[tuple[archive.Reader, Manifest]]:
+def open_checkpoint(path: str, room: int) -> Iterator[tuple[archive.Reader, Manifest]]:
     """A checkpoint whose manifest should fit in `room` bytes. Errors inside name the file."""
     with open(path, "rb") as file:
         try:

@@ -12,7 +12,7 @@ import numpy as np
 
 from .._base.arrays import is_traced
 from .._base.checks import describe, signature_of
-from .._recipes.recipe import BUILT_IN, Made, Recipe, recipe_of
+from .._recipes.recipe import BUILT_IN, Recipe, RecipeValue, recipe_of
 
 VERSION = 1
 DEPTH_LIMIT = 32
@@ -31,7 +31,7 @@ def get_config(opt: Any) -> dict[str, Any]:
     >>> minopt.get_config(minopt.momentum(0.1, 0.9))
     {'version': 1, 'name': 'momentum', 'args': {'step_size': 0.1, 'mass': 0.9}}
     """
-    if not recipe_of(opt) and not isinstance(opt, Made):
+    if not recipe_of(opt) and not isinstance(opt, RecipeValue):
         raise TypeError(f"expected a triple or a schedule made by minopt, got {describe(opt)}")
     return {"version": VERSION} | _encode(opt, "the optimizer", 1, {})
 
@@ -63,7 +63,7 @@ def _encode(value: Any, where: str, depth: int, named: dict[str, Any]) -> Any:
     def inner(x: Any) -> Any:
         return _encode(x, where, depth + 1, named)
 
-    recipe: Recipe | None = value._recipe if isinstance(value, Made) else recipe_of(value)
+    recipe: Recipe | None = value._recipe if isinstance(value, RecipeValue) else recipe_of(value)
     if recipe:
         return _name(recipe.maker.public, where, named) | {"args": each(recipe.stored)}
     if isinstance(value, np.generic):

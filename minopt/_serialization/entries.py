@@ -8,19 +8,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._base.arrays import NUMERIC, is_key, is_narrow
+from .._base.arrays import NUMERIC_TYPES, is_key, is_narrow
 from .._base.checks import describe
 from .._base.paths import leaf_paths
 from .._state import flat
 from .._state.host import to_numpy
 from .._state.layout import Layout
 from .._state.node import Node
-from .._state.state import OptimizerState, make_state, open_state
+from .._state.state import OptimizerState, layout_and_root, make_state
 from .manifest import Type
 
 
 @dataclasses.dataclass
-class Source:
+class StoredArray:
     """One array of a state, and the entries that it holds."""
 
     array: Any
@@ -32,7 +32,7 @@ class Source:
 
     def stored_type(self) -> jax.ShapeDtypeStruct:
         x = self.array
-        if not isinstance(x, (*NUMERIC, jax.ShapeDtypeStruct)):
+        if not isinstance(x, (*NUMERIC_TYPES, jax.ShapeDtypeStruct)):
             raise TypeError(f"{self.names[0]} must be an array to be stored, got {describe(x)}")
         if is_key(x):
             return jax.eval_shape(jax.random.key_data, x)
@@ -51,10 +51,10 @@ def label(layout: Layout, n: int) -> str:
 
 
 def _inside(where: str, group: str, child: Node) -> str:
-    return f"{where}{f'{group!r}/' if group else ''}{child.kind or 'unnamed'}/"
+    return f"{where}{f'{group!r}/' if group else ''}{child.maker_name or 'unnamed'}/"
 
 
-def sources(layout: Layout, root: Node) -> list[Source]:
+def stored_arrays(layout: Layout, root: Node) -> list[StoredArray]:
     """A source for each leaf of the state, in the pytree's order."""
 
     def describe_arrays(value: Any, stems: list[str], shapes: Any = None) -> Any:
@@ -64,14 +64,14 @@ def sources(layout: Layout, root: Node) -> list[Source]:
             end + (f":{x.dtype}" if is_key(x) else "") for end, x in zip(ends, arrays, strict=True)
         ]
         return structure.unflatten(
-            Source(x, [stem + end for stem in stems], shapes)
+            StoredArray(x, [stem + end for stem in stems], shapes)
             for x, end in zip(arrays, ends, strict=True)
         )
 
     def describe_slot(buffers: dict[str, Any], where: str) -> dict[str, Any]:
         found = {}
         for key, value in buffers.items():
-            group = layout.members[key]
+            group = layout.leaf_indices[key]
             for array in jax.tree.leaves(value):
                 layout.check(key, array)
             shapes = layout.shapes(key) if len(group) > 1 else None
@@ -93,24 +93,24 @@ def sources(layout: Layout, root: Node) -> list[Source]:
     return jax.tree.leaves(visit(root, "/"))
 
 
-def types(state: OptimizerState) -> dict[str, Type]:
+def entry_types(state: OptimizerState) -> dict[str, Type]:
     """The dtype and shape of each entry. The state may be abstract."""
     return {
         name: (piece.dtype.name, piece.shape)
-        for source in sources(*open_state(state))
+        for source in stored_arrays(*layout_and_root(state))
         for name, piece in zip(source.names, source.split(source.stored_type()), strict=True)
     }
 
 
-def entries(state: OptimizerState) -> Iterator[tuple[str, np.ndarray]]:
+def checkpoint_entries(state: OptimizerState) -> Iterator[tuple[str, np.ndarray]]:
     """The entries one at a time, so that a device's arrays are not all on the host at once."""
-    for source in sources(*open_state(state)):
+    for source in stored_arrays(*layout_and_root(state)):
         yield from zip(source.names, source.pieces(), strict=True)
 
 
 def frozen_part(state: OptimizerState) -> OptimizerState:
     """What has the entries of the weights that no rule moves, and no others."""
-    layout, root = open_state(state)
+    layout, root = layout_and_root(state)
     return make_state(layout, Node(slots={"params": root.slots["params"]}))
 
 

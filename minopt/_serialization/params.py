@@ -8,18 +8,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._base.arrays import is_key, strong
+from .._base.arrays import as_strongly_typed, is_key
 from .._base.checks import as_flag
-from .._base.coding import BLOCK, Coded, decoded
+from .._base.coding import BLOCK, Coded, decode_tree
 from .._base.paths import leaf_paths
 from .._base.types import Params
 from .._state.host import collector_paused
 from .._state.state import OptimizerState
 from .archive import Reader
-from .checkpoint import Path, as_path, opened
-from .entries import Source
+from .checkpoint import Path, as_path, open_checkpoint
+from .entries import StoredArray
 from .manifest import Manifest, Type
-from .restore import check_left_out, differences, placed
+from .restore import check_left_out, describe_differences, device_put_like
 
 _WEIGHT = re.compile(r"/params(?::(key<.*>))?$")
 
@@ -43,7 +43,10 @@ def load_params(path: Path, like: Params, *, evaluate: bool = False) -> Params:
     leaves = dict(zip(leaf_paths(tree_def), values, strict=True))
     wanted = {leaf: _type(leaf, x) for leaf, x in leaves.items()}
     # The optimizer is not known, so there is room for 32 entries of long names for each leaf.
-    with opened(path, room=32 * (len(json.dumps(wanted)) + 100 * len(wanted))) as (reader, found):
+    with open_checkpoint(path, room=32 * (len(json.dumps(wanted)) + 100 * len(wanted))) as (
+        reader,
+        found,
+    ):
         weights = _find_weights(found, wanted)
         if (choices := found.evaluate if evaluate else []) is None:
             raise ValueError(
@@ -54,7 +57,7 @@ def load_params(path: Path, like: Params, *, evaluate: bool = False) -> Params:
         for leaf, (name, *_) in sums.items():
             if name in found.checksums:
                 leaves[leaf] = _concrete(leaves[leaf])
-                check_left_out(Source(leaves[leaf], [name]), found.checksums)
+                check_left_out(StoredArray(leaves[leaf], [name]), found.checksums)
 
         def read(leaf: str) -> jax.Array:
             if sums[leaf][0] in found.checksums:
@@ -63,14 +66,14 @@ def load_params(path: Path, like: Params, *, evaluate: bool = False) -> Params:
             if not is_key(leaves[leaf]):
                 value = value.astype(wanted[leaf][0], copy=False)
             # Waiting frees the host's copy before the next one is read.
-            return placed(value, leaves[leaf]).block_until_ready()
+            return device_put_like(value, leaves[leaf]).block_until_ready()
 
         return tree_def.unflatten(map(read, leaves))
 
 
 def _type(leaf: str, x: Any) -> Type:
     """The dtype that `opt_init` would see, and the stored shape."""
-    stored = Source(x, [leaf]).stored_type()
+    stored = StoredArray(x, [leaf]).stored_type()
     dtype = x.dtype if is_key(x) else jax.dtypes.canonicalize_dtype(stored.dtype)
     return str(dtype), stored.shape
 
@@ -78,7 +81,7 @@ def _type(leaf: str, x: Any) -> Type:
 def _concrete(x: Any) -> Any:
     """A leaf as `get_params` would give it, if it has values."""
     lacks_values = isinstance(x, jax.ShapeDtypeStruct) or getattr(x, "is_deleted", bool)()
-    return x if lacks_values else strong(x)
+    return x if lacks_values else as_strongly_typed(x)
 
 
 def _find_weights(found: Manifest, wanted: dict[str, Type]) -> dict[str, tuple[str, str]]:
@@ -98,7 +101,7 @@ def _find_weights(found: Manifest, wanted: dict[str, Type]) -> dict[str, tuple[s
             f"only the get_params of {found.optimizer} can find the weights of {hidden[0]}: "
             "use get_params(load(path, like)[0])"
         )
-    if problems := differences(wanted, kinds):
+    if problems := describe_differences(wanted, kinds):
         raise ValueError(f"its weights differ from those of `like`{problems}")
     return weights
 
@@ -128,7 +131,7 @@ def _sum(reader: Reader, found: Manifest, names: list[str], kind: Type) -> np.nd
         scales = None
         if f"{name}.scales" in found.types:
             scales = read(f"{name}.scales", (*shape[:-1], -(-shape[-1] // BLOCK)))
-        return np.asarray(decoded(Coded(read(f"{name}.codes", shape), scales)), dtype)
+        return np.asarray(decode_tree(Coded(read(f"{name}.codes", shape), scales)), dtype)
 
     total = term(names[0])
     for name in names[1:]:

@@ -12,31 +12,35 @@ from jax.sharding import AbstractMesh, NamedSharding
 from .._base import workarounds
 from .._base.arrays import is_key, is_traced
 from .._state import flat
-from .._state.state import OptimizerState, make_state, open_state
+from .._state.state import OptimizerState, layout_and_root, make_state
 from .archive import checksum
-from .entries import Source, frozen_part, label, sources, types
+from .entries import StoredArray, entry_types, frozen_part, label, stored_arrays
 from .manifest import Type
 
 
-def expected(like: OptimizerState, found: Container[str]) -> tuple[OptimizerState, dict[str, Type]]:
+def expected_entries(
+    like: OptimizerState, found: Container[str]
+) -> tuple[OptimizerState, dict[str, Type]]:
     """`like` with the slot "evaluated" where `found` has it, and the entries that it needs.
 
     No fresh state has that slot. A frozen leaf needs no entry in it, even if it shares a
     buffer with one that has: it is evaluated as it is.
     """
-    layout, root = open_state(like)
+    layout, root = layout_and_root(like)
     frozen, evaluated, optional = root.slots["params"], {}, set()
     for key, x in frozen.items():
-        names = [label(layout, n) + "/evaluated" for n in layout.members[key]]
+        names = [label(layout, n) + "/evaluated" for n in layout.leaf_indices[key]]
         if layout.leaf(key).dtype and any(name in found for name in names):
             evaluated[key] = x
             optional.update(names)
     slots = {"params": frozen} | ({"evaluated": evaluated} if evaluated else {})
     like = make_state(layout, root.replace(slots=slots))
-    return like, {k: kind for k, kind in types(like).items() if k in found or k not in optional}
+    return like, {
+        k: kind for k, kind in entry_types(like).items() if k in found or k not in optional
+    }
 
 
-def differences(wanted: Mapping[str, Type], found: Mapping[str, Type]) -> str:
+def describe_differences(wanted: Mapping[str, Type], found: Mapping[str, Type]) -> str:
     """Lines for an error message, or nothing."""
 
     def show(kind: Type) -> str:
@@ -59,7 +63,7 @@ def differences(wanted: Mapping[str, Type], found: Mapping[str, Type]) -> str:
     return "".join(lines)
 
 
-def check_left_out(source: Source, checksums: Mapping[str, int]) -> None:
+def check_left_out(source: StoredArray, checksums: Mapping[str, int]) -> None:
     """Refuses an array of `like` that cannot stand for the entries that a file left out."""
     x, names = source.array, [name for name in source.names if name in checksums]
     if not names:
@@ -73,7 +77,7 @@ def check_left_out(source: Source, checksums: Mapping[str, int]) -> None:
             raise ValueError(f"{advice} {name} differs")
 
 
-def assemble(
+def build_state(
     like: OptimizerState,
     stored: Container[str],
     checksums: Mapping[str, int],
@@ -85,12 +89,12 @@ def assemble(
     """
     if checksums:
         frozen = frozen_part(like)
-        if others := checksums.keys() - types(frozen).keys():
+        if others := checksums.keys() - entry_types(frozen).keys():
             raise ValueError(f"it leaves out {min(others)}, which is no frozen leaf")
-        for source in sources(*open_state(frozen)):
+        for source in stored_arrays(*layout_and_root(frozen)):
             check_left_out(source, checksums)
 
-    def build(source: Source) -> Any:
+    def build(source: StoredArray) -> Any:
         # An evaluated weight that is not stored is the frozen one.
         names = [k if k in stored else re.sub("/evaluated$", "/params", k) for k in source.names]
         own = [] if all(name in stored for name in names) else source.pieces()
@@ -101,14 +105,14 @@ def assemble(
                 return value  # JAX would round it.
         elif value.ndim == 0 and jax.typeof(source.array).weak_type:
             value = value.item()
-        return placed(value, source.array)
+        return device_put_like(value, source.array)
 
-    layout, root = open_state(like)
-    arrays = map(build, sources(layout, root))
+    layout, root = layout_and_root(like)
+    arrays = map(build, stored_arrays(layout, root))
     return make_state(layout, jax.tree.structure(root).unflatten(arrays))
 
 
-def placed(value: Any, like: Any) -> jax.Array:
+def device_put_like(value: Any, like: Any) -> jax.Array:
     """A stored array where `like` is, and as a key if that is one."""
     if is_key(like):
         names: list[Any] = []

@@ -8,8 +8,8 @@ import numpy as np
 from .._base.checks import describe
 from .._state.state import OptimizerState
 from . import manifest
-from .entries import entries
-from .restore import assemble, differences, expected
+from .entries import checkpoint_entries
+from .restore import build_state, describe_differences, expected_entries
 
 
 def state_dict(state: OptimizerState) -> dict[str, np.ndarray]:
@@ -20,7 +20,7 @@ def state_dict(state: OptimizerState) -> dict[str, np.ndarray]:
     >>> sorted(minopt.state_dict(minopt.rmsprop(0.1).init_fn({"w": jnp.ones(2)})))
     ["['w']/rmsprop/params", "['w']/rmsprop/v"]
     """
-    return {name: array.copy() for name, array in entries(state)}
+    return {name: array.copy() for name, array in checkpoint_entries(state)}
 
 
 def load_state_dict(like: OptimizerState, arrays: Mapping[str, Any]) -> OptimizerState:
@@ -44,12 +44,12 @@ def load_state_dict(like: OptimizerState, arrays: Mapping[str, Any]) -> Optimize
             raise ValueError(f"cannot read the manifest among the arrays: {error}") from error
         checksums = {name: crc for name, crc in contents.checksums.items() if name not in given}
         left_out = {name: contents.types[name] for name in checksums}
-    like, wanted = expected(like, given)
+    like, wanted = expected_entries(like, given)
     for name, x in given.items():
         # NumPy's own files keep bfloat16 as raw bytes.
         if name in wanted and x.dtype == f"V{np.dtype(wanted[name][0]).itemsize}":
             given[name] = x.view(wanted[name][0])
     found = {name: (x.dtype.name, x.shape) for name, x in given.items()}
-    if problems := differences(wanted, found | left_out):
+    if problems := describe_differences(wanted, found | left_out):
         raise ValueError(f"the state dict's entries differ from those of `like`{problems}")
-    return assemble(like, given, checksums, lambda name: given[name].astype(wanted[name][0]))
+    return build_state(like, given, checksums, lambda name: given[name].astype(wanted[name][0]))

@@ -5,7 +5,7 @@ from typing import Any
 import jax
 from jax.sharding import PartitionSpec
 
-from .._base.arrays import put, sharding_of
+from .._base.arrays import known_sharding, with_sharding
 from .._base.types import Array, Buffers
 from .node import Node
 
@@ -32,14 +32,14 @@ def gram_sharding(of_weights: Any, shape: tuple[int, ...]) -> Any:
     return sharded if spec is of_weights else of_weights.update(spec=sharded)
 
 
-def with_grams_placed(node: Node, params: Buffers, roles: Any) -> Node:
+def shard_gram_matrices(node: Node, params: Buffers, roles: Any) -> Node:
     """A rule's fresh node, with its Gram matrices where `state_shardings` would put them."""
 
     def place(name: str, weights: Array, slot: Any) -> Any:
         def one(x: Any) -> Any:
             if not is_gram(x, weights.shape, slot, roles.get(name, "")):
                 return x
-            return put(x, gram_sharding(sharding_of(weights), x.shape))
+            return with_sharding(x, gram_sharding(known_sharding(weights), x.shape))
 
         return jax.tree.map(one, slot)
 

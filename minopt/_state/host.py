@@ -38,7 +38,7 @@ def collector_paused() -> Iterator[None]:
             gc.enable()
 
 
-def require_whole(x: Any) -> None:
+def require_addressable(x: Any) -> None:
     if is_traced(x):
         raise TypeError("a state has no values inside jit: store or compare it outside")
     if isinstance(x, jax.Array) and not (x.is_fully_addressable or x.is_fully_replicated):
@@ -47,7 +47,7 @@ def require_whole(x: Any) -> None:
 
 def to_numpy(x: Any) -> np.ndarray:
     """An array's value, or a PRNG key's data."""
-    require_whole(x)
+    require_addressable(x)
     if is_key(x):
         x = jax.random.key_data(x)
     if isinstance(x, jax.Array) and [device.platform for device in x.devices()] != ["cpu"]:

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax.tree_util import PyTreeDef
 
 from .._base import workarounds
-from .._base.arrays import is_inexact, is_split, is_traced
+from .._base.arrays import is_explicitly_sharded, is_inexact, is_traced
 from .._base.paths import leaf_paths
 from .._base.types import Array, Buffers
 from . import flat, pools
@@ -41,12 +41,12 @@ def sharing_key(x: Array) -> Hashable:
     It reads the type alone, so that eager, jitted and abstract inits agree. Joining a
     varying array with an invariant one would drop a `psum` from the gradient.
     """
-    if not is_inexact(x.dtype) or is_split(x):
+    if not is_inexact(x.dtype) or is_explicitly_sharded(x):
         return None
     return x.dtype, workarounds.varying_axes(x)
 
 
-def plan(tree_def: PyTreeDef, arrays: list[Array], tags: Sequence[Hashable]) -> "Layout":
+def plan_layout(tree_def: PyTreeDef, arrays: list[Array], tags: Sequence[Hashable]) -> "Layout":
     """Groups the small leaves that have equal types and equal tags other than None."""
     leaves = []
     filling: dict[Hashable, tuple[int, int, int]] = {}  # First leaf, leaves, elements.
@@ -82,14 +82,14 @@ class Layout:
         )
 
     def __repr__(self) -> str:
-        return f"Layout({self.tree_def}, buffers={list(self.members)})"
+        return f"Layout({self.tree_def}, buffers={list(self.leaf_indices)})"
 
     @cached_property
     def paths(self) -> list[str]:
         return leaf_paths(self.tree_def)
 
     @cached_property
-    def members(self) -> dict[str, list[int]]:
+    def leaf_indices(self) -> dict[str, list[int]]:
         """The positions of the leaves in each buffer, by the buffer's key.
 
         A lone leaf's key is its path. A shared buffer's is a digest of its paths and
@@ -109,17 +109,17 @@ class Layout:
 
     def leaf(self, key: str) -> Leaf:
         """The first leaf of a buffer; the others have its dtype."""
-        return self.leaves[self.members[key][0]]
+        return self.leaves[self.leaf_indices[key][0]]
 
     def sizes(self, key: str) -> list[int]:
         return [math.prod(shape) for shape in self.shapes(key)]
 
     def shapes(self, key: str) -> tuple[flat.Shape, ...]:
-        return tuple(self.leaves[n].shape for n in self.members[key])
+        return tuple(self.leaves[n].shape for n in self.leaf_indices[key])
 
     def check(self, key: str, array: Any) -> None:
         """Refuses a shared buffer that was indexed or mapped along its own axis."""
-        if len(self.members[key]) > 1 and array.shape[-1:] != (sum(self.sizes(key)),):
+        if len(self.leaf_indices[key]) > 1 and array.shape[-1:] != (sum(self.sizes(key)),):
             raise ValueError(
                 "this state was indexed or mapped along an axis of its parameters, which mixes "
                 "the leaves that share a buffer. Make the state of stacked parameters with "
@@ -129,7 +129,7 @@ class Layout:
     def join(self, values: Sequence[Any]) -> Buffers:
         """Buffers from one tree of arrays per leaf. None stands for no entry."""
         buffers = {}
-        for key, group in self.members.items():
+        for key, group in self.leaf_indices.items():
             if values[group[0]] is None:
                 continue
             if len(group) == 1:
@@ -143,11 +143,11 @@ class Layout:
     def split(self, buffers: Buffers) -> list[Any]:
         """The inverse of `join`."""
         pooled: Pools = {}
-        if self.crowded and not any(map(is_traced, jax.tree.leaves(buffers))):
+        if self.pooled_keys and not any(map(is_traced, jax.tree.leaves(buffers))):
             buffers, pooled = self.pool(buffers)
         values: list[Any] = [None] * len(self.leaves)
         for key, value in buffers.items():
-            group = self.members[key]
+            group = self.leaf_indices[key]
             if len(group) == 1:
                 values[group[0]] = value
                 continue
@@ -160,20 +160,20 @@ class Layout:
         return self.fill(values, pooled)
 
     @cached_property
-    def crowded(self) -> list[str]:
+    def pooled_keys(self) -> list[str]:
         """The buffers that are split through pools where nothing is traced."""
         keys = [
             key
-            for key, group in self.members.items()
+            for key, group in self.leaf_indices.items()
             if len(group) > 1 and sum(self.sizes(key)) <= pools.MEAN_SIZE_LIMIT * len(group)
         ]
-        return keys if sum(len(self.members[key]) for key in keys) > pools.LEAST_LEAVES else []
+        return keys if sum(len(self.leaf_indices[key]) for key in keys) > pools.LEAST_LEAVES else []
 
     def pool(self, buffers: Buffers) -> tuple[Buffers, Pools]:
         """The buffers that stay as they are, and a pool for each type of the crowded ones."""
         rest = dict(buffers)
         groups: dict[Hashable, dict[str, Array]] = {}
-        for key in self.crowded:
+        for key in self.pooled_keys:
             if isinstance(x := rest.get(key), jax.Array):
                 self.check(key, x)
                 kind = x.dtype, x.shape[:-1], None if is_traced(x) else x.sharding
@@ -184,7 +184,7 @@ class Layout:
         """Puts the leaves of the pools into `values`, which has a place for every leaf."""
         for keys, pool in pooled.items():
             if keys not in self._rounds:
-                shapes = {n: self.leaves[n].shape for key in keys for n in self.members[key]}
+                shapes = {n: self.leaves[n].shape for key in keys for n in self.leaf_indices[key]}
                 self._rounds[keys] = pools.plan(shapes)
             pools.fill(values, pool, self._rounds[keys])
         return values

@@ -2,13 +2,16 @@
 
 import dataclasses
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import Any, TypeAlias, cast
 
 import jax
 
 from .._base.types import Buffers
-from .cells import Names, to_cell, to_entries
+from .array_states import Form, SlotNames, to_array_state, to_entries
 from .roles import Roles
+
+# A parameter's shape and dtype, each of which is None if it is not known or not a float's.
+LeafType: TypeAlias = tuple[tuple[int, ...] | None, str | None]
 
 
 def _static(default: Any) -> Any:
@@ -27,8 +30,8 @@ class Node:
     inner: Any = None  # A node, nodes by label, or None.
     slots: dict[str, Any] = dataclasses.field(default_factory=dict)
     counters: dict[str, Any] = dataclasses.field(default_factory=dict)
-    kind: str | None = _static(None)  # The maker's name; None if packed from plain cells.
-    form: Any = _static(None)  # A rule's `Form`. Pickles also keep `leaf` in this field.
+    maker_name: str | None = _static(None)  # The maker's name; None if packed from plain cells.
+    form: Form | LeafType = _static(None)
     evaluate: tuple[str, ...] = _static(())  # Their sum is the weights to evaluate with.
     roles: Roles = _static(Roles())
 
@@ -64,8 +67,8 @@ class Node:
         """In one parameter's view, the rule's own entries: `x, m, v = point.subtree`."""
         for rule in self.inner.walk():
             if rule.slots.get("params") is not None:
-                cell = to_cell(rule.form, rule.entries)
-                return iter(cell if isinstance(cell, tuple | list) else [cell])
+                array_state = to_array_state(rule.rule_form, rule.entries)
+                return iter(array_state if isinstance(array_state, tuple | list) else [array_state])
         raise TypeError("no rule keeps slots for this leaf: read it with get_params(state)")
 
     def __getitem__(self, index: Any) -> Any:
@@ -83,13 +86,18 @@ class Node:
     def role(self, name: str) -> str:
         """What an entry holds, or "" if that is not known. What is evaluated is a point."""
         if name in self.evaluate and name != "params":
-            return self.roles.of.get(name, "offset" if "params" in self.evaluate else "point")
-        return self.roles.of.get(name, "")
+            return self.roles.by_name.get(name, "offset" if "params" in self.evaluate else "point")
+        return self.roles.by_name.get(name, "")
 
     @property
-    def names(self) -> Names | None:
+    def rule_form(self) -> Form:
+        """How a rule arranges its slots in the state of one array."""
+        return cast(Form, self.form)
+
+    @property
+    def slot_order(self) -> SlotNames | None:
         """A rule's slots and counters in its own order, if it names them."""
-        return self.form if isinstance(self.form, tuple) else None
+        return self.rule_form if isinstance(self.rule_form, tuple) else None
 
     @property
     def is_opaque(self) -> bool:
@@ -97,24 +105,29 @@ class Node:
         return self.form is None and "state" in self.slots and not self.children
 
     @property
-    def leaf(self) -> tuple[Any, str | None]:
+    def leaf_type(self) -> LeafType:
         """For the outermost node of one parameter's view, that parameter's shape and dtype."""
-        return self.form
+        return cast(LeafType, self.form)
 
     @property
     def buffer_keys(self) -> list[str]:
         return list(dict.fromkeys(key for buffers in self.slots.values() for key in buffers))
 
-    def cells(self) -> Buffers:
+    def array_states(self) -> Buffers:
         """A rule's node as its functions see it: one cell for each buffer."""
         return {
-            key: to_cell(self.form, {n: b.get(key) for n, b in self.slots.items()} | self.counters)
+            key: to_array_state(
+                self.rule_form, {n: b.get(key) for n, b in self.slots.items()} | self.counters
+            )
             for key in self.buffer_keys
         }
 
-    def with_cells(self, cells: Buffers) -> "Node":
+    def with_array_states(self, array_states: Buffers) -> "Node":
         """The inverse of `cells`. Every cell has the same counters, which are kept once."""
-        rows = {key: to_entries(self.form, cell) for key, cell in cells.items()}
+        rows = {
+            key: to_entries(self.rule_form, array_state)
+            for key, array_state in array_states.items()
+        }
         slots = {
             name: {key: row[name] for key, row in rows.items() if row[name] is not None}
             for name in self.slots
@@ -150,13 +163,15 @@ def map_nodes(function: Callable[..., Node], node: Node, *others: Node) -> Node:
     return function(node, *others).with_children(inner)
 
 
-def outline(node: Node) -> str:
+def optimizer_name(node: Node) -> str:
     """Names the optimizer that made a node, such as `lookahead(adam)`."""
     parts = [
-        f"{label}={outline(child)}" if label else outline(child)
+        f"{label}={optimizer_name(child)}" if label else optimizer_name(child)
         for label, child in sorted(node.children.items())
     ]
-    return f"{node.kind}({', '.join(parts)})" if parts else node.kind or "an unnamed rule"
+    return (
+        f"{node.maker_name}({', '.join(parts)})" if parts else node.maker_name or "an unnamed rule"
+    )
 
 
 def named_entries(
@@ -169,7 +184,7 @@ def named_entries(
     its group's label.
     """
     entries = getattr(node, field)
-    own = [name for name in node.names or sorted(entries) if name in entries]
+    own = [name for name in node.slot_order or sorted(entries) if name in entries]
     taken += tuple(prefix + name for name in own)
     for label, child in sorted(node.children.items()):
         label = f"{label}/" if label and field == "counters" else ""
@@ -200,7 +215,7 @@ def require_params(node: Node) -> None:
         if part.is_opaque:
             remedy = (
                 "its get_params must return one of the state's arrays as it is"
-                if part.kind
+                if part.maker_name
                 else "pass like=opt_init(params) to pack_optimizer_state"
             )
-            raise TypeError(f"cannot find the weights of {outline(part)}: {remedy}")
+            raise TypeError(f"cannot find the weights of {optimizer_name(part)}: {remedy}")

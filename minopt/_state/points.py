@@ -6,8 +6,8 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from .._base.arrays import widen_all
-from .._base.coding import decoded, stored_as
+from .._base.arrays import widen_tree
+from .._base.coding import decode_tree, encode_like
 from .._base.types import Array, Buffers, Step
 from .node import Node, map_nodes, read_params
 
@@ -18,7 +18,7 @@ Changes = dict[tuple[int, str], Buffers]  # New values, by the id of a node and 
 
 
 def _read(node: Node, name: str) -> Buffers:
-    return widen_all(decoded(node.slots[name]))
+    return widen_tree(decode_tree(node.slots[name]))
 
 
 def write_slots(node: Node, changes: Changes, step: Step = None) -> Node:
@@ -29,7 +29,7 @@ def write_slots(node: Node, changes: Changes, step: Step = None) -> Node:
         for name, old in part.slots.items():
             new = changes.get((id(part), name), {})
             slots[name] = {
-                key: stored_as(x, new[key], step, f"{key} {name}") if key in new else x
+                key: encode_like(x, new[key], step, f"{key} {name}") if key in new else x
                 for key, x in old.items()
             }
         return part.replace(slots=slots)
@@ -60,14 +60,14 @@ def move_params(node: Node, params: Buffers, step: Step = None) -> Node:
 
 def map_points(node: Node, function: Callable[[Buffers], Buffers], step: Step = None) -> Node:
     """Applies `function` to the weights, and to each point among them."""
-    old = widen_all(read_params(node))
+    old = widen_tree(read_params(node))
     new = function(old)
     changes: Changes = {(id(part), "params"): new for part in node.walk()}
     for layer in _layers(node, old):
         values, points = {}, dict(old)
         for key, (part, name) in layer.items():
             share, sign = _POINTS[part.role(name)]
-            values[key] = value = widen_all(decoded(part.slots[name][key]))
+            values[key] = value = widen_tree(decode_tree(part.slots[name][key]))
             points[key] = old[key] + sign * value if share else value
         moved = function(points)
         for key, (part, name) in layer.items():

@@ -24,7 +24,7 @@ class Roles:
     therefore left out of the comparison, or an unpickled state could not be a `scan`'s carry.
     """
 
-    of: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    by_name: Mapping[str, str] = dataclasses.field(default_factory=dict)
     lasting: tuple[str, ...] | Callable[[str], bool] = ()  # What outlives a reset.
     sparse: bool = False  # The maker is right on some rows alone, or without frozen leaves.
     clock: str | None = None  # The counter that is the step of all inside. It lasts too.
@@ -34,18 +34,18 @@ class Roles:
         if not isinstance(other, Roles):
             return False
         if unpickled := [roles for roles in (self, other) if roles.is_unpickled]:
-            return self.of == other.of or not all(roles.of for roles in unpickled)
+            return self.by_name == other.by_name or not all(roles.by_name for roles in unpickled)
         # Functions cannot be compared, and a notebook makes a new one at each run of a cell.
         by_function = callable(self.lasting) and callable(other.lasting)
         same_lasting = by_function or self.lasting == other.lasting
-        return self.of == other.of and self.clock == other.clock and same_lasting
+        return self.by_name == other.by_name and self.clock == other.clock and same_lasting
 
     def __hash__(self) -> int:
         return 0
 
     def for_pickle(self) -> dict[str, str]:
         """Returns `of`, with the clock as one more role, which earlier releases ignore."""
-        return ({self.clock: _CLOCK} if self.clock else {}) | dict(self.of)
+        return ({self.clock: _CLOCK} if self.clock else {}) | dict(self.by_name)
 
     @staticmethod
     def from_pickle(stored: dict[str, str], lasting: tuple[str, ...]) -> "Roles":

@@ -11,11 +11,11 @@ from jax.tree_util import GetAttrKey, PyTreeDef
 
 from .._base.arrays import is_key
 from .._base.checks import describe
-from .._base.paths import leaf_paths, leaves_like
+from .._base.paths import flatten_like_params, leaf_paths
 from . import unpacked
 from .host import PICKLE_VERSION, check_pickle_version, picklable, to_numpy
 from .layout import Layout
-from .node import Node, outline
+from .node import Node, optimizer_name
 
 
 class _Packed(list[Any]):
@@ -64,7 +64,7 @@ def _teach_flax() -> None:
 
 
 class _SubtreeDefs(tuple[PyTreeDef, ...]):
-    hints: Sequence[unpacked.Hint]
+    hints: Sequence[unpacked.PackingHint]
 
 
 class OptimizerState:
@@ -95,7 +95,7 @@ class OptimizerState:
                 f"{len(packed_state)} states and {len(subtree_defs)} subtree_defs"
             )
         subtrees = list(map(jax.tree.unflatten, subtree_defs, packed_state))
-        hints = getattr(subtree_defs, "hints", [unpacked.Hint()] * len(subtrees))
+        hints = getattr(subtree_defs, "hints", [unpacked.PackingHint()] * len(subtrees))
         self._layout, self._root = unpacked.from_subtrees(tree_def, subtrees, hints)
 
     def __iter__(self) -> Iterator[Any]:
@@ -132,7 +132,7 @@ class OptimizerState:
         if not isinstance(other, OptimizerState):
             return NotImplemented
         (mine, *my_defs), (theirs, *their_defs) = self, other
-        kinds = {self._root.inner.kind, other._root.inner.kind} - {None}
+        kinds = {self._root.inner.maker_name, other._root.inner.maker_name} - {None}
         return (
             len(kinds) <= 1
             and my_defs == their_defs
@@ -140,7 +140,7 @@ class OptimizerState:
         )
 
     def __repr__(self) -> str:
-        rule = outline(self._root.inner)
+        rule = optimizer_name(self._root.inner)
         return f"<OptimizerState of {rule} for {self.tree_def.num_leaves} parameters>"
 
     def __copy__(self) -> "OptimizerState":
@@ -170,12 +170,12 @@ jax.tree_util.register_pytree_with_keys(
 )
 
 
-def open_state(state: Any) -> tuple[Layout, Node]:
+def layout_and_root(state: Any) -> tuple[Layout, Node]:
     """A state's two parts, or an error for anything else."""
     if isinstance(state, OptimizerState):
         return state._layout, state._root
     if hasattr(state, "packed_state"):  # JAX's own class.
-        return open_state(OptimizerState(*state))
+        return layout_and_root(OptimizerState(*state))
     if isinstance(state, Node):
         raise TypeError("inside a wrapper, a state is read with the methods of inner, such as slot")
     raise TypeError(
@@ -199,7 +199,7 @@ class JoinPoint:
     [JoinPoint(Array(1., dtype=float32))]
     """
 
-    _hint = unpacked.Hint()
+    _hint = unpacked.PackingHint()
 
     def __init__(self, subtree: Any) -> None:
         self.subtree = subtree
@@ -217,7 +217,7 @@ class JoinPoint:
 def load_join_point(version: int, subtree: Any, *hint: Any) -> JoinPoint:
     check_pickle_version(version)
     point = JoinPoint(subtree)
-    point._hint = unpacked.Hint(*hint)
+    point._hint = unpacked.PackingHint(*hint)
     return point
 
 
@@ -235,7 +235,7 @@ def unpack_optimizer_state(opt_state: OptimizerState) -> Any:
     >>> print(x, velocity)
     [1. 1.] [0. 0.]
     """
-    layout, root = open_state(opt_state)
+    layout, root = layout_and_root(opt_state)
     pairs = unpacked.to_subtrees(layout, root)
     points = [load_join_point(PICKLE_VERSION, subtree, *hint) for subtree, hint in pairs]
     return layout.tree_def.unflatten(points)
@@ -259,9 +259,9 @@ def pack_optimizer_state(marked_pytree: Any, like: OptimizerState | None = None)
             path = leaf_paths(tree_def)[n]
             raise TypeError(f"expected a JoinPoint at {path}, got {describe(point)}")
     subtrees = [point.subtree for point in points]
-    hints = [getattr(point, "_hint", unpacked.Hint()) for point in points]
+    hints = [getattr(point, "_hint", unpacked.PackingHint()) for point in points]
     if like is None:
         return make_state(*unpacked.from_subtrees(tree_def, subtrees, hints))
-    layout, root = open_state(like)
-    leaves_like(layout.tree_def, marked_pytree, "marked_pytree")
+    layout, root = layout_and_root(like)
+    flatten_like_params(layout.tree_def, marked_pytree, "marked_pytree")
     return make_state(*unpacked.from_subtrees_like(layout, root, subtrees, hints))

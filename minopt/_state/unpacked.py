@@ -13,18 +13,25 @@ import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import PyTreeDef
 
-from .._base.arrays import abstract, ends_in, is_inexact, is_key, is_narrow, unshared
-from .cells import to_cell, to_entries
+from .._base.arrays import (
+    copy_aliased,
+    is_inexact,
+    is_key,
+    is_narrow,
+    shape_ends_with,
+    shapes_and_dtypes,
+)
+from .array_states import to_array_state, to_entries
 from .host import collector_paused
 from .layout import Layout, Leaf, sharing_key
-from .node import Node, map_nodes, outline
+from .node import Node, map_nodes, optimizer_name
 
 
-class Hint(NamedTuple):
+class PackingHint(NamedTuple):
     """What a round trip needs to rebuild the very same pytree."""
 
     group: Hashable = None
-    blank: Node | None = None  # For a plain cell: its view, without the arrays.
+    empty_view: Node | None = None  # For a plain cell: its view, without the arrays.
 
 
 _UNNAMED = Node(Node(slots={"state": None}), {"params": None}, form=(None, None))
@@ -50,7 +57,7 @@ def from_views(
 ) -> tuple[Layout, Node]:
     """Shares buffers as `groups` says, wherever the arrays still allow it."""
     views = views or [_UNNAMED]
-    if len(rules := {outline(view.inner) for view in views}) > 1:
+    if len(rules := {optimizer_name(view.inner) for view in views}) > 1:
         raise TypeError(f"cannot pack states of different optimizers: {sorted(rules)}")
     given = views
     # Every view has the same counters, so only the first one's are needed.
@@ -62,7 +69,7 @@ def from_views(
         slots = {name: layout.join([node.slots[name] for node in nodes]) for name in nodes[0].slots}
         return nodes[0].replace(slots=slots)
 
-    return layout, unshared(map_nodes(merge, *views).replace(form=None), given)
+    return layout, copy_aliased(map_nodes(merge, *views).replace(form=None), given)
 
 
 def _on_device(x: Any) -> Any:
@@ -73,7 +80,7 @@ def _on_device(x: Any) -> Any:
 
 def _leaf(view: Node, group: Hashable) -> Leaf:
     """Describes a parameter anew, since the user may have edited its arrays."""
-    shape, dtype = view.leaf
+    shape, dtype = view.leaf_type
     found = jax.tree.leaves([node.slots.get("params") for node in view.walk()])
     if shape is None or not found or not isinstance(x := found[0], jax.Array):
         return Leaf(shape, dtype)
@@ -82,7 +89,7 @@ def _leaf(view: Node, group: Hashable) -> Leaf:
     if x.shape[x.ndim - len(shape) :] != shape:
         return Leaf(x.shape, dtype)
     arrays, structure = jax.tree.flatten([node.slots for node in view.walk()])
-    keys = tuple(sharing_key(a) if ends_in(a, x.shape) else None for a in arrays)
+    keys = tuple(sharing_key(a) if shape_ends_with(a, x.shape) else None for a in arrays)
     if group is None or None in keys:
         return Leaf(shape, dtype)
     lead = x.shape[: x.ndim - len(shape)]
@@ -90,21 +97,21 @@ def _leaf(view: Node, group: Hashable) -> Leaf:
 
 
 @collector_paused()
-def to_subtrees(layout: Layout, root: Node) -> list[tuple[Any, Hint]]:
+def to_subtrees(layout: Layout, root: Node) -> list[tuple[Any, PackingHint]]:
     """What users see of each parameter's state, with the hint that goes with it."""
-    results: list[tuple[Any, Hint]] = []
-    hints: dict[Leaf, Hint] = {}  # Equal leaves share one, which a pickle then holds once.
-    copied = unshared(root, root)  # So that they outlive a step that donates the state.
+    results: list[tuple[Any, PackingHint]] = []
+    hints: dict[Leaf, PackingHint] = {}  # Equal leaves share one, which a pickle then holds once.
+    copied = copy_aliased(root, root)  # So that they outlive a step that donates the state.
     for view, leaf in zip(to_views(layout, copied), layout.leaves, strict=True):
         rule = view.inner
         narrow = leaf.dtype and is_narrow(leaf.dtype)
         more = view.counters or view.slots["params"] is not None
         if narrow or more or rule.children or not rule.slots:
-            results.append((view, Hint(leaf.group)))
+            results.append((view, PackingHint(leaf.group)))
         else:
             if leaf not in hints:
-                hints[leaf] = Hint(leaf.group, _blank(view))
-            results.append((to_cell(rule.form, rule.entries), hints[leaf]))
+                hints[leaf] = PackingHint(leaf.group, _blank(view))
+            results.append((to_array_state(rule.rule_form, rule.entries), hints[leaf]))
     return results
 
 
@@ -112,17 +119,17 @@ def _blank(view: Node) -> Node:
     return map_nodes(lambda node: node.with_entries(dict.fromkeys(node.entries)), view)
 
 
-def _filled(blank: Node, cell: Any) -> Node:
+def _filled(blank: Node, array_state: Any) -> Node:
     rule = blank.inner
-    return blank.replace(inner=rule.with_entries(to_entries(rule.form, cell)))
+    return blank.replace(inner=rule.with_entries(to_entries(rule.rule_form, array_state)))
 
 
 @collector_paused()
 def from_subtrees(
-    tree_def: PyTreeDef, subtrees: Sequence[Any], hints: Sequence[Hint]
+    tree_def: PyTreeDef, subtrees: Sequence[Any], hints: Sequence[PackingHint]
 ) -> tuple[Layout, Node]:
     known = [
-        subtree if isinstance(subtree, Node) else hint.blank
+        subtree if isinstance(subtree, Node) else hint.empty_view
         for subtree, hint in zip(subtrees, hints, strict=True)
     ]
     # A cell that the user built takes its rule from the other parameters.
@@ -134,11 +141,11 @@ def from_subtrees(
         elif node is not None:
             views.append(_filled(node, subtree))
         elif sibling.inner.children:
-            raise TypeError(f"a plain state cannot be packed with {outline(sibling.inner)}")
+            raise TypeError(f"a plain state cannot be packed with {optimizer_name(sibling.inner)}")
         else:
             view = _filled(sibling, subtree)
             x = view.inner.slots.get("params")
-            if x is not None and sibling.leaf[0] is not None:
+            if x is not None and sibling.leaf_type[0] is not None:
                 view = view.replace(form=(jnp.shape(x), jnp.result_type(x).name))
             views.append(view)
     return from_views(tree_def, views, [hint.group for hint in hints])
@@ -146,24 +153,26 @@ def from_subtrees(
 
 @collector_paused()
 def from_subtrees_like(
-    layout: Layout, root: Node, subtrees: Sequence[Any], hints: Sequence[Hint]
+    layout: Layout, root: Node, subtrees: Sequence[Any], hints: Sequence[PackingHint]
 ) -> tuple[Layout, Node]:
     """Packs into the rule, dtypes and buffers of another state, which may be abstract."""
     if not subtrees:
         return layout, root
     # Plain cells hold no adjustable values, so those stay as they are.
-    kept = {} if isinstance(subtrees[0], Node) else unshared(root.counters, root)
-    wanted = to_views(layout, abstract(root.replace(counters={}) if kept else root))
+    kept = {} if isinstance(subtrees[0], Node) else copy_aliased(root.counters, root)
+    wanted = to_views(layout, shapes_and_dtypes(root.replace(counters={}) if kept else root))
     views = [_fit(*row) for row in zip(layout.paths, subtrees, hints, wanted, strict=True)]
     layout, root = from_views(layout.tree_def, views, [leaf.group for leaf in layout.leaves])
     return layout, root.replace(counters=root.counters | kept)
 
 
-def _fit(path: str, subtree: Any, hint: Hint, wanted: Node) -> Node:
-    known, rule = subtree if isinstance(subtree, Node) else hint.blank, wanted.inner
+def _fit(path: str, subtree: Any, hint: PackingHint, wanted: Node) -> Node:
+    known, rule = subtree if isinstance(subtree, Node) else hint.empty_view, wanted.inner
     made_by = known.inner if known is not None else _UNNAMED.inner
-    if (made_by.kind or rule.children) and outline(made_by) != outline(rule):
-        raise TypeError(f"{path} has a state of {outline(made_by)}, not of {outline(rule)}")
+    if (made_by.maker_name or rule.children) and optimizer_name(made_by) != optimizer_name(rule):
+        raise TypeError(
+            f"{path} has a state of {optimizer_name(made_by)}, not of {optimizer_name(rule)}"
+        )
 
     def one(x: Any, like: Any) -> Any:
         x = x if is_key(x) else jnp.asarray(x)
@@ -176,19 +185,21 @@ def _fit(path: str, subtree: Any, hint: Hint, wanted: Node) -> Node:
 
     try:
         if isinstance(subtree, Node):
-            view = subtree.replace(form=wanted.leaf)
+            view = subtree.replace(form=wanted.leaf_type)
         else:
-            view = _filled(_blank(wanted), _without_shape(subtree, rule.form))
+            view = _filled(_blank(wanted), _without_shape(subtree, rule.rule_form))
             if wanted.slots["params"] is not None:  # JAX keeps moments for integers too.
                 view = wanted.with_slots({"params": view.inner.slots["params"]})
         return jax.tree.map(one, view, wanted)
     except (TypeError, ValueError) as error:
-        raise type(error)(f"the state of {path} does not fit {outline(rule)}: {error}") from None
+        raise type(error)(
+            f"the state of {path} does not fit {optimizer_name(rule)}: {error}"
+        ) from None
 
 
-def _without_shape(cell: Any, form: Any) -> Any:
+def _without_shape(array_state: Any, form: Any) -> Any:
     """Drops the parameter's shape, which JAX's sm3 keeps as a last entry."""
-    named = isinstance(form, tuple) and isinstance(cell, tuple)
-    if named and len(cell) == len(form) + 1 and isinstance(cell[-1], tuple):
-        return cell[:-1]
-    return cell
+    named = isinstance(form, tuple) and isinstance(array_state, tuple)
+    if named and len(array_state) == len(form) + 1 and isinstance(array_state[-1], tuple):
+        return array_state[:-1]
+    return array_state

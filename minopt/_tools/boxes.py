@@ -61,9 +61,9 @@ def _argument(kind: Any, value: Any) -> Any:
     if isinstance(kind, LeafOption):
         return _entries(value)
     if isinstance(kind, Wrapped) and kind.by_label:
-        return {label: for_either_form(inner) for label, inner in value.items()}
+        return {label: accepting_flax_variables(inner) for label, inner in value.items()}
     if isinstance(kind, Wrapped):
-        return for_either_form(value)
+        return accepting_flax_variables(value)
     made: Any = value._recipe if isinstance(value, Product) else None
     if made and made.maker.public is per_leaf:
         return per_leaf(_entries(made.arguments["tree"]))
@@ -72,7 +72,7 @@ def _argument(kind: Any, value: Any) -> Any:
     return value
 
 
-def for_either_form(opt: Optimizer | Recipe) -> Any:
+def accepting_flax_variables(opt: Optimizer | Recipe) -> Any:
     """The same optimizer, with arguments that fit the parameters with or without Variables."""
     recipe = recipe_of(opt)
     if recipe is None or recipe.maker.bare:

@@ -10,24 +10,24 @@ import jax.numpy as jnp
 
 from .._base.arrays import (
     cast,
+    is_explicitly_sharded,
     is_inexact,
     is_key,
     is_narrow,
-    is_split,
     is_traced,
-    put,
-    sharding_of,
+    known_sharding,
     widen,
+    with_sharding,
 )
-from .._base.coding import decoded, encode, is_coded
+from .._base.coding import decode_tree, encode, is_coded
 from .._base.paths import leaf_paths
 from .._base.rounding import NEAREST
 from .._state.layout import Layout, Leaf
 from .._state.node import Node, map_nodes, read_params, require_params
 from .._state.roles import AGE
-from .._state.state import OptimizerState, make_state, open_state
-from .matching import fits, renamed, same_meaning
-from .slots import eval_params, placed_like
+from .._state.state import OptimizerState, layout_and_root, make_state
+from .matching import fits_inside, rename_paths, slots_are_compatible
+from .slots import eval_params, match_placement
 
 
 class _Part(NamedTuple):
@@ -43,29 +43,36 @@ def _parts(node: Node, layout: Layout, paths: list[Any], above: tuple[Any, ...])
     inside = [
         part
         for child in node.children.values()
-        for part in _parts(child, layout, paths, (*above, node.kind))
+        for part in _parts(child, layout, paths, (*above, node.maker_name))
     ]
     slots: dict[str, dict[str, Any]] = {}
     for name, buffers in node.slots.items():
         for path, value in zip(paths, layout.split(buffers), strict=True):
             if value is not None and path is not None:
                 slots.setdefault(path, {})[name] = value
-    yield _Part(node, above.count(node.kind), slots, set(slots) or _rules(inside))
+    yield _Part(node, above.count(node.maker_name), slots, set(slots) or _rules(inside))
     yield from inside
 
 
 def _rules(parts: list[_Part]) -> set[Any]:
-    return {(path, p.node.kind) for p in parts if not p.node.children for path in p.slots}
+    return {(path, p.node.maker_name) for p in parts if not p.node.children for path in p.slots}
 
 
 def _grown(old: Any, new: Any) -> Any:
     """`new`, with `old` in its first corner."""
     old = old if is_key(old) else jnp.asarray(old, jnp.result_type(new))
     # On an explicit mesh, arrays of two shapes meet only whole, and others only if sharded alike.
-    whole = next((sharding_of(x).update(spec=jax.P()) for x in (new, old) if is_split(x)), None)
+    whole = next(
+        (known_sharding(x).update(spec=jax.P()) for x in (new, old) if is_explicitly_sharded(x)),
+        None,
+    )
     if old.shape != jnp.shape(new):
-        old = put(new, whole).at[tuple(map(slice, old.shape))].set(put(old, whole))
-    return put(old, sharding_of(new) if is_split(new) else whole)
+        old = (
+            with_sharding(new, whole)
+            .at[tuple(map(slice, old.shape))]
+            .set(with_sharding(old, whole))
+        )
+    return with_sharding(old, known_sharding(new) if is_explicitly_sharded(new) else whole)
 
 
 def _stored_like(like: Any, tree: Any) -> Any:
@@ -87,7 +94,7 @@ class _Weights:
 
     @staticmethod
     def _by_path(state: OptimizerState, paths: list[Any] | None) -> dict[str, tuple[Any, Leaf]]:
-        layout, root = open_state(state)
+        layout, root = layout_and_root(state)
         pairs = zip(layout.split(read_params(root)), layout.leaves, strict=True)
         return dict(zip(paths or layout.paths, pairs, strict=True))
 
@@ -97,7 +104,9 @@ class _Weights:
     def unchanged(self, path: str) -> Any:
         """Where a new weight is the old one, as far as the dtype of either shows."""
         (old, before), (new, after) = (x.get(path, (None, Leaf())) for x in (self.old, self.new))
-        if not (after.dtype and old is not None and is_inexact(old.dtype) and fits(old, new)):
+        if not (
+            after.dtype and old is not None and is_inexact(old.dtype) and fits_inside(old, new)
+        ):
             return False
         new = new.astype(after.dtype)
         seen = old.astype(before.dtype or old.dtype)  # What `get_params` gave.
@@ -120,8 +129,10 @@ def _carried(old: dict[str, Any], new: dict[str, Any], node: Node, unchanged: An
 def _late_joiners(parts: list[_Part], earlier: list[_Part]) -> list[str]:
     """The leaves that have no moments yet, in a wrapper whose own age goes on."""
     aging = [p for p in parts if any(p.node.role(name) == AGE for name in p.node.counters)]
-    going_on = {(p.node.kind, rule) for p in earlier for rule in p.serves}
-    shared = [p.serves for p in aging if any((p.node.kind, rule) in going_on for rule in p.serves)]
+    going_on = {(p.node.maker_name, rule) for p in earlier for rule in p.serves}
+    shared = [
+        p.serves for p in aging if any((p.node.maker_name, rule) in going_on for rule in p.serves)
+    ]
     rules = _rules(earlier)
     return sorted(path for path, _ in set().union(*shared) & _rules(parts) - rules)
 
@@ -131,7 +142,7 @@ def _counter(old: Any, new: Any) -> Any:
     (olds, before), (news, after) = jax.tree.flatten(old), jax.tree.flatten(new)
     found = dict(zip(leaf_paths(before), olds, strict=True))
     pairs = [(found.get(path), x) for path, x in zip(leaf_paths(after), news, strict=True)]
-    return after.unflatten(_grown(*pair) if fits(*pair) else pair[1] for pair in pairs)
+    return after.unflatten(_grown(*pair) if fits_inside(*pair) else pair[1] for pair in pairs)
 
 
 def _warn_if_window_lacks_given(node: Node, old_counters: dict[str, Any]) -> None:
@@ -140,7 +151,7 @@ def _warn_if_window_lacks_given(node: Node, old_counters: dict[str, Any]) -> Non
     mini_step = old_counters.get("mini_step", 0)
     if added and (is_traced(mini_step) or jnp.any(mini_step)):
         warnings.warn(
-            f"{node.kind} may be in the middle of a window, whose earlier calls had no given "
+            f"{node.maker_name} may be in the middle of a window, whose earlier calls had no given "
             f"{added[0]!r}. They count as 0 in the next update: carry the state over just after "
             "an update",
             stacklevel=4,
@@ -166,16 +177,16 @@ def _evaluated(
     old: OptimizerState, old_paths: list[Any], like: OptimizerState, weights: _Weights
 ) -> Any:
     """What `eval_params` gave for the leaves that are frozen now, where that was no live weight."""
-    (old_layout, old_root), (layout, root) = open_state(old), open_state(like)
+    (old_layout, old_root), (layout, root) = layout_and_root(old), layout_and_root(like)
     keys = {key for node in old_root.walk() for name in node.evaluate for key in node.slots[name]}
     keys |= old_root.slots.get("evaluated", {}).keys()
-    had = {old_paths[n] for key in keys for n in old_layout.members[key]}
+    had = {old_paths[n] for key in keys for n in old_layout.leaf_indices[key]}
     served = {key for node in root.walk() for name in node.evaluate for key in node.slots[name]}
     frozen = {key: x for key, x in root.slots["params"].items() if layout.leaf(key).dtype}
     frozen = {
         key: x
         for key, x in frozen.items()
-        if key not in served and any(layout.paths[n] in had for n in layout.members[key])
+        if key not in served and any(layout.paths[n] in had for n in layout.leaf_indices[key])
     }
     if not frozen:
         return {}
@@ -207,13 +218,13 @@ def carry_over(
     >>> print(minopt.get_slot(minopt.carry_over(state, opt.init_fn(jnp.zeros(3))), "velocity"))
     [1. 2. 0.]
     """
-    (old_layout, old_root), (layout, like_root) = open_state(old), open_state(like)
-    if old_root.inner.kind is None:
+    (old_layout, old_root), (layout, like_root) = layout_and_root(old), layout_and_root(like)
+    if old_root.inner.maker_name is None:
         require_params(old_root)
     if any(isinstance(x, jax.ShapeDtypeStruct) for x in jax.tree.leaves(like_root)):
         raise TypeError("like must hold values, as opt_init(params) does, not only shapes")
-    old_root, root = decoded(old_root), decoded(like_root)
-    old_paths = renamed(old_layout.paths, layout.paths, {} if rename is None else rename)
+    old_root, root = decode_tree(old_root), decode_tree(like_root)
+    old_paths = rename_paths(old_layout.paths, layout.paths, {} if rename is None else rename)
     earlier = list(_parts(old_root.inner, old_layout, old_paths, ()))
     weights = _Weights(old, old_paths, like)
     kept = zip(old_paths, old_layout.split(old_root.slots.get("evaluated", {})), strict=True)
@@ -227,11 +238,15 @@ def carry_over(
     fresh: dict[str, None] = {}  # Paths, in order and without repeats.
 
     for part in parts:
-        same = [p for p in earlier if (p.node.kind, p.depth) == (part.node.kind, part.depth)]
+        same = [
+            p for p in earlier if (p.node.maker_name, p.depth) == (part.node.maker_name, part.depth)
+        ]
         found = {path: slots for other in same for path, slots in other.slots.items()}
         for path, slots in part.slots.items():
             unchanged = functools.partial(weights.unchanged, path)
-            if path in found and same_meaning(found[path], slots, part.node, *weights.shapes(path)):
+            if path in found and slots_are_compatible(
+                found[path], slots, part.node, *weights.shapes(path)
+            ):
                 slots |= _carried(found[path], slots, part.node, unchanged)
             elif path in found:
                 fresh[path] = None
@@ -270,7 +285,7 @@ def carry_over(
     adjusted = {n: _grown(old_root.counters.get(n, x), x) for n, x in root.counters.items()}
     inner = map_nodes(lambda node: carried[id(node)], root.inner)
     new = _stored_like(like_root, root.replace(inner=inner, counters=adjusted))
-    new = placed_like(new, like_root, (old, like))
+    new = match_placement(new, like_root, (old, like))
     return make_state(
         layout, new.replace(slots=new.slots | _evaluated(old, old_paths, like, weights))
     )

@@ -6,11 +6,11 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from .._base.arrays import unshared
+from .._base.arrays import copy_aliased
 from .._base.types import Array
 from .._recipes.recipe import BUILT_IN
-from .._state.node import Node, named_entries, outline
-from .._state.state import OptimizerState, open_state
+from .._state.node import Node, named_entries, optimizer_name
+from .._state.state import OptimizerState, layout_and_root
 
 
 def counters(state: OptimizerState) -> dict[str, Any]:
@@ -23,7 +23,7 @@ def counters(state: OptimizerState) -> dict[str, Any]:
     >>> minopt.counters(state)
     {'steps_since_sync': Array(0, dtype=int32)}
     """
-    _, root = open_state(state)
+    _, root = layout_and_root(state)
     entries = list(named_entries(root.inner, "counters"))
     found = {public: node.counters[name] for public, node, name in entries} | root.counters
     for public, _, name in entries:
@@ -37,7 +37,7 @@ def counters(state: OptimizerState) -> dict[str, Any]:
             found = short | found
         if name != "report":
             found = {f"{public}/{key}": value for key, value in tree.items()} | found
-    return unshared(found, root)
+    return copy_aliased(found, root)
 
 
 def _ran(node: Node) -> list[Array]:
@@ -45,9 +45,9 @@ def _ran(node: Node) -> list[Array]:
     inside = [flag for child in node.children.values() for flag in _ran(child)]
     if not node.children or not {"gradient_step", "age"} <= node.counters.keys():
         return inside
-    if node.kind not in BUILT_IN:
+    if node.maker_name not in BUILT_IN:
         warnings.warn(
-            f"has_updated guesses whether {node.kind} ran its rule from the counters mini_step and "
+            f"has_updated guesses whether {node.maker_name} ran its rule from the counters mini_step and "
             "should_skip, as for accumulate. That may be wrong: compare its gradient_step before "
             "and after the update",
             stacklevel=1,
@@ -67,9 +67,9 @@ def has_updated(state: OptimizerState) -> Array:
     >>> print(minopt.has_updated(opt_update(0, 1.0, opt_init(0.0))))
     False
     """
-    _, root = open_state(state)
+    _, root = layout_and_root(state)
     if not (flags := _ran(root)):
         raise TypeError(
-            f"has_updated needs a state of accumulate or guarded, got {outline(root.inner)}"
+            f"has_updated needs a state of accumulate or guarded, got {optimizer_name(root.inner)}"
         )
     return functools.reduce(jnp.logical_or, flags)

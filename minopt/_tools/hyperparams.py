@@ -9,13 +9,13 @@ import jax.numpy as jnp
 from .._base.checks import as_step, check_number, describe
 from .._base.types import Scalar, Step
 from .._lift.triple import Optimizer
-from .._recipes.arguments import Arguments
+from .._recipes.arguments import MakerArguments
 from .._recipes.kinds import Hyperparam, check_entry
 from .._recipes.recipe import Recipe, recipe_of
-from .._recipes.stage import Scope
-from .._recipes.template import Live
+from .._recipes.stage import StageContext
+from .._recipes.template import HyperparamPlaceholder
 from .._state.node import Node, named_entries
-from .._state.state import OptimizerState, make_state, open_state
+from .._state.state import OptimizerState, layout_and_root, make_state
 
 
 def adjust(state: OptimizerState, /, **values: Scalar) -> OptimizerState:
@@ -27,7 +27,7 @@ def adjust(state: OptimizerState, /, **values: Scalar) -> OptimizerState:
     >>> print(get_params(opt_update(0, 4.0, minopt.adjust(opt_init(0.0), rate=0.5))))
     -2.0
     """
-    layout, root = open_state(state)
+    layout, root = layout_and_root(state)
     held = dict(root.counters)
     for name, value in values.items():
         if name not in held:
@@ -43,33 +43,37 @@ def adjust(state: OptimizerState, /, **values: Scalar) -> OptimizerState:
     return make_state(layout, root.replace(counters=held))
 
 
-def _values(template: Recipe, scope: Scope, node: Node) -> Iterator[tuple[str, Any]]:
-    arguments = Arguments(template, scope)
+def _values(template: Recipe, context: StageContext, node: Node) -> Iterator[tuple[str, Any]]:
+    arguments = MakerArguments(template, context)
     keys = {key for part in node.walk() for key in part.buffer_keys}
-    members = [n for key in keys for n in scope.layout.members[key]]
+    members = [n for key in keys for n in context.layout.leaf_indices[key]]
     for name, value in template.arguments.items():
         kind, common = template.maker.kind(name, value), arguments.common.get(name)
-        if isinstance(value, Live) and value.givens:
+        if isinstance(value, HyperparamPlaceholder) and value.givens:
             continue  # Only the update will know.
-        if isinstance(value, Live) and value.trees:
-            own = {n: common * arguments.of_leaf(n)[name] for n in members}
-            common = scope.layout.tree_def.unflatten(map(own.get, range(len(scope.layout.leaves))))
+        if isinstance(value, HyperparamPlaceholder) and value.trees:
+            own = {n: common * arguments.for_leaf(n)[name] for n in members}
+            common = context.layout.tree_def.unflatten(
+                map(own.get, range(len(context.layout.leaves)))
+            )
         declared = isinstance(kind, Hyperparam) and value is not None
-        if (declared or isinstance(value, Live)) and getattr(kind, "reported", True):
+        if (declared or isinstance(value, HyperparamPlaceholder)) and getattr(
+            kind, "reported", True
+        ):
             yield name, common
 
 
-def _as_counters(template: Recipe, scope: Scope, node: Node) -> Node:
+def _as_counters(template: Recipe, context: StageContext, node: Node) -> Node:
     """Nodes like the state's, with hyperparameters for counters, so that they are named alike."""
     if not template.maker.has_node:
-        return _as_counters(template.inner[""], scope, node)
+        return _as_counters(template.inner[""], context, node)
     if (
-        node.kind not in (None, template.maker.name)
+        node.maker_name not in (None, template.maker.name)
         or node.children.keys() != template.inner.keys()
     ):
         raise TypeError(f"{template.maker.name} was given a state made by another optimizer")
-    inner = {k: _as_counters(x, scope, node.children[k]) for k, x in template.inner.items()}
-    values = {} if template.maker.bare else dict(_values(template, scope, node))
+    inner = {k: _as_counters(x, context, node.children[k]) for k, x in template.inner.items()}
+    values = {} if template.maker.bare else dict(_values(template, context, node))
     return Node(inner, counters=values, form=tuple(values))
 
 
@@ -88,8 +92,10 @@ def hyperparams(opt: Optimizer, i: Step, state: OptimizerState) -> dict[str, Any
         raise TypeError(f"expected a triple made by minopt, got {describe(opt)}")
     triple = opt[0].__self__  # type: ignore[attr-defined]
     layout, root = triple.open(state)
-    inputs = triple.split.inputs(as_step(i), root.inner)
-    scope = Scope(layout, root.slots["params"], inputs, jax.tree.map(jnp.copy, root.counters))
+    inputs = triple.split_recipe.inputs(as_step(i), root.inner)
+    context = StageContext(
+        layout, root.slots["params"], inputs, jax.tree.map(jnp.copy, root.counters)
+    )
     with jax.numpy_dtype_promotion("standard"):
-        nodes = _as_counters(triple.split.template, scope, root.inner)
+        nodes = _as_counters(triple.split_recipe.template, context, root.inner)
     return {public: node.counters[name] for public, node, name in named_entries(nodes, "counters")}

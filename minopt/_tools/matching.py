@@ -18,7 +18,7 @@ def _beginnings(path: str) -> Iterator[str]:
     yield from (path[:end] for end in reversed(range(len(path))) if path[end] in "[.")
 
 
-def renamed(old: list[str], new: list[str], rename: Any) -> list[str | None]:
+def rename_paths(old: list[str], new: list[str], rename: Any) -> list[str | None]:
     """Each old path's new name, or None if a renamed path has taken that."""
     if not isinstance(rename, Mapping):
         raise TypeError(f"rename must map old paths to new ones, got {describe(rename)}")
@@ -38,7 +38,7 @@ def renamed(old: list[str], new: list[str], rename: Any) -> list[str | None]:
     return [targets.get(path, None if path in taken else path) for path in old]
 
 
-def fits(old: Any, new: Any) -> bool:
+def fits_inside(old: Any, new: Any) -> bool:
     """Whether each of the old arrays is a corner of the new one."""
     return jax.tree.structure(old) == jax.tree.structure(new) and all(
         jnp.ndim(a) == jnp.ndim(b)
@@ -68,7 +68,7 @@ def _follows(old: Any, new: Any, before: Shape, after: Shape, exact: bool) -> bo
     return True
 
 
-def same_meaning(
+def slots_are_compatible(
     old: dict[str, Any], new: dict[str, Any], node: Node, before: Shape, after: Shape
 ) -> bool:
     """Whether one leaf's old slots may go on. They belong together, so all do or none does.
@@ -81,7 +81,7 @@ def same_meaning(
     if others and (others - moments or kept & moments):
         return False
     return all(
-        fits(old[name], new[name])
+        fits_inside(old[name], new[name])
         and _follows(old[name], new[name], before, after, node.role(name) == "exact")
         for name in kept
     )

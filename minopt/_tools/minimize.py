@@ -13,7 +13,7 @@ from .._base.leaves import as_arrays
 from .._base.paths import leaf_paths
 from .._base.types import Array, Params, Scalar
 from .._rules import lbfgs
-from .._state.layout import plan
+from .._state.layout import plan_layout
 
 
 class Minimum(NamedTuple):
@@ -67,7 +67,7 @@ def minimize(
             "does not move: write it as a float, or as an integer array if it is meant to stay",
             stacklevel=2,
         )
-    layout = plan(tree_def, leaves, [True] * len(leaves))
+    layout = plan_layout(tree_def, leaves, [True] * len(leaves))
 
     def converged(state: lbfgs.LbfgsState) -> Array:
         return jnp.isfinite(state.loss) & (state.steepest <= jnp.array(tolerance, state.loss.dtype))

@@ -5,12 +5,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from .._base.arrays import abstract, is_narrow
+from .._base.arrays import is_narrow, shapes_and_dtypes
 from .._base.coding import Coded, is_coded
 from .._base.types import Buffers, Params
 from .._state.layout import Layout
 from .._state.node import Node, named_entries, read_params, require_params
-from .._state.state import OptimizerState, make_state, open_state
+from .._state.state import OptimizerState, layout_and_root, make_state
 
 
 def is_box(value: Any) -> bool:
@@ -61,9 +61,9 @@ def _boxed(values: list[Any], params: Params) -> Any:
     return structure.unflatten(map(fill, places))
 
 
-def to_plain(state: OptimizerState, params: Params) -> dict[str, Any]:
+def to_optax_dicts(state: OptimizerState, params: Params) -> dict[str, Any]:
     """`{"slots": ..., "counters": ...}` of a state with no shared buffers, without `params`."""
-    layout, root = open_state(state)
+    layout, root = layout_and_root(state)
     require_params(root)
     entries = named_entries(root.inner, "counters")
     counters = {public: node.counters[name] for public, node, name in entries}
@@ -76,11 +76,11 @@ def _arrays(plain: dict[str, Any]) -> dict[tuple[str, str], list[Any]]:
     return {(part, name): jax.tree.leaves(x) for part in parts for name, x in plain[part].items()}
 
 
-def from_plain(plain: dict[str, Any], params: Params, like: OptimizerState) -> OptimizerState:
+def from_optax_dicts(plain: dict[str, Any], params: Params, like: OptimizerState) -> OptimizerState:
     """The inverse. It goes by position, since Flax NNX hands the trees back without boxes."""
-    layout, root = open_state(like)
-    root = abstract(root)  # Each leaf is now an object of its own, which marks one place.
-    given, places = _arrays(plain), _arrays(to_plain(make_state(layout, root), params))
+    layout, root = layout_and_root(like)
+    root = shapes_and_dtypes(root)  # Each leaf is now an object of its own, which marks one place.
+    given, places = _arrays(plain), _arrays(to_optax_dicts(make_state(layout, root), params))
     if jax.tree.map(jnp.shape, given) != jax.tree.map(lambda x: x.shape, places):
         raise TypeError("this state was made by another optimizer, or for other parameters")
     weights = layout.join(jax.tree.leaves(params))

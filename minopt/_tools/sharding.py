@@ -9,11 +9,11 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from .._base.checks import describe
 from .._base.coding import Coded, is_coded
-from .._base.paths import spread
+from .._base.paths import broadcast_prefix
 from .._state.grams import gram_sharding, is_gram
 from .._state.layout import Layout
 from .._state.node import Node, map_nodes, read_params, require_params
-from .._state.state import OptimizerState, make_state, open_state
+from .._state.state import OptimizerState, layout_and_root, make_state
 
 
 def _of_scales(sharding: Any, shape: tuple[int, ...]) -> Any:
@@ -46,7 +46,7 @@ def _memory_kinds(shardings: list[Any]) -> set[str]:
 
 def _per_leaf(name: str, prefix: Any, layout: Layout, defaults: list[Any]) -> list[Any]:
     """A sharding for each parameter, with its default where `prefix` has None."""
-    given = spread(name, prefix, layout.tree_def.unflatten(range(len(layout.leaves))))
+    given = broadcast_prefix(name, prefix, layout.tree_def.unflatten(range(len(layout.leaves))))
     shardings = [old if new is None else new for new, old in zip(given, defaults, strict=True)]
     for path, sharding in zip(layout.paths, shardings, strict=True):
         if not isinstance(sharding, jax.sharding.Sharding | PartitionSpec):
@@ -84,7 +84,7 @@ def state_shardings(
     >>> [tuple(spec) for spec in jax.tree.leaves(minopt.state_shardings(state, jax.P("d")))]
     [('d',), ('d',), ('d',)]
     """
-    layout, root = open_state(state)
+    layout, root = layout_and_root(state)
     if slots is not None:
         require_params(root)
     of_params = _per_leaf("param_shardings", param_shardings, layout, [None] * len(layout.leaves))
@@ -93,7 +93,7 @@ def state_shardings(
     weights = read_params(root)
 
     def place(node: Node, name: str, key: str, value: Any) -> Any:
-        members = layout.members[key]
+        members = layout.leaf_indices[key]
         own = [(of_params if name == "params" else of_slots)[n] for n in members]
         if len(kinds := _memory_kinds(own)) > 1:
             warnings.warn(

@@ -9,21 +9,29 @@ import jax
 import jax.numpy as jnp
 
 from .._base import workarounds
-from .._base.arrays import cast, is_inexact, is_key, is_narrow, is_traced, unshared, wide_dtype
-from .._base.coding import decoded
+from .._base.arrays import (
+    cast,
+    compute_dtype,
+    copy_aliased,
+    is_inexact,
+    is_key,
+    is_narrow,
+    is_traced,
+)
+from .._base.coding import decode_tree
 from .._base.leaves import as_arrays
-from .._base.paths import leaves_like
+from .._base.paths import flatten_like_params
 from .._base.types import Buffers, Params
-from .._lift.gradients import fit_leaves
+from .._lift.gradients import check_and_cast_leaves
 from .._state.layout import Layout
 from .._state.node import Node, named_entries, read_params, require_params, write_params
 from .._state.points import move_params, write_slots
-from .._state.state import OptimizerState, make_state, open_state
+from .._state.state import OptimizerState, layout_and_root, make_state
 
 
 def _named_slots(root: Node) -> Iterator[tuple[str, Node, str]]:
     for public, node, name in named_entries(root.inner, "slots"):
-        if name != "state" or node.names or node.children:  # Else it is a cell's unnamed rest.
+        if name != "state" or node.slot_order or node.children:  # Else it is a cell's unnamed rest.
             yield public, node, name
     if root.slots["params"]:
         yield "params", root, "params"
@@ -38,7 +46,7 @@ def _slots(root: Node) -> dict[str, Buffers]:
 
 def _tree(layout: Layout, buffers: Buffers, root: Node) -> Params:
     # Copies, so that the result outlives a step that donates the state.
-    return layout.tree(unshared(buffers, root))
+    return layout.tree(copy_aliased(buffers, root))
 
 
 def slot_names(state: OptimizerState) -> tuple[str, ...]:
@@ -47,7 +55,7 @@ def slot_names(state: OptimizerState) -> tuple[str, ...]:
     >>> minopt.slot_names(minopt.adam(0.1).init_fn(jnp.ones(2)))
     ('params', 'm', 'v')
     """
-    return tuple(_slots(open_state(state)[1]))
+    return tuple(_slots(layout_and_root(state)[1]))
 
 
 def _required(root: Node, name: str) -> Buffers:
@@ -64,11 +72,11 @@ def get_slot(state: OptimizerState, name: str) -> Params:
     >>> minopt.get_slot(minopt.adam(0.1).init_fn({"w": jnp.ones(2)}), "m")
     {'w': Array([0., 0.], dtype=float32)}
     """
-    layout, root = open_state(state)
-    return _tree(layout, decoded(_required(root, name)), root)
+    layout, root = layout_and_root(state)
+    return _tree(layout, decode_tree(_required(root, name)), root)
 
 
-def placed_like(tree: Any, like: Any, given: Any) -> Any:
+def match_placement(tree: Any, like: Any, given: Any) -> Any:
     """`tree` on the devices of `like`, and sharing no array with `given`."""
 
     def place(x: Any, old: Any) -> Any:
@@ -76,7 +84,7 @@ def placed_like(tree: Any, like: Any, given: Any) -> Any:
             return x
         return workarounds.device_put_without_gathering(x, old.sharding, may_alias=False)
 
-    return unshared(jax.tree.map(place, tree, like), given)
+    return copy_aliased(jax.tree.map(place, tree, like), given)
 
 
 def set_slot(state: OptimizerState, name: str, tree: Params) -> OptimizerState:
@@ -89,7 +97,7 @@ def set_slot(state: OptimizerState, name: str, tree: Params) -> OptimizerState:
     >>> print(*minopt.get_slot(state, "v"))
     4.0
     """
-    layout, root = open_state(state)
+    layout, root = layout_and_root(state)
     old = _required(root, name)
     if name == "params":
         return set_params(state, tree)
@@ -97,14 +105,14 @@ def set_slot(state: OptimizerState, name: str, tree: Params) -> OptimizerState:
         given = layout.tree_def.flatten_up_to(tree)
     except ValueError as error:
         raise TypeError(f"the slot {name} must be a tree like the parameters: {error}") from None
-    wanted = layout.split(jax.eval_shape(decoded, old))
+    wanted = layout.split(jax.eval_shape(decode_tree, old))
     values = [
         _fitted(f"{name} of {path}", *pair)
         for path, *pair in zip(layout.paths, given, wanted, strict=True)
     ]
     new = layout.join(values)
     changes = {(id(node), own): new for public, node, own in _named_slots(root) if public == name}
-    return make_state(layout, placed_like(write_slots(root, changes), root, given))
+    return make_state(layout, match_placement(write_slots(root, changes), root, given))
 
 
 def _fitted(what: str, value: Any, like: Any) -> Any:
@@ -114,7 +122,7 @@ def _fitted(what: str, value: Any, like: Any) -> Any:
             raise ValueError(f"the slot {what} must have shape {like.shape}, got {x.shape}")
         if jnp.iscomplexobj(x) and not jnp.issubdtype(like.dtype, jnp.complexfloating):
             raise TypeError(f"the slot {what} must be real, got {x.dtype}")
-        return x if is_key(x) or x.dtype == like.dtype else x.astype(wide_dtype(like.dtype))
+        return x if is_key(x) or x.dtype == like.dtype else x.astype(compute_dtype(like.dtype))
 
     return None if like is None else jax.tree.map(one, like, value)
 
@@ -128,12 +136,12 @@ def eval_params(state: OptimizerState) -> Params:
     >>> print(minopt.eval_params(opt_update(0, 1.0, opt_init(5.0))))
     5.0
     """
-    layout, root = open_state(state)
+    layout, root = layout_and_root(state)
     require_params(root)
     weights = read_params(root) | root.slots.get("evaluated", {})
     for node in reversed(list(root.walk())):
         if node.evaluate:
-            terms = [decoded(node.slots[name]) for name in node.evaluate]
+            terms = [decode_tree(node.slots[name]) for name in node.evaluate]
             for key in terms[0]:
                 parts = (term[key].astype(weights[key].dtype) for term in terms)
                 weights[key] = functools.reduce(operator.add, parts)
@@ -151,13 +159,13 @@ def set_params(state: OptimizerState, params: Params) -> OptimizerState:
     >>> print(get_params(minopt.set_params(state, get_params(state).clip(min=0))))
     [0. 3.]
     """
-    layout, root = open_state(state)
+    layout, root = layout_and_root(state)
     require_params(root)
     old = read_params(root)
-    given = leaves_like(layout.tree_def, params, "params")
+    given = flatten_like_params(layout.tree_def, params, "params")
     if any(leaf.shape is None for leaf in layout.leaves):  # A bare rule checks nothing.
-        return make_state(layout, write_params(root, unshared(layout.join(given), given)))
-    new = layout.join(fit_leaves(layout, old, given, "the new value of"))
+        return make_state(layout, write_params(root, copy_aliased(layout.join(given), given)))
+    new = layout.join(check_and_cast_leaves(layout, old, given, "the new value of"))
     for key, x in old.items():
         dtype = layout.leaf(key).dtype
         if dtype and is_narrow(dtype) and x.dtype != dtype:
@@ -173,4 +181,4 @@ def set_params(state: OptimizerState, params: Params) -> OptimizerState:
     if evaluated := root.slots.get("evaluated"):  # A frozen weight that is replaced has no past.
         kept = {key: jnp.where(new[key] == old[key], x, new[key]) for key, x in evaluated.items()}
         root = root.with_slots({"evaluated": kept})
-    return make_state(layout, unshared(root, given))
+    return make_state(layout, copy_aliased(root, given))

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from .._base.checks import as_triple
 from .._base.types import State, Step
-from .._lift.triple import Optimizer, wanted_by
+from .._lift.triple import Optimizer, accepted_keywords
 
 
 def make_step(
@@ -35,7 +35,7 @@ def make_step(
     def step(i: Step, state: State, *args: Any, **given: Any) -> tuple[Any, State]:
         value, grads = value_and_grad(get_params(state), *args)
         grads = jax.tree.map(lambda g: g.conj() if jnp.iscomplexobj(g) else g, grads)
-        loss = wanted_by(update, loss=value[0] if has_aux else value)
+        loss = accepted_keywords(update, loss=value[0] if has_aux else value)
         return value, update(i, grads, state, **loss | given)
 
     return step

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from minopt import kit
 from minopt.kit import ops
 
-from .skip import judge, no_verdict
+from .skip import initial_skip_counters, run_skip_test
 
 
 def _cleared(both: tuple[kit.State, kit.Params]) -> tuple[kit.State, kit.Params]:
@@ -54,7 +54,9 @@ def accumulate(
         if inner.given:
             own["given"] = {name: jnp.zeros(()) for name in inner.given}
         state = inner.init(params)
-        return state, own | total | (no_verdict(skip, inner, params, state) if skip else {})
+        return state, own | total | (
+            initial_skip_counters(skip, inner, params, state) if skip else {}
+        )
 
     def update(
         i: kit.Step, grads: kit.Params, state: kit.State, own: kit.Own
@@ -65,7 +67,7 @@ def accumulate(
             raise TypeError(
                 "accumulate was given a state made with another skip argument, or other givens"
             )
-        entries = judge(skip, inner, grads, step, state) if skip else {}
+        entries = run_skip_test(skip, inner, grads, step, state) if skip else {}
         skipped = entries.get("should_skip", False)
 
         def add(old: kit.Array, new: kit.Array) -> kit.Array:

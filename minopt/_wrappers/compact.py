@@ -13,12 +13,12 @@ from jax import lax
 from .._base import workarounds
 from .._base.arrays import is_narrow, is_traced, widen
 from .._base.checks import describe
-from .._base.coding import Coded, decoded, encode, is_coded
+from .._base.coding import Coded, decode_tree, encode, is_coded
 from .._base.rounding import element_noise, noise_key, round_to
 from .._base.types import Array, Buffers
 from .._lift.makers import OneTriple, stage_maker
 from .._recipes.recipe import Kind
-from .._recipes.stage import Scope, Stage
+from .._recipes.stage import Stage, StageContext
 from .._state.layout import SHARE_LIMIT, Layout
 from .._state.node import Node, map_nodes
 from .._state.roles import Roles
@@ -52,12 +52,12 @@ def _stored(
     def store(part: Node, name: str, key: str, x: Any, twin: Any) -> Any:
         leaf, is_weight = layout.leaf(key), name == "params" or part.role(name) == "point"
         bits = (weights if leaf.dtype == "bfloat16" else 32) if is_weight else moments
-        large = np.prod(leaf.shape) > SHARE_LIMIT and len(layout.members[key]) == 1
+        large = np.prod(leaf.shape) > SHARE_LIMIT and len(layout.leaf_indices[key]) == 1
         if bits == 32 or not large or getattr(x, "shape", None) != leaf.shape:
             return x
         if x.dtype != jnp.float32 and not is_narrow(x.dtype):
             return x
-        place = f"{seed} {layout.members[key]} {part.kind} {name}"
+        place = f"{seed} {layout.leaf_indices[key]} {part.maker_name} {name}"
         return _rounded(x, twin, tick, noise_key(place), bits, name == "params")
 
     def store_slot(part: Node, name: str, key: str, value: Any, twin: Any) -> Any:
@@ -67,7 +67,7 @@ def _stored(
         # A rule's slot with several arrays is no moment, unless its role says so.
         return (
             one(value, twin)
-            if part.names and not part.role(name)
+            if part.slot_order and not part.role(name)
             else jax.tree.map(one, value, twin)
         )
 
@@ -85,7 +85,7 @@ def _opened(node: Node) -> Node:
     def widen_weights(part: Node) -> Node:
         return part.with_slots({"params": jax.tree.map(widen, part.slots.get("params", {}))})
 
-    return map_nodes(widen_weights, decoded(node))
+    return map_nodes(widen_weights, decode_tree(node))
 
 
 def _disguised(node: Node) -> Node:
@@ -124,7 +124,7 @@ def _moments_last(step: Callable[[Array, Node], Node], tick: Array, old: Node) -
     return jax.tree.map(merged, step(later_tick, old), first, is_leaf=is_coded)
 
 
-def _warn_of_chance(stage: Stage, scope: Scope, params: Buffers, node: Node) -> None:
+def _warn_of_chance(stage: Stage, context: StageContext, params: Buffers, node: Node) -> None:
     """A slot with no role is rounded if it has its weights' shape, as a square's Gram matrix has.
 
     With axes of different lengths, such a slot has another shape.
@@ -139,7 +139,7 @@ def _warn_of_chance(stage: Stage, scope: Scope, params: Buffers, node: Node) -> 
     ]
     if not suspects:
         return
-    layout = scope.layout
+    layout = context.layout
     longer = {
         key: jax.ShapeDtypeStruct(_apart(x.shape) if key in squares else x.shape, x.dtype)
         for key, x in params.items()
@@ -148,7 +148,7 @@ def _warn_of_chance(stage: Stage, scope: Scope, params: Buffers, node: Node) -> 
     leaves = [x._replace(shape=longer[path].shape) if path in squares else x for path, x in pairs]
     try:
         probe = functools.partial(
-            stage.init, scope._replace(layout=Layout(layout.tree_def, leaves))
+            stage.init, context._replace(layout=Layout(layout.tree_def, leaves))
         )
         parts = list(jax.eval_shape(probe, longer).walk())
     except (TypeError, ValueError):  # An argument, such as a per_leaf array, fits only this shape.
@@ -158,7 +158,7 @@ def _warn_of_chance(stage: Stage, scope: Scope, params: Buffers, node: Node) -> 
             x.shape != longer[key].shape for x in jax.tree.leaves(parts[n].slots[name].get(key))
         ):
             warnings.warn(
-                f"compact rounds the slot {name!r} of {parts[n].kind}, which has the shape of "
+                f"compact rounds the slot {name!r} of {parts[n].maker_name}, which has the shape of "
                 f'{key} only by chance: give it the role "exact"',
                 stacklevel=1,
             )
@@ -194,18 +194,18 @@ def compact(
     """
     stage, stored = inner.built, functools.partial(_stored, moments, weights, seed)
 
-    def init(scope: Scope, params: Buffers) -> Node:
-        tick, wide = jnp.int32(0), stage.init(scope, params)
-        node = stored(scope.layout, tick, wide, wide)
-        if scope.step is None:  # Else this is a reset.
-            _warn_of_chance(stage, scope, params, node)
+    def init(context: StageContext, params: Buffers) -> Node:
+        tick, wide = jnp.int32(0), stage.init(context, params)
+        node = stored(context.layout, tick, wide, wide)
+        if context.step is None:  # Else this is a reset.
+            _warn_of_chance(stage, context, params, node)
         return Node(node, counters={"roundings": tick})
 
-    def update(scope: Scope, grads: Buffers, node: Node) -> Node:
+    def update(context: StageContext, grads: Buffers, node: Node) -> Node:
         def step(tick: Array, old: Node, twice: bool = False) -> Node:
-            wide = stage.update(scope, grads, _opened(old))
-            twin = stage.update(scope, grads, _opened(_disguised(old))) if twice else wide
-            new = stored(scope.layout, tick, wide, twin)
+            wide = stage.update(context, grads, _opened(old))
+            twin = stage.update(context, grads, _opened(_disguised(old))) if twice else wide
+            new = stored(context.layout, tick, wide, twin)
             if _types(new) != _types(old):
                 raise TypeError("compact was given a state of other widths: use carry_over")
             return new
@@ -213,7 +213,7 @@ def compact(
         tick, old = increment(node.counters["roundings"]), node.inner
         coded = any(map(is_coded, jax.tree.leaves(old, is_leaf=is_coded)))
         # The moments are computed twice, which is cheap only if the rule is elementwise.
-        if coded and is_traced(tick) and all(stage.tags(scope.abstract_params())):
+        if coded and is_traced(tick) and all(stage.sharing_tags(context.abstract_params())):
             traced = jax.jit(step)
             ordered = functools.partial(_moments_last, traced)
             # A wrapper inside may branch, and a second branch would be a second wait.
@@ -224,7 +224,7 @@ def compact(
             new = step(tick, old)
         return node.replace(inner=new, counters={"roundings": tick})
 
-    def params(scope: Scope, node: Node) -> Buffers:
-        return stage.params(scope, _opened(node.inner))
+    def params(context: StageContext, node: Node) -> Buffers:
+        return stage.params(context, _opened(node.inner))
 
-    return Stage(init, update, params, stage.tags, stage.needs_gradients)
+    return Stage(init, update, params, stage.sharing_tags, stage.needs_gradients)

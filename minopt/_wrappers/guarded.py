@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from minopt import kit
 from minopt.kit import ops
 
-from .skip import judge, no_verdict, skip_not_finite
+from .skip import initial_skip_counters, run_skip_test, skip_not_finite
 
 _COUNTS = ("gradient_step", "age", "skipped", "skipped_in_a_row")
 
@@ -36,12 +36,12 @@ def guarded(inner: kit.Inner, skip: kit.Function = skip_not_finite) -> kit.Wrapp
     def init(params: kit.Params) -> tuple[kit.State, kit.Own]:
         own = {name: jnp.int32(0) for name in _COUNTS}
         state = inner.init(params)
-        return state, own | no_verdict(skip, inner, params, state)
+        return state, own | initial_skip_counters(skip, inner, params, state)
 
     def update(
         i: kit.Step, grads: kit.Params, state: kit.State, own: kit.Own
     ) -> tuple[kit.State, kit.Own]:
-        verdict = judge(skip, inner, grads, own["gradient_step"], state)
+        verdict = run_skip_test(skip, inner, grads, own["gradient_step"], state)
         bad = verdict["should_skip"]
         state = ops.when(
             ~bad, functools.partial(inner.update, own["age"], grads), state, likely=True

@@ -3,12 +3,12 @@
 import warnings
 from typing import Annotated, Any
 
-from .._base.paths import static_entries
+from .._base.paths import python_values_per_leaf
 from .._base.types import Buffers, Params
 from .._lift.groups import grouped_stage
 from .._lift.makers import Triples, stage_maker
 from .._recipes.kinds import LeafOption
-from .._recipes.stage import Scope, Stage, all_tagged
+from .._recipes.stage import Stage, StageContext, same_tag_for_all
 from .._state.node import Node
 from .._state.roles import Roles
 
@@ -35,25 +35,30 @@ def partition(optimizers: Triples, labels: Annotated[Any, LeafOption()]) -> Stag
     spellings = {label: str(label) for label in optimizers}
 
     def labels_of(params: Params) -> list[str]:
-        return [spellings.get(label, "") for label in static_entries("labels", labels, params)]
+        return [
+            spellings.get(label, "") for label in python_values_per_leaf("labels", labels, params)
+        ]
 
     stage = grouped_stage(stages, labels_of, "partition was given a state made with other labels")
 
-    def check_labels(scope: Scope, buffers: Buffers) -> None:
+    def check_labels(context: StageContext, buffers: Buffers) -> None:
         """Only the leaves that reach this partition need a label that it knows."""
-        found, layout = static_entries("labels", labels, scope.abstract_params()), scope.layout
-        for n in (n for key in buffers for n in layout.members[key]):
+        found, layout = (
+            python_values_per_leaf("labels", labels, context.abstract_params()),
+            context.layout,
+        )
+        for n in (n for key in buffers for n in layout.leaf_indices[key]):
             if found[n] not in optimizers:
                 raise ValueError(
                     f"{layout.paths[n]} has the label {found[n]!r}, but there are "
                     f"optimizers only for {list(optimizers)}"
                 )
 
-    def init(scope: Scope, params: Buffers) -> Node:
-        check_labels(scope, params)
-        node = stage.init(scope, params)
-        floats = [key for key in scope.layout.members if scope.layout.leaf(key).dtype]
-        if params and len(params) == len(floats) and not stage.params(scope, node):
+    def init(context: StageContext, params: Buffers) -> Node:
+        check_labels(context, params)
+        node = stage.init(context, params)
+        floats = [key for key in context.layout.leaf_indices if context.layout.leaf(key).dtype]
+        if params and len(params) == len(floats) and not stage.params(context, node):
             warnings.warn(
                 "the labels of this partition freeze every leaf, so nothing will be trained: "
                 "check them for a typing mistake",
@@ -73,9 +78,13 @@ def frozen() -> Stage:
     3.0
     """
 
-    def update(scope: Scope, grads: Buffers, node: Node) -> Node:
+    def update(context: StageContext, grads: Buffers, node: Node) -> Node:
         return node
 
     return Stage(
-        lambda scope, params: Node(), update, lambda scope, node: {}, all_tagged(True), False
+        lambda context, params: Node(),
+        update,
+        lambda context, node: {},
+        same_tag_for_all(True),
+        False,
     )

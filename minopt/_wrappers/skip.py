@@ -59,7 +59,7 @@ def _has_bad_value(given: dict[str, Any]) -> kit.Array:
     return functools.reduce(jnp.logical_or, flags)
 
 
-def judge(
+def run_skip_test(
     skip: kit.Function, inner: kit.Inner, grads: kit.Params, step: kit.Array, state: kit.State
 ) -> kit.Own:
     """Calls a skip function, and gives its answer as counters."""
@@ -82,9 +82,9 @@ def judge(
     return {"should_skip": should_skip, "report": answer[1]}
 
 
-def no_verdict(
+def initial_skip_counters(
     skip: kit.Function, inner: kit.Inner, params: kit.Params, state: kit.State
 ) -> kit.Own:
     """The counters that `judge` gives, before the first gradient."""
-    verdict = judge(skip, inner, jax.tree.map(jnp.zeros_like, params), jnp.int32(0), state)
+    verdict = run_skip_test(skip, inner, jax.tree.map(jnp.zeros_like, params), jnp.int32(0), state)
     return jax.tree.map(lambda x: jnp.zeros(jnp.shape(x), jnp.result_type(x)), verdict)

@@ -1,7 +1,7 @@
 """Opting out of shared buffers."""
 
 from .._lift.makers import OneTriple, stage_maker
-from .._recipes.stage import Stage, all_tagged
+from .._recipes.stage import Stage, same_tag_for_all
 
 
 @stage_maker(has_node=False)
@@ -12,4 +12,4 @@ def unfused(opt: OneTriple) -> Stage:
     >>> len(jax.tree.leaves(state))
     2
     """
-    return opt.built._replace(tags=all_tagged(None))
+    return opt.built._replace(sharing_tags=same_tag_for_all(None))

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from .._base.arrays import narrow, ratio, real_dtype, sqrt, square
 from .._base.axes import from_matrices, to_matrices
 from .._base.branch import when
-from .._base.checks import real_step
+from .._base.checks import step_as_float
 from .._base.matrices import map_matrices
 from .._base.norms import clip_grads, count_not_finite, l2_norm, squared_norm
 from .._base.orthogonal import orthogonalize
@@ -52,7 +52,7 @@ def real_zeros(x: Array) -> Array:
 
 def count(i: Step) -> Scalar:
     """`t = i + 1` as a float, which cannot overflow."""
-    return real_step(i) + 1
+    return step_as_float(i) + 1
 
 
 def increment(counter: Array) -> Array:

@@ -14,7 +14,7 @@ from jax.flatten_util import ravel_pytree
 
 from .. import Optimizer, Params, State, Step
 from .._base.checks import as_triple
-from .._lift.triple import wanted_by
+from .._lift.triple import accepted_keywords
 from ._common import (
     ProblemFn,
     for_each_key,
@@ -142,7 +142,7 @@ def online_loop(
 
         def step(state: State, i: Step) -> tuple[State, jax.Array]:
             loss, grads = loss_and_gradient(loss_fun, get_params(state), i)
-            new = update(i, grads, state, **wanted_by(update, loss=loss))
+            new = update(i, grads, state, **accepted_keywords(update, loss=loss))
             return select(i < horizon - 1, new, state), loss
 
         # A window that overhangs the horizon stands still at the last step.
@@ -220,7 +220,7 @@ def _descend(
     def advance(i: Step, state: State, skipped: jax.Array, runs: Any) -> Any:
         grads, value, runs = estimate(i, get_params(state), runs)
         clipped = jax.tree.map(lambda g: clip(g.conj(), clip_value), grads)
-        new = update(i, clipped, state, **wanted_by(update, loss=value))
+        new = update(i, clipped, state, **accepted_keywords(update, loss=value))
         # A finite gradient can still overflow the optimizer's moments.
         good = is_finite((value, grads, jax.tree.map(jnp.asarray, new)))
         return select(good, new, state), jnp.where(good, skipped, skipped + 1), (value, grads), runs

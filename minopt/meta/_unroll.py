@@ -10,7 +10,7 @@ import jax.numpy as jnp
 
 from .. import Optimizer, Params, State, Step, unpack_optimizer_state
 from .._base.checks import as_triple
-from .._lift.triple import wanted_by
+from .._lift.triple import accepted_keywords
 from ._common import Decorator, LossFn, loss_and_gradient, whole
 
 
@@ -38,7 +38,7 @@ def unroll_scan(
     @decorator
     def step(state: State, i: Step) -> tuple[State, jax.Array]:
         loss, grads = loss_and_gradient(loss_fun, get_params(state), i)
-        return update(i, grads, state, **wanted_by(update, loss=loss)), loss
+        return update(i, grads, state, **accepted_keywords(update, loss=loss)), loss
 
     def block(state: State, steps: jax.Array) -> tuple[State, jax.Array]:
         return jax.lax.scan(step, state, steps)
@@ -85,7 +85,7 @@ def unroll_for(
         extracted = [extract_state(own) for own in _own_states(state)]
         for record, value in zip(store.values(), (loss, params, extracted, grads), strict=True):
             record.append(jax.device_get(value))
-        state = update(i, grads, state, **wanted_by(update, loss=loss))
+        state = update(i, grads, state, **accepted_keywords(update, loss=loss))
     return store
 
 

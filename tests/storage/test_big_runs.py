@@ -18,7 +18,7 @@ from test_golden import CASES, FIRST, SECOND, stored
 
 import minopt
 from minopt._serialization import archive
-from minopt._state.state import make_state, open_state
+from minopt._state.state import layout_and_root, make_state
 
 ADAM = minopt.adam(0.1)
 BASE = {"large": np.ones((96, 96), "float32"), "x": jnp.arange(2.0), "y": jnp.ones(3), "n": 5}
@@ -37,7 +37,7 @@ def abstract(tree):
 
 def trained(opt, params):
     """A state in which every slot has values of its own, as after some steps."""
-    layout, root = open_state(opt.init_fn(params))
+    layout, root = layout_and_root(opt.init_fn(params))
     rng = np.random.default_rng(0)
 
     def changed(x):
@@ -50,11 +50,11 @@ def trained(opt, params):
 
 def with_evaluated(state, *paths):
     """The state, evaluating the frozen buffers of these leaves at 7."""
-    layout, root = open_state(state)
+    layout, root = layout_and_root(state)
     evaluated = {
         key: jnp.full_like(x, 7)
         for key, x in root.slots["params"].items()
-        if any(layout.paths[n] in paths for n in layout.members[key])
+        if any(layout.paths[n] in paths for n in layout.leaf_indices[key])
     }
     return make_state(layout, root.replace(slots=root.slots | {"evaluated": evaluated}))
 
