@@ -1,1 +1,1 @@
-"""State dicts, checkpoint files and configs. None knows a particular rule."""
+"""State dicts, checkpoint files and configs. Nothing here knows about any particular rule."""

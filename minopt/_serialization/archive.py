@@ -1,4 +1,9 @@
-"""An `.npz` archive in which every byte is checked, read without trusting its sizes."""
+"""Writes and reads `.npz` archives in which every byte is covered by a checksum.
+
+A zip has a checksum for each member's data, but none for its own headers. So the archive's comment
+holds one for those, the "seal". The reader allocates arrays by the types that its caller expects,
+and never by a size that the file claims.
+"""
 
 import io
 import math
@@ -10,80 +15,95 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-_CHUNK = 2**20
-_SEAL = 8  # The archive's comment: a checksum in hexadecimal.
+_CHUNK_SIZE = 2**20
+_SEAL_SIZE = 8  # The seal is a CRC-32 in hexadecimal.
 _HEADER = "{{'descr': '{}', 'fortran_order': False, 'shape': {}, }}"
-_HEADER_LIMIT = 1024
+_HEADER_LIMIT = 1024  # The most bytes that a member's `.npy` header may have.
 
 
-def _storage(dtype: np.dtype) -> np.dtype:
-    """Little-endian, and raw bytes for what NumPy does not know, such as bfloat16."""
-    known = dtype.isbuiltin != 2
-    return dtype.newbyteorder("<") if known else np.dtype(f"V{dtype.itemsize}")
+def _storage_dtype(dtype: np.dtype) -> np.dtype:
+    """Returns the dtype in which arrays of `dtype` are stored.
+
+    That is its little-endian form, or raw bytes for one that NumPy lacks, such as bfloat16.
+    """
+    is_native = dtype.isbuiltin != 2  # NumPy gives 2 for a dtype that an extension defines.
+    return dtype.newbyteorder("<") if is_native else np.dtype(f"V{dtype.itemsize}")
 
 
 def _as_stored(array: np.ndarray) -> np.ndarray:
-    storage = _storage(array.dtype)
+    """Returns `array` in the dtype in which it is stored, without a copy where possible."""
+    storage = _storage_dtype(array.dtype)
     return array.view(storage) if storage.kind == "V" else array.astype(storage, copy=False)
 
 
-def _bytes(array: np.ndarray) -> Any:
+def _byte_view(array: np.ndarray) -> Any:
+    """Returns a flat `memoryview` of the bytes of `array`, or of a copy if it is not contiguous."""
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
 
 
 def checksum(array: np.ndarray) -> int:
-    """The CRC-32 of the bytes that would be stored."""
-    return zlib.crc32(_bytes(_as_stored(array)))
+    """Returns the CRC-32 of the bytes that would be stored for `array`."""
+    return zlib.crc32(_byte_view(_as_stored(array)))
 
 
-def _seal(file: BinaryIO, members: list[zipfile.ZipInfo], directory: int) -> bytes:
-    """A checksum of all that the members' own checksums leave out: the zip's headers."""
+def _compute_seal(file: BinaryIO, members: list[zipfile.ZipInfo], directory_start: int) -> bytes:
+    """Returns the checksum of the zip's headers: all but the members' data and the seal itself."""
     size = file.seek(0, os.SEEK_END)
-    ends = [member.header_offset for member in members[1:]] + [directory]
+    ends = [member.header_offset for member in members[1:]] + [directory_start]
     position = crc = 0
-    gaps = [(end - member.compress_size, end) for member, end in zip(members, ends, strict=True)]
-    for start, end in [*gaps, (size - _SEAL, size)]:
+    data_spans = [
+        (end - member.compress_size, end) for member, end in zip(members, ends, strict=True)
+    ]
+    for start, end in [*data_spans, (size - _SEAL_SIZE, size)]:
         file.seek(position)
-        for offset in range(position, min(start, size), _CHUNK):
-            crc = zlib.crc32(file.read(min(_CHUNK, start - offset)), crc)
+        for offset in range(position, min(start, size), _CHUNK_SIZE):
+            crc = zlib.crc32(file.read(min(_CHUNK_SIZE, start - offset)), crc)
         position = end
     return b"%08x" % crc
 
 
 def write(file: BinaryIO, arrays: Iterable[tuple[str, np.ndarray]]) -> None:
+    """Writes an uncompressed archive with a member for each named array, and seals it."""
     with zipfile.ZipFile(file, "w") as archive:
-        archive.comment = bytes(_SEAL)
+        archive.comment = bytes(_SEAL_SIZE)
         for name, array in arrays:
             array = _as_stored(array)
             header = {"descr": array.dtype.str, "fortran_order": False, "shape": array.shape}
             with archive.open(zipfile.ZipInfo(name + ".npy"), "w", force_zip64=True) as member:
                 np.lib.format.write_array_header_1_0(member, header)
-                member.write(_bytes(array))
-    seal = _seal(file, archive.infolist(), archive.start_dir)
-    file.seek(-_SEAL, os.SEEK_END)
+                member.write(_byte_view(array))
+    seal = _compute_seal(file, archive.infolist(), archive.start_dir)
+    file.seek(-_SEAL_SIZE, os.SEEK_END)
     file.write(seal)
 
 
 def directory_size(file: BinaryIO) -> int:
-    """The bytes in the zip's list of members, all of which a `Reader` parses."""
+    """Returns the size in bytes of the zip's list of members, without parsing that list.
+
+    A `Reader` parses all of it, so callers check this first.
+    """
     file.seek(max(file.seek(0, os.SEEK_END) - 2**17, 0))  # A comment has less than 64 KiB.
-    record = file.read().rpartition(b"PK\5\6")[2]
+    record = file.read().rpartition(b"PK\5\6")[2]  # The "end of central directory" record.
     return int.from_bytes(record[8:12], "little")
 
 
 class Reader:
+    """Reads single members of an archive that `write` made, and raises if they are damaged."""
+
     def __init__(self, file: BinaryIO) -> None:
         self._file = file
         self._archive = zipfile.ZipFile(file)
 
     def check_seal(self) -> None:
+        """Raises if the zip's headers do not match the checksum in its comment."""
         archive = self._archive
-        seal = _seal(self._file, archive.infolist(), archive.start_dir)
-        self._file.seek(-_SEAL, os.SEEK_END)
+        seal = _compute_seal(self._file, archive.infolist(), archive.start_dir)
+        self._file.seek(-_SEAL_SIZE, os.SEEK_END)
         if not self._file.read() == archive.comment == seal:
             raise ValueError("its zip headers are damaged, or another program rewrote it")
 
     def _member(self, name: str) -> zipfile.ZipInfo:
+        """Returns the zip's record of the array `name`, or raises if it is absent or compressed."""
         try:
             member = self._archive.getinfo(zipfile.ZipInfo(name + ".npy").filename)
         except KeyError:
@@ -93,33 +113,37 @@ class Reader:
         return member
 
     def size(self, name: str) -> int:
-        """The least number of bytes in a member's array."""
+        """Returns a lower bound on the bytes in a member's array, without reading the member."""
         return self._member(name).file_size - _HEADER_LIMIT
 
     def text(self, name: str) -> bytes:
-        """A member that holds one string of bytes."""
+        """Returns the contents of a member that holds one string of bytes."""
         stream = io.BytesIO(self._archive.read(self._member(name)))
         np.lib.format.read_magic(stream)
         np.lib.format.read_array_header_1_0(stream)
         return stream.read()
 
     def check_size(self, name: str, dtype: str, shape: tuple[int, ...]) -> None:
-        header = self._member(name).file_size - math.prod(shape) * np.dtype(dtype).itemsize
-        if not 0 < header <= _HEADER_LIMIT:
+        """Raises unless a member has the size of such an array and a header. It reads no data."""
+        header_size = self._member(name).file_size - math.prod(shape) * np.dtype(dtype).itemsize
+        if not 0 < header_size <= _HEADER_LIMIT:
             raise ValueError(f"its {name} does not have the size of {dtype}{list(shape)}")
 
     def array(self, name: str, dtype: str, shape: tuple[int, ...]) -> np.ndarray:
-        """A member that must have this type, which alone decides what is allocated."""
-        array = np.empty(shape, _storage(np.dtype(dtype)))
-        target = _bytes(array)
+        """Reads a member and returns its array, or raises if that has another dtype or shape.
+
+        Only the arguments decide how much memory is allocated.
+        """
+        array = np.empty(shape, _storage_dtype(np.dtype(dtype)))
+        target = _byte_view(array)
         with self._archive.open(self._member(name)) as stream:
             np.lib.format.read_magic(stream)
             # Compared as text: NumPy's parser is slow, and leaves cycles for the collector.
             header = stream.read(int.from_bytes(stream.read(2), "little"))
             if header.rstrip() != _HEADER.format(array.dtype.str, shape).encode():
                 raise ValueError(f"its {name} is not the {dtype}{list(shape)} that it lists")
-            for start in range(0, len(target), _CHUNK):
-                target[start : start + _CHUNK] = stream.read(_CHUNK)
+            for start in range(0, len(target), _CHUNK_SIZE):
+                target[start : start + _CHUNK_SIZE] = stream.read(_CHUNK_SIZE)
             if stream.read(1):  # Reaching the end also verifies the checksum.
                 raise ValueError(f"its {name} is too long")
         return array.view(dtype) if array.dtype.kind == "V" else array.astype(dtype, copy=False)

@@ -25,6 +25,7 @@ Path = str | os.PathLike[str]
 
 
 def as_path(path: Path) -> str:
+    """Returns a `str` or a path object as a string, and raises for anything else."""
     if not isinstance(path, str | os.PathLike):
         raise TypeError(f"path must be a str or a Path, got {describe(path)}")
     return os.fspath(path)
@@ -60,7 +61,7 @@ def save(path: Path, state: OptimizerState, step: Step, *, frozen: bool = True) 
     contents = Manifest(
         step, optimizer_name(root.inner), entry_types(state), checksums, evaluated_slots(root)
     )
-    # Earlier releases open every file that they can understand.
+    # The lowest version that can describe the file, so that earlier releases open it if they can.
     text = contents.encode(version=2 if checksums or root.slots.get("evaluated") else 1)
     if len(text) > manifest.LIMIT:
         raise ValueError(f"cannot save {path}: its manifest would exceed {manifest.LIMIT} bytes")
@@ -87,27 +88,36 @@ def load(path: Path, like: OptimizerState) -> tuple[OptimizerState, Step]:
             f"like must be an OptimizerState, got {describe(like)}. For weights, use load_params"
         )
     path, rule = as_path(path), optimizer_name(layout_and_root(like)[1].inner)
-    # Checksums and evaluated weights can more than double the list of a fresh state.
-    with open_checkpoint(path, room=3 * len(json.dumps([rule, entry_types(like)]))) as (
-        reader,
-        found,
-    ):
-        like, wanted = expected_entries(like, found.types)
-        problems = describe_differences(wanted, found.types)
-        if found.optimizer != rule:
-            raise ValueError(f"it holds a state of {found.optimizer}, not of {rule}{problems}")
+    # Checksums and evaluated weights can make a manifest more than twice that of a fresh state.
+    room = 3 * len(json.dumps([rule, entry_types(like)]))
+    with open_checkpoint(path, room=room) as (reader, contents):
+        like, expected = expected_entries(like, contents.types)
+        problems = describe_differences(expected, contents.types)
+        if contents.optimizer != rule:
+            raise ValueError(f"it holds a state of {contents.optimizer}, not of {rule}{problems}")
         if problems:
             raise ValueError(f"its entries differ from those of `like`{problems}")
-        stored = {name: kind for name, kind in wanted.items() if name not in found.checksums}
-        for name, kind in stored.items():
-            reader.check_size(name, *kind)
-        state = build_state(like, stored, found.checksums, lambda k: reader.array(k, *stored[k]))
-        return state, found.step
+        stored = {
+            name: entry_type
+            for name, entry_type in expected.items()
+            if name not in contents.checksums
+        }
+        for name, entry_type in stored.items():
+            reader.check_size(name, *entry_type)
+        state = build_state(
+            like, stored, contents.checksums, lambda name: reader.array(name, *stored[name])
+        )
+        return state, contents.step
 
 
 @contextlib.contextmanager
 def open_checkpoint(path: str, room: int) -> Iterator[tuple[archive.Reader, Manifest]]:
-    """A checkpoint whose manifest should fit in `room` bytes. Errors inside name the file."""
+    """Opens a checkpoint, and yields its reader and its manifest.
+
+    `room` is the size in bytes that the caller expects the manifest to stay within. A much larger
+    one is refused unread. Errors in the block become `ValueError`s that name the file, except those
+    of memory or of a device.
+    """
     with open(path, "rb") as file:
         try:
             # With more room, the error for a somewhat larger model can list the differences.
@@ -120,18 +130,22 @@ def open_checkpoint(path: str, room: int) -> Iterator[tuple[archive.Reader, Mani
 
 
 def _read_manifest(file: BinaryIO, limit: int) -> tuple[archive.Reader, Manifest]:
-    if not (start := file.read(2)):
+    """Returns a reader for the file and its manifest, after checking the zip's headers.
+
+    It raises if the file is no checkpoint, or if its manifest has more than about `limit` bytes.
+    """
+    if not (magic := file.read(2)):
         raise ValueError("it is empty")
     if not zipfile.is_zipfile(file):
         raise ValueError(
-            "it is truncated or damaged" if start == b"PK" else "it is no minopt checkpoint"
+            "it is truncated or damaged" if magic == b"PK" else "it is no minopt checkpoint"
         )
     too_large = f"its list of entries is larger than the limit of {limit} bytes for this `like`"
-    if archive.directory_size(file) > 4 * limit:  # A member takes more room there.
+    if archive.directory_size(file) > 4 * limit:  # An entry takes more bytes there.
         raise ValueError(too_large)
     reader = archive.Reader(file)
     if reader.size(manifest.NAME) > limit:
         raise ValueError(too_large)
-    found = manifest.decode(reader.text(manifest.NAME))
+    contents = manifest.decode(reader.text(manifest.NAME))
     reader.check_seal()
-    return reader, found
+    return reader, contents

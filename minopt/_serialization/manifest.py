@@ -1,4 +1,4 @@
-"""What a checkpoint says of itself. docs/guide/checkpoints.md describes the format."""
+"""The manifest, which lists a checkpoint's contents. docs/guide/checkpoints.md describes it."""
 
 import json
 from typing import Any, NamedTuple
@@ -6,16 +6,18 @@ from typing import Any, NamedTuple
 from .._base.checks import as_step
 from .._base.types import Step
 
-NAME = "manifest"
+NAME = "manifest"  # Of the archive's member that holds it.
 FORMAT = "minopt checkpoint"
 VERSION = 2
-LIMIT = 32 * 2**20
+LIMIT = 32 * 2**20  # The most bytes that a manifest may have.
 
 # An entry's dtype and shape.
 Type = tuple[str, tuple[int, ...]]
 
 
 class Manifest(NamedTuple):
+    """What a checkpoint holds besides its arrays: the step, the optimizer and entries' types."""
+
     step: Step
     optimizer: str
     types: dict[str, Type]  # Of every entry, stored or not.
@@ -23,20 +25,28 @@ class Manifest(NamedTuple):
     evaluate: list[list[str]] | None  # See `evaluated_slots`. Earlier releases did not say.
 
     def encode(self, version: int) -> bytes:
+        """Returns the manifest as JSON that declares this version of the format."""
         fields = {
             "format": FORMAT,
             "version": version,
             "step": self.step,
             "optimizer": self.optimizer,
-            "arrays": {k: kind for k, kind in self.types.items() if k not in self.checksums},
+            "arrays": {
+                name: entry_type
+                for name, entry_type in self.types.items()
+                if name not in self.checksums
+            },
             "evaluate": self.evaluate,
         }
         if self.checksums:
-            fields["frozen"] = {k: [*self.types[k], crc] for k, crc in self.checksums.items()}
+            fields["frozen"] = {
+                name: [*self.types[name], crc] for name, crc in self.checksums.items()
+            }
         return json.dumps(fields, allow_nan=False).encode()
 
 
 def decode(text: bytes) -> Manifest:
+    """Returns the manifest in this JSON, or raises for another format or a newer version."""
     fields: Any = json.loads(text)
     if not isinstance(fields, dict) or fields.get("format") != FORMAT:
         raise ValueError("it is no minopt checkpoint")

@@ -19,52 +19,58 @@ from .manifest import Type
 
 
 def expected_entries(
-    like: OptimizerState, found: Container[str]
+    like: OptimizerState, stored_names: Container[str]
 ) -> tuple[OptimizerState, dict[str, Type]]:
-    """`like` with the slot "evaluated" where `found` has it, and the entries that it needs.
+    """Returns `like`, extended to match what was stored, and the types of the entries it needs.
 
-    No fresh state has that slot. A frozen leaf needs no entry in it, even if it shares a
-    buffer with one that has: it is evaluated as it is.
+    The slot "evaluated" holds what `eval_params` gave for leaves that `carry_over` has since
+    frozen. No fresh state has it, so it is added to `like` for the buffers that have it among
+    `stored_names`. A frozen leaf needs no entry in it, even if it shares a buffer with one that
+    has: such a leaf is evaluated as it is.
     """
     layout, root = layout_and_root(like)
     frozen, evaluated, optional = root.slots["params"], {}, set()
     for key, x in frozen.items():
         names = [label(layout, n) + "/evaluated" for n in layout.leaf_indices[key]]
-        if layout.leaf(key).dtype and any(name in found for name in names):
+        if layout.leaf(key).dtype and any(name in stored_names for name in names):
             evaluated[key] = x
             optional.update(names)
     slots = {"params": frozen} | ({"evaluated": evaluated} if evaluated else {})
     like = make_state(layout, root.replace(slots=slots))
+    types = entry_types(like)
     return like, {
-        k: kind for k, kind in entry_types(like).items() if k in found or k not in optional
+        name: types[name] for name in types if name in stored_names or name not in optional
     }
 
 
-def describe_differences(wanted: Mapping[str, Type], found: Mapping[str, Type]) -> str:
-    """Lines for an error message, or nothing."""
+def describe_differences(expected: Mapping[str, Type], actual: Mapping[str, Type]) -> str:
+    """Returns lines for an error that list missing, unexpected and mismatched entries, or ""."""
 
-    def show(kind: Type) -> str:
-        return f"{kind[0]}{list(kind[1])}"
+    def show(entry_type: Type) -> str:
+        return f"{entry_type[0]}{list(entry_type[1])}"
 
     problems = {
-        "missing": [name for name in wanted if name not in found],
-        "unexpected": [str(name) for name in found if name not in wanted],
+        "missing": [name for name in expected if name not in actual],
+        "unexpected": [str(name) for name in actual if name not in expected],
         "of another shape or dtype": [
-            f"{name} is {show(found[name])}, expected {show(kind)}"
-            for name, kind in wanted.items()
-            if found.get(name, kind) != kind
+            f"{name} is {show(actual[name])}, expected {show(entry_type)}"
+            for name, entry_type in expected.items()
+            if actual.get(name, entry_type) != entry_type
         ],
     }
-    lines = [
-        f"\n  {title}: {', '.join(names[:6])}" + (f" and {len(names) - 6} more" * (len(names) > 6))
-        for title, names in problems.items()
-        if names
-    ]
+    lines = []
+    for title, names in problems.items():
+        if names:
+            more = f" and {len(names) - 6} more" if len(names) > 6 else ""
+            lines.append(f"\n  {title}: {', '.join(names[:6])}{more}")
     return "".join(lines)
 
 
 def check_left_out(source: StoredArray, checksums: Mapping[str, int]) -> None:
-    """Refuses an array of `like` that cannot stand for the entries that a file left out."""
+    """Raises unless this array of `like` has the values whose checksums a file has in their place.
+
+    `save(frozen=False)` leaves out the frozen weights, so `like` must supply the very same ones.
+    """
     x, names = source.array, [name for name in source.names if name in checksums]
     if not names:
         return
@@ -83,41 +89,48 @@ def build_state(
     checksums: Mapping[str, int],
     read: Callable[[str], np.ndarray],
 ) -> OptimizerState:
-    """A state like `like`, which gives the frozen leaves that have only `checksums`.
+    """Returns a state with the structure and shardings of `like`, and the stored values.
 
-    `read` gives each `stored` entry as an array that nothing else holds.
+    `read` returns each entry that is in `stored`, as an array that nothing else holds. The frozen
+    weights that have only `checksums` are checked against those, and copied from `like`.
     """
     if checksums:
         frozen = frozen_part(like)
-        if others := checksums.keys() - entry_types(frozen).keys():
-            raise ValueError(f"it leaves out {min(others)}, which is no frozen leaf")
+        if not_frozen := checksums.keys() - entry_types(frozen).keys():
+            raise ValueError(f"it leaves out {min(not_frozen)}, which is no frozen leaf")
         for source in stored_arrays(*layout_and_root(frozen)):
             check_left_out(source, checksums)
 
-    def build(source: StoredArray) -> Any:
+    def restore_array(source: StoredArray) -> Any:
         # An evaluated weight that is not stored is the frozen one.
-        names = [k if k in stored else re.sub("/evaluated$", "/params", k) for k in source.names]
-        own = [] if all(name in stored for name in names) else source.pieces()
-        pieces = [read(k) if k in stored else own[n].copy() for n, k in enumerate(names)]
+        names = [
+            name if name in stored else re.sub("/evaluated$", "/params", name)
+            for name in source.names
+        ]
+        like_pieces = [] if all(name in stored for name in names) else source.pieces()
+        pieces = [
+            read(name) if name in stored else like_pieces[n].copy() for n, name in enumerate(names)
+        ]
         value: Any = flat.join_on_host(pieces, source.shapes) if source.shapes else pieces[0]
         if isinstance(source.array, np.ndarray):
             if value.dtype != jax.dtypes.canonicalize_dtype(value.dtype):
                 return value  # JAX would round it.
         elif value.ndim == 0 and jax.typeof(source.array).weak_type:
-            value = value.item()
+            value = value.item()  # A Python number is weakly typed too.
         return device_put_like(value, source.array)
 
     layout, root = layout_and_root(like)
-    arrays = map(build, stored_arrays(layout, root))
+    arrays = map(restore_array, stored_arrays(layout, root))
     return make_state(layout, jax.tree.structure(root).unflatten(arrays))
 
 
 def device_put_like(value: Any, like: Any) -> jax.Array:
-    """A stored array where `like` is, and as a key if that is one."""
+    """Returns a host value as a JAX array with the sharding of `like`, and as a key if that is."""
     if is_key(like):
-        names: list[Any] = []
-        jax.eval_shape(lambda key: names.append(jax.random.key_impl(key)), like)
-        value = jax.random.wrap_key_data(value, impl=names[0])
+        # `like` may be abstract, and `key_impl` takes only a key or its tracer.
+        implementations: list[Any] = []
+        jax.eval_shape(lambda key: implementations.append(jax.random.key_impl(key)), like)
+        value = jax.random.wrap_key_data(value, impl=implementations[0])
     sharding = getattr(like, "sharding", None) if getattr(like, "committed", True) else None
     if isinstance(mesh := getattr(sharding, "mesh", None), AbstractMesh):
         # An abstract mesh has no devices. A new array has those of the mesh that is set now.

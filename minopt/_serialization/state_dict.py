@@ -44,12 +44,12 @@ def load_state_dict(like: OptimizerState, arrays: Mapping[str, Any]) -> Optimize
             raise ValueError(f"cannot read the manifest among the arrays: {error}") from error
         checksums = {name: crc for name, crc in contents.checksums.items() if name not in given}
         left_out = {name: contents.types[name] for name in checksums}
-    like, wanted = expected_entries(like, given)
+    like, expected = expected_entries(like, given)
     for name, x in given.items():
         # NumPy's own files keep bfloat16 as raw bytes.
-        if name in wanted and x.dtype == f"V{np.dtype(wanted[name][0]).itemsize}":
-            given[name] = x.view(wanted[name][0])
-    found = {name: (x.dtype.name, x.shape) for name, x in given.items()}
-    if problems := describe_differences(wanted, found | left_out):
+        if name in expected and x.dtype == f"V{np.dtype(expected[name][0]).itemsize}":
+            given[name] = x.view(expected[name][0])
+    given_types = {name: (x.dtype.name, x.shape) for name, x in given.items()}
+    if problems := describe_differences(expected, given_types | left_out):
         raise ValueError(f"the state dict's entries differ from those of `like`{problems}")
-    return build_state(like, given, checksums, lambda name: given[name].astype(wanted[name][0]))
+    return build_state(like, given, checksums, lambda name: given[name].astype(expected[name][0]))

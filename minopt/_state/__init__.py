@@ -1,1 +1,1 @@
-"""What a state is: buffers, nodes, and the view by parameter that JAX's module has."""
+"""How a state is stored, in buffers and nodes, and how it is viewed one parameter at a time."""

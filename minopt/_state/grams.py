@@ -1,4 +1,4 @@
-"""Where the square matrices that a rule keeps, such as Gram matrices, go on a mesh."""
+"""Chooses shardings for the square matrices that a rule keeps, such as SOAP's Gram matrices."""
 
 from typing import Any
 
@@ -10,41 +10,50 @@ from .._base.types import Array, Buffers
 from .node import Node
 
 
-def is_gram(x: Any, weights: tuple[int, ...], slot: Any, role: str) -> bool:
-    """Whether `x`, in this slot, is square matrices and no entry for each weight."""
+def is_gram(x: Any, weights_shape: tuple[int, ...], slot: Any, role: str) -> bool:
+    """Returns whether `x` is a square matrix, or a stack of them, and not a value for each weight.
+
+    `x` is a leaf of the pytree `slot`, which is what a slot of this `role` holds for one buffer.
+    """
     shape: Any = getattr(x, "shape", ())
-    if not 2 <= len(shape) <= len(weights) or shape[-1] != shape[-2]:
+    if not 2 <= len(shape) <= len(weights_shape) or shape[-1] != shape[-2]:
         return False
-    # Those of square weights have their shape by chance, but come in an exact list.
-    return shape != weights or (role == "exact" and slot is not x)
+    # The Gram matrices of square weights have the weights' shape. They are recognized by being one
+    # of several arrays in a slot whose role is "exact".
+    return shape != weights_shape or (role == "exact" and slot is not x)
 
 
-def gram_sharding(of_weights: Any, shape: tuple[int, ...]) -> Any:
-    """Over all devices if the weights are sharded: along the stack, else by rows, else None."""
-    spec = getattr(of_weights, "spec", of_weights)
-    mesh = getattr(of_weights, "mesh", jax.sharding.get_abstract_mesh())
+def gram_sharding(weights_sharding: Any, shape: tuple[int, ...]) -> Any:
+    """Returns the sharding for Gram matrices of this shape, or None if they are not to be sharded.
+
+    They are sharded only if their weights are, and then over all devices of the mesh, along the
+    first axis that divides evenly: an axis of the stack, or else the rows. The result is a
+    `PartitionSpec` if `weights_sharding` is one.
+    """
+    spec = getattr(weights_sharding, "spec", weights_sharding)
+    mesh = getattr(weights_sharding, "mesh", jax.sharding.get_abstract_mesh())
     if not isinstance(spec, PartitionSpec) or mesh.empty or mesh.manual_axes or not any(spec):
         return None
     axis = next((n for n, size in enumerate(shape[:-1]) if size % mesh.size == 0), None)
     if axis is None:
         return None
-    sharded = PartitionSpec(*[None] * axis, mesh.axis_names)
-    return sharded if spec is of_weights else of_weights.update(spec=sharded)
+    gram_spec = PartitionSpec(*[None] * axis, mesh.axis_names)
+    return gram_spec if spec is weights_sharding else weights_sharding.update(spec=gram_spec)
 
 
 def shard_gram_matrices(node: Node, params: Buffers, roles: Any) -> Node:
-    """A rule's fresh node, with its Gram matrices where `state_shardings` would put them."""
+    """Returns a rule's fresh node, with its Gram matrices sharded as `state_shardings` would."""
 
-    def place(name: str, weights: Array, slot: Any) -> Any:
-        def one(x: Any) -> Any:
+    def shard_slot(name: str, weights: Array, slot: Any) -> Any:
+        def shard_if_gram(x: Any) -> Any:
             if not is_gram(x, weights.shape, slot, roles.get(name, "")):
                 return x
             return with_sharding(x, gram_sharding(known_sharding(weights), x.shape))
 
-        return jax.tree.map(one, slot)
+        return jax.tree.map(shard_if_gram, slot)
 
     slots = {
-        name: {key: place(name, params[key], slot) for key, slot in buffers.items()}
+        name: {key: shard_slot(name, params[key], slot) for key, slot in buffers.items()}
         for name, buffers in node.slots.items()
     }
     return node.with_slots(slots)

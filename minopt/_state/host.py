@@ -16,6 +16,7 @@ PICKLE_VERSION = 1
 
 
 def check_pickle_version(version: int) -> None:
+    """Raises if a pickle was written in a newer format than this release reads."""
     if version > PICKLE_VERSION:
         raise ValueError(
             f"this pickle has format {version}, and this minopt reads up to "
@@ -25,9 +26,10 @@ def check_pickle_version(version: int) -> None:
 
 @contextlib.contextmanager
 def collector_paused() -> Iterator[None]:
-    """For work that holds some objects for each leaf, and then frees them.
+    """Switches off Python's garbage collector for the length of a block or a function.
 
-    Once they are many, they would set off Python's scans of the whole heap, again and again.
+    This is for code that makes a few objects for each leaf. With many leaves, those would trigger
+    scans of the whole heap again and again, though reference counting frees them all.
     """
     was_enabled = gc.isenabled()
     gc.disable()
@@ -39,6 +41,7 @@ def collector_paused() -> Iterator[None]:
 
 
 def require_addressable(x: Any) -> None:
+    """Raises if this process cannot read all of `x`: it is a tracer, or has shards elsewhere."""
     if is_traced(x):
         raise TypeError("a state has no values inside jit: store or compare it outside")
     if isinstance(x, jax.Array) and not (x.is_fully_addressable or x.is_fully_replicated):
@@ -46,7 +49,7 @@ def require_addressable(x: Any) -> None:
 
 
 def to_numpy(x: Any) -> np.ndarray:
-    """An array's value, or a PRNG key's data."""
+    """Returns an array's value, or a PRNG key's data, as a NumPy array that may share memory."""
     require_addressable(x)
     if is_key(x):
         x = jax.random.key_data(x)
@@ -58,10 +61,13 @@ def to_numpy(x: Any) -> np.ndarray:
 
 
 def load_key(data: np.ndarray, implementation: str) -> jax.Array:
+    """Returns the PRNG key that a `_PickledKey` stored. Pickles name this function."""
     return jax.random.wrap_key_data(jax.numpy.asarray(data), impl=implementation)
 
 
 class _PickledKey:
+    """Stands in for a PRNG key while it is pickled, and unpickles as the key itself."""
+
     def __init__(self, key: jax.Array) -> None:
         self.arguments = to_numpy(key), str(jax.random.key_impl(key))
 
@@ -70,11 +76,14 @@ class _PickledKey:
 
 
 def picklable(tree: Any) -> Any:
-    """`tree` without JAX's classes, whose pickles need not outlive an upgrade."""
+    """Returns `tree` with NumPy arrays in place of JAX arrays, and stand-ins for PRNG keys.
 
-    def one(x: Any) -> Any:
+    A pickle that names JAX's own classes might not load after JAX is upgraded.
+    """
+
+    def leaf_to_host(x: Any) -> Any:
         if not isinstance(x, jax.Array):
             return x
         return _PickledKey(x) if is_key(x) else to_numpy(x)
 
-    return jax.tree.map(one, tree)
+    return jax.tree.map(leaf_to_host, tree)

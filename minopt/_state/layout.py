@@ -1,4 +1,4 @@
-"""Which leaves of a parameter tree share a buffer."""
+"""Decides which leaves of a parameter tree share a buffer, and converts between the two."""
 
 import hashlib
 import math
@@ -18,17 +18,22 @@ from .._base.types import Array, Buffers
 from . import flat, pools
 
 # Orbax checkpoints depend on these three numbers.
-# Chosen with benchmarks/sweep.py: well above it, copying a leaf in and out of a buffer
-# costs more than launching its own kernels.
+# The most elements in a leaf that shares a buffer, chosen with benchmarks/sweep.py. Well above it,
+# copying a leaf in and out of a buffer costs more than launching its own kernels.
 SHARE_LIMIT = 8192
-# Compiling grows faster than the count of leaves in one buffer. Its size bounds the copies.
+# The limits of one shared buffer. Compile time grows faster than its number of leaves, and its
+# number of elements bounds the size of temporary copies.
 MAX_LEAVES, MAX_ELEMENTS = 256, 2**18
 
-Pools = dict[tuple[str, ...], Array]  # Buffers end to end, by their keys.
+Pools = dict[tuple[str, ...], Array]  # Each pool, by the keys of the buffers that it joins.
 
 
 class Leaf(NamedTuple):
-    """What is known of a parameter. A bare rule's parameters have all three None."""
+    """The static description of one parameter.
+
+    All three fields are None for a bare rule, whose parameters are not inspected, as in JAX's
+    module.
+    """
 
     shape: Any = None
     dtype: str | None = None  # The user's dtype, if it is a float or complex one.
@@ -36,10 +41,11 @@ class Leaf(NamedTuple):
 
 
 def sharing_key(x: Array) -> Hashable:
-    """Equal for arrays that may share a buffer, None for one that may not.
+    """Returns a key that is equal for arrays that may share a buffer, or None if `x` may not.
 
-    It reads the type alone, so that eager, jitted and abstract inits agree. Joining a
-    varying array with an invariant one would drop a `psum` from the gradient.
+    It reads only the abstract value, so that eager, jitted and abstract inits agree. The key
+    includes the `shard_map` axes along which `x` varies, because joining a varying array with an
+    invariant one would drop a `psum` from the gradient.
     """
     if not is_inexact(x.dtype) or is_explicitly_sharded(x):
         return None
@@ -47,30 +53,37 @@ def sharing_key(x: Array) -> Hashable:
 
 
 def plan_layout(tree_def: PyTreeDef, arrays: list[Array], tags: Sequence[Hashable]) -> "Layout":
-    """Groups the small leaves that have equal types and equal tags other than None."""
+    """Returns a layout in which small leaves of equal type and equal sharing tag share buffers.
+
+    `tags` has one for each leaf. A leaf whose tag is None gets a buffer of its own.
+    """
     leaves = []
-    filling: dict[Hashable, tuple[int, int, int]] = {}  # First leaf, leaves, elements.
+    # For each tag and type, the group being filled: its first leaf's index, its number of leaves,
+    # and its number of elements.
+    open_groups: dict[Hashable, tuple[int, int, int]] = {}
     for n, (x, tag) in enumerate(zip(arrays, tags, strict=True)):
         group = None
         if tag is not None and 0 < x.size <= SHARE_LIMIT and (key := sharing_key(x)):
-            group, count, size = filling.get((tag, key), (n, 0, 0))
+            group, count, size = open_groups.get((tag, key), (n, 0, 0))
             if count == MAX_LEAVES or size + x.size > MAX_ELEMENTS:
                 group, count, size = n, 0, 0
-            filling[tag, key] = group, count + 1, size + x.size
+            open_groups[tag, key] = group, count + 1, size + x.size
         leaves.append(Leaf(x.shape, x.dtype.name if is_inexact(x.dtype) else None, group))
     return Layout(tree_def, leaves)
 
 
 class Layout:
-    """The static part of a state: maps between leaves and buffers."""
+    """The static part of a state, which says which leaves of the parameters lie in which buffer."""
 
     def __init__(self, tree_def: PyTreeDef, leaves: Sequence[Leaf]) -> None:
+        # Groups are renumbered in order, and those of one leaf dropped, so that layouts with the
+        # same buffers are equal.
         sizes = Counter(leaf.group for leaf in leaves if leaf.group is not None)
         numbers = {group: n for n, group in enumerate(g for g in sizes if sizes[g] > 1)}
         self.tree_def = tree_def
         self.leaves = tuple(Leaf(*leaf[:2], numbers.get(leaf.group)) for leaf in leaves)
         self._hash = hash((tree_def, self.leaves))
-        self._rounds: dict[tuple[str, ...], list[pools.Rounds]] = {}
+        self._pool_programs: dict[tuple[str, ...], list[pools.Rounds]] = {}
 
     def __hash__(self) -> int:
         return self._hash
@@ -86,39 +99,45 @@ class Layout:
 
     @cached_property
     def paths(self) -> list[str]:
+        """Returns the path of each leaf as text, such as `['w']`."""
         return leaf_paths(self.tree_def)
 
     @cached_property
     def leaf_indices(self) -> dict[str, list[int]]:
-        """The positions of the leaves in each buffer, by the buffer's key.
+        """Returns the indices of the leaves in each buffer, by the buffer's key.
 
-        A lone leaf's key is its path. A shared buffer's is a digest of its paths and
-        shapes, so that a tool which restores by key notices a rename.
+        The key of a buffer with one leaf is that leaf's path. A shared buffer's key is a digest of
+        its leaves' paths and shapes, so that a library which restores by key notices a rename.
         """
         groups: dict[Hashable, list[int]] = {}
         for n, leaf in enumerate(self.leaves):
             groups.setdefault((n,) if leaf.group is None else leaf.group, []).append(n)
 
-        def key(group: list[int]) -> str:
+        def buffer_key(group: list[int]) -> str:
             if len(group) == 1:
                 return self.paths[group[0]]
             text = repr([(self.paths[n], self.leaves[n].shape) for n in group])
             return "shared-" + hashlib.sha256(text.encode()).hexdigest()[:16]
 
-        return {key(group): group for group in groups.values()}
+        return {buffer_key(group): group for group in groups.values()}
 
     def leaf(self, key: str) -> Leaf:
-        """The first leaf of a buffer; the others have its dtype."""
+        """Returns the description of a buffer's first leaf. The others have the same dtype."""
         return self.leaves[self.leaf_indices[key][0]]
 
     def sizes(self, key: str) -> list[int]:
+        """Returns the number of elements of each leaf in a buffer."""
         return [math.prod(shape) for shape in self.shapes(key)]
 
     def shapes(self, key: str) -> tuple[flat.Shape, ...]:
+        """Returns the shape of each leaf in a buffer."""
         return tuple(self.leaves[n].shape for n in self.leaf_indices[key])
 
     def check(self, key: str, array: Any) -> None:
-        """Refuses a shared buffer that was indexed or mapped along its own axis."""
+        """Raises if `array` is for a shared buffer, but its last axis has another length.
+
+        That happens when a user indexes or maps a state along an axis of its parameters.
+        """
         if len(self.leaf_indices[key]) > 1 and array.shape[-1:] != (sum(self.sizes(key)),):
             raise ValueError(
                 "this state was indexed or mapped along an axis of its parameters, which mixes "
@@ -127,7 +146,11 @@ class Layout:
             )
 
     def join(self, values: Sequence[Any]) -> Buffers:
-        """Buffers from one tree of arrays per leaf. None stands for no entry."""
+        """Returns buffers from a list that has a value for each leaf of the parameters.
+
+        A value may be a pytree of arrays, which are then joined position by position. A buffer is
+        left out if the value of its first leaf is None.
+        """
         buffers = {}
         for key, group in self.leaf_indices.items():
             if values[group[0]] is None:
@@ -141,7 +164,7 @@ class Layout:
         return buffers
 
     def split(self, buffers: Buffers) -> list[Any]:
-        """The inverse of `join`."""
+        """Returns a value for each leaf, or None if its buffer is absent. This inverts `join`."""
         pooled: Pools = {}
         if self.pooled_keys and not any(map(is_traced, jax.tree.leaves(buffers))):
             buffers, pooled = self.pool(buffers)
@@ -161,40 +184,50 @@ class Layout:
 
     @cached_property
     def pooled_keys(self) -> list[str]:
-        """The buffers that are split through pools where nothing is traced."""
+        """Returns the keys of the buffers that are split by way of pools outside `jit`.
+
+        Those are the shared buffers of tiny leaves, and only if they have very many leaves in all.
+        See `pools.py`.
+        """
         keys = [
             key
             for key, group in self.leaf_indices.items()
             if len(group) > 1 and sum(self.sizes(key)) <= pools.MEAN_SIZE_LIMIT * len(group)
         ]
-        return keys if sum(len(self.leaf_indices[key]) for key in keys) > pools.LEAST_LEAVES else []
+        num_leaves = sum(len(self.leaf_indices[key]) for key in keys)
+        return keys if num_leaves > pools.LEAST_LEAVES else []
 
     def pool(self, buffers: Buffers) -> tuple[Buffers, Pools]:
-        """The buffers that stay as they are, and a pool for each type of the crowded ones."""
-        rest = dict(buffers)
+        """Returns the buffers that are not pooled, and the others concatenated into pools.
+
+        There is one pool for each dtype, batch shape and sharding. `fill` splits the pools.
+        """
+        unpooled = dict(buffers)
         groups: dict[Hashable, dict[str, Array]] = {}
         for key in self.pooled_keys:
-            if isinstance(x := rest.get(key), jax.Array):
+            if isinstance(x := unpooled.get(key), jax.Array):
                 self.check(key, x)
-                kind = x.dtype, x.shape[:-1], None if is_traced(x) else x.sharding
-                groups.setdefault(kind, {})[key] = rest.pop(key)
-        return rest, {tuple(g): jnp.concatenate(list(g.values()), -1) for g in groups.values()}
+                array_type = x.dtype, x.shape[:-1], None if is_traced(x) else x.sharding
+                groups.setdefault(array_type, {})[key] = unpooled.pop(key)
+        return unpooled, {
+            tuple(group): jnp.concatenate(list(group.values()), -1) for group in groups.values()
+        }
 
     def fill(self, values: list[Any], pooled: Pools) -> list[Any]:
-        """Puts the leaves of the pools into `values`, which has a place for every leaf."""
+        """Writes each leaf of the pools into the list `values` at its index, and returns it."""
         for keys, pool in pooled.items():
-            if keys not in self._rounds:
+            if keys not in self._pool_programs:
                 shapes = {n: self.leaves[n].shape for key in keys for n in self.leaf_indices[key]}
-                self._rounds[keys] = pools.plan(shapes)
-            pools.fill(values, pool, self._rounds[keys])
+                self._pool_programs[keys] = pools.plan(shapes)
+            pools.fill(values, pool, self._pool_programs[keys])
         return values
 
     def tree(self, buffers: Buffers) -> Any:
-        """The buffers as a tree shaped like the parameters."""
+        """Returns the buffers split into a pytree with the structure of the parameters."""
         return self.tree_def.unflatten(self.split(buffers))
 
     def narrow(self, buffers: Buffers) -> Buffers:
-        """Weights in the dtypes that the user gave them."""
+        """Returns buffers of weights cast back to the dtypes in which the user gave them."""
         return {
             key: x.astype(dtype) if (dtype := self.leaf(key).dtype) else x
             for key, x in buffers.items()

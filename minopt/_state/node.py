@@ -10,29 +10,31 @@ from .._base.types import Buffers
 from .array_states import Form, SlotNames, to_array_state, to_entries
 from .roles import Roles
 
-# A parameter's shape and dtype, each of which is None if it is not known or not a float's.
+# A parameter's shape and dtype. Either is None if unknown, and so is a dtype that is not inexact.
 LeafType: TypeAlias = tuple[tuple[int, ...] | None, str | None]
 
 
 def _static(default: Any) -> Any:
+    """Returns a dataclass field that belongs to the pytree's structure, and is not a leaf."""
     return dataclasses.field(default=default, metadata={"static": True})
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
 class Node:
-    """One rule's or wrapper's state.
+    """One rule's or wrapper's state. A wrapper's node holds the nodes of what it wraps.
 
-    A slot holds a value for each buffer, or, in the view of one parameter, that
-    parameter's value. Counters are stored once for the whole tree.
+    A slot holds a value for each buffer, by the buffer's key. In the view of one parameter (see
+    `unpacked.py`), it holds that parameter's value instead. Counters are stored once for the whole
+    tree. Slots and counters together are the node's entries.
     """
 
     inner: Any = None  # A node, nodes by label, or None.
     slots: dict[str, Any] = dataclasses.field(default_factory=dict)
     counters: dict[str, Any] = dataclasses.field(default_factory=dict)
-    maker_name: str | None = _static(None)  # The maker's name; None if packed from plain cells.
-    form: Form | LeafType = _static(None)
-    evaluate: tuple[str, ...] = _static(())  # Their sum is the weights to evaluate with.
+    maker_name: str | None = _static(None)  # None if it was packed from plain array states.
+    form: Form | LeafType = _static(None)  # Read it as `rule_form` or as `leaf_type`.
+    evaluate: tuple[str, ...] = _static(())  # The slots whose sum `eval_params` gives.
     roles: Roles = _static(Roles())
 
     def replace(self, **fields: Any) -> "Node":
@@ -64,7 +66,7 @@ class Node:
         return load_node, (*fields, self.lasting, roles.for_pickle())
 
     def __iter__(self) -> Iterator[Any]:
-        """In one parameter's view, the rule's own entries: `x, m, v = point.subtree`."""
+        """Iterates over the rule's array state in a parameter's view: `x, m, v = point.subtree`."""
         for rule in self.inner.walk():
             if rule.slots.get("params") is not None:
                 array_state = to_array_state(rule.rule_form, rule.entries)
@@ -76,86 +78,108 @@ class Node:
 
     @property
     def entries(self) -> dict[str, Any]:
+        """Returns the slots and the counters in one dict."""
         return self.slots | self.counters
 
     @property
     def lasting(self) -> tuple[str, ...]:
-        """The slots and counters that outlive a reset."""
+        """Returns the names of the slots and counters that a reset keeps."""
         return self.roles.lasting_among(self.entries)
 
     def role(self, name: str) -> str:
-        """What an entry holds, or "" if that is not known. What is evaluated is a point."""
+        """Returns the role of an entry, or "" if it has none.
+
+        A slot that `eval_params` reads needs no declared role. It is an "offset" if it is added to
+        the weights, and otherwise a "point".
+        """
         if name in self.evaluate and name != "params":
             return self.roles.by_name.get(name, "offset" if "params" in self.evaluate else "point")
         return self.roles.by_name.get(name, "")
 
     @property
     def rule_form(self) -> Form:
-        """How a rule arranges its slots in the state of one array."""
+        """Returns how a rule arranges its slots in the state of one array."""
         return cast(Form, self.form)
 
     @property
     def slot_order(self) -> SlotNames | None:
-        """A rule's slots and counters in its own order, if it names them."""
+        """Returns a rule's names for its entries in its own order, or None if it gave none."""
         return self.rule_form if isinstance(self.rule_form, tuple) else None
 
     @property
     def is_opaque(self) -> bool:
-        """Whether this is a rule whose weights only its own `get_params` can find."""
+        """Returns whether this is a rule whose weights only its own `get_params` can find."""
         return self.form is None and "state" in self.slots and not self.children
 
     @property
     def leaf_type(self) -> LeafType:
-        """For the outermost node of one parameter's view, that parameter's shape and dtype."""
+        """Returns a parameter's shape and dtype, if this is the outermost node of its view."""
         return cast(LeafType, self.form)
 
     @property
     def buffer_keys(self) -> list[str]:
+        """Returns the keys of the buffers for which any slot of this node has a value."""
         return list(dict.fromkeys(key for buffers in self.slots.values() for key in buffers))
 
     def array_states(self) -> Buffers:
-        """A rule's node as its functions see it: one cell for each buffer."""
-        return {
-            key: to_array_state(
-                self.rule_form, {n: b.get(key) for n, b in self.slots.items()} | self.counters
-            )
-            for key in self.buffer_keys
-        }
+        """Returns a rule's state as its functions see it: an array state for each buffer."""
+
+        def array_state(key: str) -> Any:
+            slots = {name: buffers.get(key) for name, buffers in self.slots.items()}
+            return to_array_state(self.rule_form, slots | self.counters)
+
+        return {key: array_state(key) for key in self.buffer_keys}
 
     def with_array_states(self, array_states: Buffers) -> "Node":
-        """The inverse of `cells`. Every cell has the same counters, which are kept once."""
-        rows = {
+        """Returns a copy that holds these array states. This is the inverse of `array_states`.
+
+        Every array state has the same counters, so they are taken from the first.
+        """
+        entries_by_key = {
             key: to_entries(self.rule_form, array_state)
             for key, array_state in array_states.items()
         }
         slots = {
-            name: {key: row[name] for key, row in rows.items() if row[name] is not None}
+            name: {
+                key: entries[name]
+                for key, entries in entries_by_key.items()
+                if entries[name] is not None
+            }
             for name in self.slots
         }
-        first = next(iter(rows.values()), self.counters)
-        return self.with_slots(slots).with_counters(first)
+        first_entries = next(iter(entries_by_key.values()), self.counters)
+        return self.with_slots(slots).with_counters(first_entries)
 
     @property
     def children(self) -> dict[str, "Node"]:
+        """Returns the nodes directly inside this one, by label. A wrapper's one child has ""."""
         if isinstance(self.inner, Node):
             return {"": self.inner}
         return self.inner or {}
 
     def walk(self) -> Iterator["Node"]:
-        """This node and all inside it, outermost first."""
+        """Yields this node and all nodes inside it, each before its children."""
         yield self
         for child in self.children.values():
             yield from child.walk()
 
 
 def load_node(*fields: Any) -> Node:
-    """Released pickles end with what lasts, and have no roles."""
+    """Returns the node that a pickle stored. Pickles name this function.
+
+    The arguments are the first six fields of `Node`, the names of the entries that a reset keeps,
+    and the roles. Pickles of earlier releases may lack the roles.
+    """
     lasting, *roles = fields[6:]
     return Node(*fields[:6]).replace(roles=Roles.from_pickle(dict(*roles), lasting))
 
 
 def map_nodes(function: Callable[..., Node], node: Node, *others: Node) -> Node:
-    """Rebuilds a nest of nodes from `function` of the matching nodes of several."""
+    """Returns a tree of nodes in which `function` has replaced each node, like `jax.tree.map`.
+
+    `function` gets a node with its old children, and the corresponding node of each of `others`.
+    The children of its result are replaced by the mapped ones.
+    """
     inner = {
         label: map_nodes(function, child, *(other.children[label] for other in others))
         for label, child in node.children.items()
@@ -164,58 +188,58 @@ def map_nodes(function: Callable[..., Node], node: Node, *others: Node) -> Node:
 
 
 def optimizer_name(node: Node) -> str:
-    """Names the optimizer that made a node, such as `lookahead(adam)`."""
-    parts = [
+    """Returns the name of the optimizer that made a node, such as `lookahead(adam)`."""
+    inner_names = [
         f"{label}={optimizer_name(child)}" if label else optimizer_name(child)
         for label, child in sorted(node.children.items())
     ]
-    return (
-        f"{node.maker_name}({', '.join(parts)})" if parts else node.maker_name or "an unnamed rule"
-    )
+    if inner_names:
+        return f"{node.maker_name}({', '.join(inner_names)})"
+    return node.maker_name or "an unnamed rule"
 
 
 def named_entries(
     node: Node, field: str, prefix: str = "", taken: tuple[str, ...] = ()
 ) -> Iterator[tuple[str, Node, str]]:
-    """`(public name, node, own name)` of every entry of "slots" or "counters", inside out.
+    """Yields `(public name, node, name in that node)` for every slot or counter, innermost first.
 
-    A name that an outer wrapper has taken gets a number: `slow`, then `slow_2`. Parameter
-    groups have different leaves, so they share slots' names, but a counter's starts with
-    its group's label.
+    `field` is "slots" or "counters". A name that an outer wrapper has taken gets a number: `slow`,
+    then `slow_2`. Parameter groups have different leaves, so they share their slots' names, but a
+    counter's name starts with its group's label. `prefix` and `taken` are for the recursion.
     """
     entries = getattr(node, field)
-    own = [name for name in node.slot_order or sorted(entries) if name in entries]
-    taken += tuple(prefix + name for name in own)
+    names = [name for name in node.slot_order or sorted(entries) if name in entries]
+    taken += tuple(prefix + name for name in names)
     for label, child in sorted(node.children.items()):
         label = f"{label}/" if label and field == "counters" else ""
         yield from named_entries(child, field, prefix + label, taken)
-    for name in own:
+    for name in names:
         number = taken.count(prefix + name)
         yield prefix + (name if number == 1 else f"{name}_{number}"), node, name
 
 
-def read_params(node: Node) -> Buffers:
-    """The live weights that a nest of nodes holds."""
-    return {k: x for part in node.walk() for k, x in part.slots.get("params", {}).items()}
+def read_params(root: Node) -> Buffers:
+    """Returns the live weights: the buffers in the slot "params" of `root` and all nodes in it."""
+    return {key: x for node in root.walk() for key, x in node.slots.get("params", {}).items()}
 
 
-def write_params(node: Node, params: Buffers) -> Node:
-    """Replaces the live weights of the buffers in `params`."""
+def write_params(root: Node, params: Buffers) -> Node:
+    """Returns `root` with new live weights for the buffers in `params`, and no other change."""
 
-    def write(part: Node) -> Node:
-        old = part.slots.get("params", {})
-        return part.with_slots({"params": {key: params.get(key, old[key]) for key in old}})
+    def write(node: Node) -> Node:
+        old = node.slots.get("params", {})
+        return node.with_slots({"params": {key: params.get(key, old[key]) for key in old}})
 
-    return map_nodes(write, node)
+    return map_nodes(write, root)
 
 
-def require_params(node: Node) -> None:
-    """Refuses a state whose weights only its own `get_params` can find."""
-    for part in node.walk():
-        if part.is_opaque:
+def require_params(root: Node) -> None:
+    """Raises if any rule in `root` has weights that only its own `get_params` can find."""
+    for node in root.walk():
+        if node.is_opaque:
             remedy = (
                 "its get_params must return one of the state's arrays as it is"
-                if part.maker_name
+                if node.maker_name
                 else "pass like=opt_init(params) to pack_optimizer_state"
             )
-            raise TypeError(f"cannot find the weights of {optimizer_name(part)}: {remedy}")
+            raise TypeError(f"cannot find the weights of {optimizer_name(node)}: {remedy}")

@@ -1,4 +1,8 @@
-"""Moves the weights in a nest of nodes, and keeps right all that refers to them."""
+"""Changes the weights in a tree of nodes, and keeps the slots that refer to them consistent.
+
+A "point" is another position in the space of the weights, such as lookahead's slow weights. A slot
+stores it as it is, or relative to the weights, as the slot's role says (see `roles.py`).
+"""
 
 from collections import Counter
 from collections.abc import Callable
@@ -11,81 +15,106 @@ from .._base.coding import decode_tree, encode_like
 from .._base.types import Array, Buffers, Step
 from .node import Node, map_nodes, read_params
 
-# A point is `share · weights + sign · slot`.
-_POINTS = {"point": (0, 1), "offset": (1, 1), "travel": (1, -1)}
+# `(is_relative, sign)` for each role that describes a point. The point is `weights + sign · slot`
+# if the slot is relative to the weights, and otherwise the slot itself.
+_POINT_ROLES = {"point": (False, 1), "offset": (True, 1), "travel": (True, -1)}
 
 Changes = dict[tuple[int, str], Buffers]  # New values, by the id of a node and the slot's name.
 
 
-def _read(node: Node, name: str) -> Buffers:
+def _decoded_slot(node: Node, name: str) -> Buffers:
+    """Returns the buffers of a slot, decoded and in float32 at least."""
     return widen_tree(decode_tree(node.slots[name]))
 
 
-def write_slots(node: Node, changes: Changes, step: Step = None) -> Node:
-    """The nest with these values, each rounded without bias to the form that it is stored in."""
+def write_slots(root: Node, changes: Changes, step: Step = None) -> Node:
+    """Returns `root` with `changes` written into its slots and those of the nodes inside it.
 
-    def write(part: Node) -> Node:
+    Each new value takes the dtype or the encoding of the old one, and is rounded without bias.
+    """
+
+    def write(node: Node) -> Node:
         slots = {}
-        for name, old in part.slots.items():
-            new = changes.get((id(part), name), {})
+        for name, old in node.slots.items():
+            new = changes.get((id(node), name), {})
             slots[name] = {
                 key: encode_like(x, new[key], step, f"{key} {name}") if key in new else x
                 for key, x in old.items()
             }
-        return part.replace(slots=slots)
+        return node.replace(slots=slots)
 
-    return map_nodes(write, node)
+    return map_nodes(write, root)
 
 
-def move_params(node: Node, params: Buffers, step: Step = None) -> Node:
-    """Replaces the weights. Points stay, and so do offsets, so those points move along.
+def move_params(root: Node, params: Buffers, step: Step = None) -> Node:
+    """Returns `root` with `params` as its live weights.
 
-    The way travelled grows by the move, except for a weight that has not set out yet.
+    Slots with the role "point" or "offset" keep their values, so a point that is stored as an
+    offset moves along with the weights. A "travel" slot grows by the move, so that the point it
+    measures from stays fixed. Where it is zero, the weight has not moved from its initial value,
+    and it stays zero.
     """
-    old = read_params(node)
+    old = read_params(root)
 
-    def further(key: str, way: Array) -> Array:
-        move = params[key].astype(way.dtype) - old[key].astype(way.dtype)
-        return jnp.where(way == 0, way, way + move)
+    def extend_travel(key: str, travel: Array) -> Array:
+        move = params[key].astype(travel.dtype) - old[key].astype(travel.dtype)
+        return jnp.where(travel == 0, travel, travel + move)
 
     changes: Changes = {}
-    for part in node.walk():
-        changes[id(part), "params"] = params
-        for name in part.slots:
-            if part.role(name) == "travel":
-                ways = _read(part, name)
-                changes[id(part), name] = {k: further(k, ways[k]) for k in ways if k in params}
-    return write_slots(node, changes, step)
+    for node in root.walk():
+        changes[id(node), "params"] = params
+        for name in node.slots:
+            if node.role(name) == "travel":
+                travels = _decoded_slot(node, name)
+                changes[id(node), name] = {
+                    key: extend_travel(key, travels[key]) for key in travels if key in params
+                }
+    return write_slots(root, changes, step)
 
 
-def map_points(node: Node, function: Callable[[Buffers], Buffers], step: Step = None) -> Node:
-    """Applies `function` to the weights, and to each point among them."""
-    old = widen_tree(read_params(node))
+def map_points(root: Node, function: Callable[[Buffers], Buffers], step: Step = None) -> Node:
+    """Returns `root` with `function` applied to the weights, and to each point that a slot holds.
+
+    `function` always gets all the buffers. Where a buffer has no such point, its weights stand in.
+    """
+    old = widen_tree(read_params(root))
     new = function(old)
-    changes: Changes = {(id(part), "params"): new for part in node.walk()}
-    for layer in _layers(node, old):
+    changes: Changes = {(id(node), "params"): new for node in root.walk()}
+    for point_set in _point_sets(root, old):
         values, points = {}, dict(old)
-        for key, (part, name) in layer.items():
-            share, sign = _POINTS[part.role(name)]
-            values[key] = value = widen_tree(decode_tree(part.slots[name][key]))
-            points[key] = old[key] + sign * value if share else value
+        for key, (node, name) in point_set.items():
+            is_relative, sign = _POINT_ROLES[node.role(name)]
+            values[key] = value = widen_tree(decode_tree(node.slots[name][key]))
+            points[key] = old[key] + sign * value if is_relative else value
         moved = function(points)
-        for key, (part, name) in layer.items():
-            share, sign = _POINTS[part.role(name)]
-            # In this form, an offset keeps its digits wherever nothing moved.
-            apart = (moved[key] - points[key]) - (new[key] - old[key])
-            value = values[key] + sign * apart if share else moved[key]
-            changes.setdefault((id(part), name), {})[key] = value
-    return write_slots(node, changes, step)
+        for key, (node, name) in point_set.items():
+            is_relative, sign = _POINT_ROLES[node.role(name)]
+            # Adding the change, rather than subtracting the new weights from the new point, leaves
+            # a small offset exact wherever nothing moved.
+            relative_move = (moved[key] - points[key]) - (new[key] - old[key])
+            value = values[key] + sign * relative_move if is_relative else moved[key]
+            changes.setdefault((id(node), name), {})[key] = value
+    return write_slots(root, changes, step)
 
 
-def _layers(node: Node, weights: Buffers) -> list[dict[str, tuple[Node, str]]]:
-    """The points, joined across parameter groups. The first is the one that is evaluated."""
-    found = [(part, n) for part in node.walk() for n in part.slots if part.role(n) in _POINTS]
-    layers: dict[int, dict[str, Any]] = {}
-    depths: Counter[str] = Counter()
-    for part, name in sorted(found, key=lambda entry: entry[1] not in entry[0].evaluate):
-        for key in filter(weights.__contains__, part.slots[name]):
-            layers.setdefault(depths[key], {})[key] = part, name
-            depths[key] += 1
-    return list(layers.values())
+def _point_sets(root: Node, weights: Buffers) -> list[dict[str, tuple[Node, str]]]:
+    """Returns the slots that hold points, in sets that each have at most one for every buffer.
+
+    A set maps a buffer's key to a node and a slot's name. Set `n` has the `n`-th point of each
+    buffer of `weights`, so it spans parameter groups. The points that `eval_params` reads come
+    first.
+    """
+    point_slots = [
+        (node, name)
+        for node in root.walk()
+        for name in node.slots
+        if node.role(name) in _POINT_ROLES
+    ]
+    point_sets: dict[int, dict[str, Any]] = {}
+    counts: Counter[str] = Counter()
+    evaluated_first = sorted(point_slots, key=lambda entry: entry[1] not in entry[0].evaluate)
+    for node, name in evaluated_first:
+        for key in filter(weights.__contains__, node.slots[name]):
+            point_sets.setdefault(counts[key], {})[key] = node, name
+            counts[key] += 1
+    return list(point_sets.values())

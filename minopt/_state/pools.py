@@ -1,7 +1,8 @@
-"""Splits out thousands of small leaves without `jit`, and without compiling for each of them.
+"""Splits out thousands of small leaves outside `jit`, without compiling for each of them.
 
-XLA takes milliseconds to compile each result of a program. So the shared buffers are joined
-into a pool, and a short program cuts it up in rounds, at other offsets each time.
+XLA takes milliseconds to compile each result of a program. So the shared buffers are concatenated
+into one array, a "pool". A short program then slices leaves out of it, and is called many times
+with different offsets.
 """
 
 import functools
@@ -16,48 +17,60 @@ import numpy as np
 from .._base.types import Array
 from . import flat
 
-# This many leaves compile in two seconds as they are, and then run a little faster.
+# Pools are used only above this many leaves. Up to here, a plain split compiles in two seconds, and
+# then runs a little faster.
 LEAST_LEAVES = 1024
-# The pool is one more copy, which costs little beside making an array of up to this size.
+# The largest mean size of a pooled buffer's leaves. The pool is one more copy, which up to this
+# size costs little beside making an array for each leaf.
 MEAN_SIZE_LIMIT = 1024
-_ROUND = 256  # Leaves. A call costs as much as a few of them.
+_LEAVES_PER_CALL = 256  # A call's overhead is about that of a few leaves.
 
 
 class Rounds(NamedTuple):
-    """One program's work, with a row of offsets and of leaves for each call."""
+    """One compiled program that slices leaves out of a pool, with the offsets for each call."""
 
-    shapes: tuple[flat.Shape, ...]
-    starts: np.ndarray
-    leaves: list[list[int]]
+    shapes: tuple[flat.Shape, ...]  # Of the results of each call.
+    starts: np.ndarray  # `starts[call, result]` is an offset in the pool.
+    leaves: list[list[int]]  # `leaves[call][result]` is the index of a leaf.
 
 
 def plan(shapes: Mapping[int, flat.Shape]) -> list[Rounds]:
-    """The programs for a pool of these leaves. Later ones take what the first leaves over."""
-    waiting: dict[flat.Shape, list[tuple[int, int]]] = {}
+    """Returns programs that together slice out every leaf of a pool, given the shapes by index.
+
+    All calls of a program return the same shapes, so it takes an equal share of each shape's leaves
+    in each call. The remainder goes to the next program, which is called fewer times.
+    """
+    remaining: dict[flat.Shape, list[tuple[int, int]]] = {}
     start = 0
     for n, shape in shapes.items():
-        waiting.setdefault(shape, []).append((n, start))
+        remaining.setdefault(shape, []).append((n, start))
         start += math.prod(shape)
-    programs, calls = [], max(len(shapes) // _ROUND, 1)
-    while any(waiting.values()):
-        each = tuple(shape for shape, rest in waiting.items() for _ in range(len(rest) // calls))
-        if each:
-            rows = np.array([[waiting[s].pop() for s in each] for _ in range(calls)], np.int32)
-            programs.append(Rounds(each, rows[..., 1].copy(), rows[..., 0].tolist()))
-        calls = max(calls // 8, 1)
+    programs, num_calls = [], max(len(shapes) // _LEAVES_PER_CALL, 1)
+    while any(remaining.values()):
+        call_shapes = tuple(
+            shape for shape, rest in remaining.items() for _ in range(len(rest) // num_calls)
+        )
+        if call_shapes:
+            rows = np.array(
+                [[remaining[s].pop() for s in call_shapes] for _ in range(num_calls)], np.int32
+            )
+            programs.append(Rounds(call_shapes, rows[..., 1].copy(), rows[..., 0].tolist()))
+        num_calls = max(num_calls // 8, 1)
     return programs
 
 
 @functools.partial(jax.jit, static_argnums=3)
 def _cut(pool: Array, starts: Array, call: Array, shapes: tuple[flat.Shape, ...]) -> list[Array]:
-    # Not an index: with next to no arithmetic, a CPU runs a program while its caller waits.
+    """Returns the arrays of these shapes that begin at the offsets `starts[call]` in the pool."""
+    # This is `starts[call]`, written as arithmetic. XLA's CPU backend runs a program that has next
+    # to no arithmetic synchronously, so the caller would wait for each call.
     row = jnp.where(jnp.arange(len(starts))[:, None] == call, starts, 0).max(0)
     offsets = flat.split(row, ((),) * len(shapes))  # So that equal shapes share a kernel.
     return [flat.piece(pool, *pair) for pair in zip(offsets, shapes, strict=True)]
 
 
 def fill(values: list[Any], pool: Array, programs: list[Rounds]) -> None:
-    """Puts each leaf of the pool at its position in `values`."""
+    """Runs the programs, and writes each leaf of the pool into `values` at that leaf's index."""
     for shapes, starts, leaves in programs:
         for call, positions in enumerate(leaves):
             for n, x in zip(positions, _cut(pool, starts, call, shapes), strict=True):

@@ -6,13 +6,13 @@ from collections.abc import Callable, Iterable, Mapping
 # What a slot may hold.
 SLOT_ROLES = (
     "moment",  # A statistic of the gradients, which may be rounded.
-    "point",  # A place among the weights, such as a slow copy.
-    "offset",  # Such a point, less the weights.
-    "travel",  # The weights, less such a point: the way from it.
+    "point",  # Another value of the weights, such as a slow copy.
+    "offset",  # Such a point minus the weights.
+    "travel",  # The weights minus such a point: how far they have moved from it.
     "exact",  # Anything that must not be rounded.
 )
-AGE = "age"  # A counter that bias correction inside reads, and that all leaves share.
-_CLOCK = "clock"
+AGE = "age"  # The role of a counter that the wrapped optimizer's bias correction reads.
+_CLOCK = "clock"  # Marks the clock among the roles in a pickle.
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -25,9 +25,9 @@ class Roles:
     """
 
     by_name: Mapping[str, str] = dataclasses.field(default_factory=dict)
-    lasting: tuple[str, ...] | Callable[[str], bool] = ()  # What outlives a reset.
-    sparse: bool = False  # The maker is right on some rows alone, or without frozen leaves.
-    clock: str | None = None  # The counter that is the step of all inside. It lasts too.
+    lasting: tuple[str, ...] | Callable[[str], bool] = ()  # The entries that a reset keeps.
+    sparse: bool = False  # Whether it may be given only some rows, or no frozen leaves.
+    clock: str | None = None  # The counter that inner stages see as the step. A reset keeps it.
     is_unpickled: bool = False
 
     def __eq__(self, other: object) -> bool:
@@ -44,16 +44,17 @@ class Roles:
         return 0
 
     def for_pickle(self) -> dict[str, str]:
-        """Returns `of`, with the clock as one more role, which earlier releases ignore."""
+        """Returns `by_name`, with the clock as one more role, which earlier releases ignore."""
         return ({self.clock: _CLOCK} if self.clock else {}) | dict(self.by_name)
 
     @staticmethod
     def from_pickle(stored: dict[str, str], lasting: tuple[str, ...]) -> "Roles":
         """Returns the roles that `for_pickle` stored, or that an earlier release did."""
         clock = next((name for name, role in stored.items() if role == _CLOCK), None)
-        of = {name: role for name, role in stored.items() if role != _CLOCK}
-        return Roles(of, lasting, clock=clock, is_unpickled=True)
+        by_name = {name: role for name, role in stored.items() if role != _CLOCK}
+        return Roles(by_name, lasting, clock=clock, is_unpickled=True)
 
     def lasting_among(self, names: Iterable[str]) -> tuple[str, ...]:
-        lasts = self.lasting if callable(self.lasting) else self.lasting.__contains__
-        return tuple(name for name in names if name == self.clock or lasts(name))
+        """Returns those of `names` that a reset keeps: the lasting entries and the clock."""
+        is_lasting = self.lasting if callable(self.lasting) else self.lasting.__contains__
+        return tuple(name for name in names if name == self.clock or is_lasting(name))

@@ -19,11 +19,11 @@ from .node import Node, optimizer_name
 
 
 class _Packed(list[Any]):
-    """A list that also joins with tuples, since JAX's `packed_state` is a tuple of lists."""
+    """A list that can also be added to a tuple, since JAX's `packed_state` is a tuple of lists."""
 
     def __getitem__(self, index: Any) -> Any:
-        found = super().__getitem__(index)
-        return _Packed(found) if isinstance(index, slice) else found
+        item = super().__getitem__(index)
+        return _Packed(item) if isinstance(index, slice) else item
 
     def __add__(self, other: Any) -> Any:
         return (*self, *other) if isinstance(other, tuple) else _Packed([*self, *other])
@@ -36,9 +36,10 @@ class _Packed(list[Any]):
 
 
 class _ReadOnly(_Packed):
-    """One derived from a state, where a write would be lost without a word."""
+    """A `_Packed` that raises on writes. It is a copy of a state, so a write would be lost."""
 
     def _refuse(self, *_: Any) -> NoReturn:
+        """Raises. It stands in for the methods that change a list."""
         raise TypeError(
             "packed_state is a copy and cannot be changed: use minopt.set_params(state, "
             "params), or build a new OptimizerState"
@@ -47,16 +48,21 @@ class _ReadOnly(_Packed):
     __setitem__ = __delitem__ = append = extend = insert = pop = clear = _refuse
 
 
-for _list in (_Packed, _ReadOnly):
-    jax.tree_util.register_pytree_node(_list, lambda xs: (xs, type(xs)), lambda new, xs: new(xs))
+for _list_type in (_Packed, _ReadOnly):
+    jax.tree_util.register_pytree_node(
+        _list_type, lambda xs: (xs, type(xs)), lambda cls, xs: cls(xs)
+    )
 
 
-def _teach_flax() -> None:
-    """Flax serializes a list only if it knows its exact type."""
+def _register_lists_with_flax() -> None:
+    """Registers `_Packed` and `_ReadOnly` with Flax's serialization, if that has been imported.
+
+    Flax serializes a list only if it knows its exact type.
+    """
     if flax := sys.modules.get("flax.serialization"):
-        for kind in (_Packed, _ReadOnly):
+        for list_type in (_Packed, _ReadOnly):
             flax.register_serialization_state(
-                kind,
+                list_type,
                 lambda xs: flax.to_state_dict(list(xs)),
                 lambda xs, stored: flax.from_state_dict(list(xs), stored),
                 override=True,
@@ -64,6 +70,8 @@ def _teach_flax() -> None:
 
 
 class _SubtreeDefs(tuple[PyTreeDef, ...]):
+    """The `subtree_defs` of an unpacked state, which also carry each parameter's packing hint."""
+
     hints: Sequence[unpacked.PackingHint]
 
 
@@ -81,7 +89,9 @@ class OptimizerState:
 
     __slots__ = ("__weakref__", "_layout", "_root")
     _layout: Layout
-    _root: Node  # Holds the weights that no rule moves, around the optimizer's node.
+    # Its child is the optimizer's node. Its own slots hold the weights that no rule moves, and its
+    # counters are the adjustable values.
+    _root: Node
 
     def __init__(
         self,
@@ -99,7 +109,8 @@ class OptimizerState:
         self._layout, self._root = unpacked.from_subtrees(tree_def, subtrees, hints)
 
     def __iter__(self) -> Iterator[Any]:
-        _teach_flax()
+        """Unpacks the state as `(packed_state, tree_def, subtree_defs)`, with copied arrays."""
+        _register_lists_with_flax()
         pairs = unpacked.to_subtrees(self._layout, self._root)
         subtree_defs = _SubtreeDefs(jax.tree.structure(subtree) for subtree, _ in pairs)
         subtree_defs.hints = [hint for _, hint in pairs]
@@ -125,18 +136,20 @@ class OptimizerState:
         return self[2]
 
     def _replace(self, **fields: Any) -> "OptimizerState":
+        """Returns a state with some of its three fields replaced, as JAX's named tuple does."""
         names = ("packed_state", "tree_def", "subtree_defs")
         return OptimizerState(**dict(zip(names, self, strict=True)) | fields)
 
     def __eq__(self, other: object) -> bool:
+        """Compares states by value, whatever buffers they share. NaNs count as equal."""
         if not isinstance(other, OptimizerState):
             return NotImplemented
-        (mine, *my_defs), (theirs, *their_defs) = self, other
-        kinds = {self._root.inner.maker_name, other._root.inner.maker_name} - {None}
+        (packed, *structures), (other_packed, *other_structures) = self, other
+        maker_names = {self._root.inner.maker_name, other._root.inner.maker_name} - {None}
         return (
-            len(kinds) <= 1
-            and my_defs == their_defs
-            and all(map(_same_array, jax.tree.leaves(mine), jax.tree.leaves(theirs)))
+            len(maker_names) <= 1
+            and structures == other_structures
+            and all(map(_arrays_equal, jax.tree.leaves(packed), jax.tree.leaves(other_packed)))
         )
 
     def __repr__(self) -> str:
@@ -150,6 +163,7 @@ class OptimizerState:
         return make_state(self._layout, copy.deepcopy(self._root, memo))
 
     def __reduce__(self) -> tuple[Any, ...]:
+        """Pickles the unpacked form, with NumPy arrays."""
         on_host = make_state(self._layout, picklable(self._root))
         # With no parameters, no JoinPoint can carry the nodes.
         root = None if self._layout.leaves else on_host._root
@@ -157,6 +171,7 @@ class OptimizerState:
 
 
 def make_state(layout: Layout, root: Node) -> OptimizerState:
+    """Returns an `OptimizerState` of this layout and root node, with no packing and no checks."""
     state = object.__new__(OptimizerState)
     state._layout, state._root = layout, root
     return state
@@ -171,7 +186,10 @@ jax.tree_util.register_pytree_with_keys(
 
 
 def layout_and_root(state: Any) -> tuple[Layout, Node]:
-    """A state's two parts, or an error for anything else."""
+    """Returns a state's layout and root node, or raises a `TypeError` if it is no state.
+
+    A state of JAX's own module is converted first.
+    """
     if isinstance(state, OptimizerState):
         return state._layout, state._root
     if hasattr(state, "packed_state"):  # JAX's own class.
@@ -183,7 +201,8 @@ def layout_and_root(state: Any) -> tuple[Layout, Node]:
     )
 
 
-def _same_array(a: Any, b: Any) -> bool:
+def _arrays_equal(a: Any, b: Any) -> bool:
+    """Returns whether two arrays or PRNG keys are equal in shape and value. NaN equals NaN."""
     if a is b:
         return True
     if is_key(a) != is_key(b):
@@ -215,6 +234,7 @@ class JoinPoint:
 
 
 def load_join_point(version: int, subtree: Any, *hint: Any) -> JoinPoint:
+    """Returns a `JoinPoint` with the fields of this packing hint. Pickles name this function."""
     check_pickle_version(version)
     point = JoinPoint(subtree)
     point._hint = unpacked.PackingHint(*hint)
@@ -222,6 +242,10 @@ def load_join_point(version: int, subtree: Any, *hint: Any) -> JoinPoint:
 
 
 def load_state(version: int, marked: Any, root: Node | None) -> OptimizerState:
+    """Returns the state that was pickled as the tree of `JoinPoint`s `marked`.
+
+    `root` is given only for a state with no parameters. Pickles name this function.
+    """
     check_pickle_version(version)
     state = pack_optimizer_state(marked)
     return state if root is None else make_state(state._layout, root)

@@ -1,8 +1,11 @@
-"""A state seen one parameter at a time, and put together again.
+"""Takes a state apart into one piece for each parameter, and puts it together again.
 
-A parameter's view is the state's nest of nodes with that parameter's part of each slot,
-and every counter. Its outermost node has the parameter's shape and dtype as its form.
-Where a lone rule's plain cell says enough, users see that, and the rest is a hint.
+A parameter's "view" is the state's tree of nodes, with only that parameter's value in each slot,
+and with every counter. The `form` of its outermost node is the parameter's shape and dtype.
+
+A parameter's "subtree" is what users see in a `JoinPoint`. For a rule without wrappers, that is
+usually the plain array state, such as `(x, m, v)`, as in JAX's module. What this leaves out travels
+beside it in a `PackingHint`. In all other cases the subtree is the view.
 """
 
 from collections.abc import Hashable, Sequence
@@ -13,14 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import PyTreeDef
 
-from .._base.arrays import (
-    copy_aliased,
-    is_inexact,
-    is_key,
-    is_narrow,
-    shape_ends_with,
-    shapes_and_dtypes,
-)
+from .._base import arrays
 from .array_states import to_array_state, to_entries
 from .host import collector_paused
 from .layout import Layout, Leaf, sharing_key
@@ -28,124 +24,154 @@ from .node import Node, map_nodes, optimizer_name
 
 
 class PackingHint(NamedTuple):
-    """What a round trip needs to rebuild the very same pytree."""
+    """What packing needs, besides a parameter's subtree, to rebuild the very same pytree."""
 
-    group: Hashable = None
-    empty_view: Node | None = None  # For a plain cell: its view, without the arrays.
+    group: Hashable = None  # Parameters of one group shared a buffer.
+    empty_view: Node | None = None  # For a plain array state: its view, without the arrays.
 
 
+# The empty view of a rule about which nothing is known, as for a state of JAX's own module.
 _UNNAMED = Node(Node(slots={"state": None}), {"params": None}, form=(None, None))
 
 
 def to_views(layout: Layout, root: Node) -> list[Node]:
-    def views(node: Node) -> list[Node]:
-        slots = {name: layout.split(buffers) for name, buffers in node.slots.items()}
-        inner = {label: views(child) for label, child in node.children.items()}
-        return [
-            node.replace(slots={name: values[n] for name, values in slots.items()}).with_children(
-                {label: children[n] for label, children in inner.items()}
-            )
-            for n in range(len(layout.leaves))
-        ]
+    """Returns the view of each parameter, in the order of the leaves."""
 
-    pairs = zip(views(root), layout.leaves, strict=True)
+    def split_node(node: Node) -> list[Node]:
+        slots = {name: layout.split(buffers) for name, buffers in node.slots.items()}
+        inner = {label: split_node(child) for label, child in node.children.items()}
+
+        def view_of_leaf(n: int) -> Node:
+            view = node.replace(slots={name: values[n] for name, values in slots.items()})
+            return view.with_children({label: children[n] for label, children in inner.items()})
+
+        return [view_of_leaf(n) for n in range(len(layout.leaves))]
+
+    pairs = zip(split_node(root), layout.leaves, strict=True)
     return [view.replace(form=(leaf.shape, leaf.dtype)) for view, leaf in pairs]
 
 
 def from_views(
     tree_def: PyTreeDef, views: Sequence[Node], groups: Sequence[Hashable]
 ) -> tuple[Layout, Node]:
-    """Shares buffers as `groups` says, wherever the arrays still allow it."""
+    """Returns the layout and the root node of the state that has these views.
+
+    Parameters with equal `groups` share a buffer, wherever their arrays still allow it. The result
+    shares no array with the views, so it is safe to donate.
+    """
     views = views or [_UNNAMED]
     if len(rules := {optimizer_name(view.inner) for view in views}) > 1:
         raise TypeError(f"cannot pack states of different optimizers: {sorted(rules)}")
-    given = views
+    original_views = views
     # Every view has the same counters, so only the first one's are needed.
-    views = [views[0], *(map_nodes(lambda node: node.replace(counters={}), v) for v in views[1:])]
-    views = [jax.tree.map(_on_device, view) for view in views]
-    layout = Layout(tree_def, [_leaf(*pair) for pair in zip(views, groups, strict=False)])
+    others = [map_nodes(lambda node: node.replace(counters={}), view) for view in views[1:]]
+    views = [views[0], *others]
+    views = [jax.tree.map(_to_jax_if_exact, view) for view in views]
+    layout = Layout(tree_def, [_describe_leaf(*pair) for pair in zip(views, groups, strict=False)])
 
-    def merge(*nodes: Node) -> Node:
+    def join_nodes(*nodes: Node) -> Node:
         slots = {name: layout.join([node.slots[name] for node in nodes]) for name in nodes[0].slots}
         return nodes[0].replace(slots=slots)
 
-    return layout, copy_aliased(map_nodes(merge, *views).replace(form=None), given)
+    root = map_nodes(join_nodes, *views).replace(form=None)
+    return layout, arrays.copy_aliased(root, original_views)
 
 
-def _on_device(x: Any) -> Any:
-    """A JAX array from a NumPy one, unless JAX would round it."""
+def _to_jax_if_exact(x: Any) -> Any:
+    """Returns a numeric NumPy value as a JAX array, unless JAX would narrow its dtype.
+
+    Anything else is returned as it is.
+    """
     numeric = isinstance(x, np.ndarray | np.generic) and x.dtype.kind not in "OSU"
     return jnp.asarray(x) if numeric and jnp.result_type(x) == x.dtype else x
 
 
-def _leaf(view: Node, group: Hashable) -> Leaf:
-    """Describes a parameter anew, since the user may have edited its arrays."""
+def _describe_leaf(view: Node, group: Hashable) -> Leaf:
+    """Returns a parameter's `Leaf`, read off its view, since the user may have edited the arrays.
+
+    The parameter stays in its `group` only if all its slots can still be joined. The new group
+    includes the slots' types, so parameters that now differ get different buffers.
+    """
     shape, dtype = view.leaf_type
-    found = jax.tree.leaves([node.slots.get("params") for node in view.walk()])
-    if shape is None or not found or not isinstance(x := found[0], jax.Array):
+    weights = jax.tree.leaves([node.slots.get("params") for node in view.walk()])
+    if shape is None or not weights or not isinstance(x := weights[0], jax.Array):
         return Leaf(shape, dtype)
-    if dtype and is_inexact(x.dtype) and not is_narrow(dtype):
+    if dtype and arrays.is_inexact(x.dtype) and not arrays.is_narrow(dtype):
         dtype = x.dtype.name
     if x.shape[x.ndim - len(shape) :] != shape:
         return Leaf(x.shape, dtype)
-    arrays, structure = jax.tree.flatten([node.slots for node in view.walk()])
-    keys = tuple(sharing_key(a) if shape_ends_with(a, x.shape) else None for a in arrays)
-    if group is None or None in keys:
+    slot_arrays, structure = jax.tree.flatten([node.slots for node in view.walk()])
+    sharing_keys = tuple(
+        sharing_key(a) if arrays.shape_ends_with(a, x.shape) else None for a in slot_arrays
+    )
+    if group is None or None in sharing_keys:
         return Leaf(shape, dtype)
-    lead = x.shape[: x.ndim - len(shape)]
-    return Leaf(shape, dtype, (group, dtype, lead, structure, keys))
+    batch_shape = x.shape[: x.ndim - len(shape)]
+    return Leaf(shape, dtype, (group, dtype, batch_shape, structure, sharing_keys))
 
 
 @collector_paused()
 def to_subtrees(layout: Layout, root: Node) -> list[tuple[Any, PackingHint]]:
-    """What users see of each parameter's state, with the hint that goes with it."""
+    """Returns what users see of each parameter's state, with the hint for packing it again.
+
+    That is the rule's plain array state. It is the whole view if there is a wrapper or an
+    adjustable value, or if the parameter is in half precision or no rule moves it.
+    """
     results: list[tuple[Any, PackingHint]] = []
     hints: dict[Leaf, PackingHint] = {}  # Equal leaves share one, which a pickle then holds once.
-    copied = copy_aliased(root, root)  # So that they outlive a step that donates the state.
+    copied = arrays.copy_aliased(root, root)  # So that they outlive a step that donates the state.
     for view, leaf in zip(to_views(layout, copied), layout.leaves, strict=True):
         rule = view.inner
-        narrow = leaf.dtype and is_narrow(leaf.dtype)
-        more = view.counters or view.slots["params"] is not None
-        if narrow or more or rule.children or not rule.slots:
+        is_half_precision = leaf.dtype and arrays.is_narrow(leaf.dtype)
+        root_has_entries = view.counters or view.slots["params"] is not None
+        if is_half_precision or root_has_entries or rule.children or not rule.slots:
             results.append((view, PackingHint(leaf.group)))
         else:
             if leaf not in hints:
-                hints[leaf] = PackingHint(leaf.group, _blank(view))
+                hints[leaf] = PackingHint(leaf.group, _empty_view(view))
             results.append((to_array_state(rule.rule_form, rule.entries), hints[leaf]))
     return results
 
 
-def _blank(view: Node) -> Node:
+def _empty_view(view: Node) -> Node:
+    """Returns `view` with None in place of every slot's and counter's value."""
     return map_nodes(lambda node: node.with_entries(dict.fromkeys(node.entries)), view)
 
 
-def _filled(blank: Node, array_state: Any) -> Node:
-    rule = blank.inner
-    return blank.replace(inner=rule.with_entries(to_entries(rule.rule_form, array_state)))
+def _fill_view(empty_view: Node, array_state: Any) -> Node:
+    """Returns the view that has this array state's entries in the rule's node of `empty_view`."""
+    rule = empty_view.inner
+    return empty_view.replace(inner=rule.with_entries(to_entries(rule.rule_form, array_state)))
 
 
 @collector_paused()
 def from_subtrees(
     tree_def: PyTreeDef, subtrees: Sequence[Any], hints: Sequence[PackingHint]
 ) -> tuple[Layout, Node]:
-    known = [
+    """Returns the layout and the root node of the state with these subtrees.
+
+    This is the inverse of `to_subtrees`. The user may have edited or replaced any of them.
+    """
+    known_views = [
         subtree if isinstance(subtree, Node) else hint.empty_view
         for subtree, hint in zip(subtrees, hints, strict=True)
     ]
-    # A cell that the user built takes its rule from the other parameters.
-    sibling = _blank(next((node for node in known if node is not None), _UNNAMED))
+    # An array state that the user built takes its rule from the other parameters.
+    default_view = _empty_view(next((view for view in known_views if view is not None), _UNNAMED))
     views = []
-    for subtree, node in zip(subtrees, known, strict=True):
+    for subtree, known_view in zip(subtrees, known_views, strict=True):
         if isinstance(subtree, Node):
             views.append(subtree)
-        elif node is not None:
-            views.append(_filled(node, subtree))
-        elif sibling.inner.children:
-            raise TypeError(f"a plain state cannot be packed with {optimizer_name(sibling.inner)}")
+        elif known_view is not None:
+            views.append(_fill_view(known_view, subtree))
+        elif default_view.inner.children:
+            raise TypeError(
+                f"a plain state cannot be packed with {optimizer_name(default_view.inner)}"
+            )
         else:
-            view = _filled(sibling, subtree)
+            view = _fill_view(default_view, subtree)
             x = view.inner.slots.get("params")
-            if x is not None and sibling.leaf_type[0] is not None:
+            if x is not None and default_view.leaf_type[0] is not None:
                 view = view.replace(form=(jnp.shape(x), jnp.result_type(x).name))
             views.append(view)
     return from_views(tree_def, views, [hint.group for hint in hints])
@@ -155,50 +181,63 @@ def from_subtrees(
 def from_subtrees_like(
     layout: Layout, root: Node, subtrees: Sequence[Any], hints: Sequence[PackingHint]
 ) -> tuple[Layout, Node]:
-    """Packs into the rule, dtypes and buffers of another state, which may be abstract."""
+    """Returns a layout and a root node like the given ones, with the values of these subtrees.
+
+    The given state, which may be abstract, decides the optimizer, the dtypes and the shared
+    buffers.
+    """
     if not subtrees:
         return layout, root
-    # Plain cells hold no adjustable values, so those stay as they are.
-    kept = {} if isinstance(subtrees[0], Node) else copy_aliased(root.counters, root)
-    wanted = to_views(layout, shapes_and_dtypes(root.replace(counters={}) if kept else root))
-    views = [_fit(*row) for row in zip(layout.paths, subtrees, hints, wanted, strict=True)]
+    # Plain array states hold no adjustable values, so those stay as they are.
+    adjustables = {} if isinstance(subtrees[0], Node) else arrays.copy_aliased(root.counters, root)
+    like_root = root.replace(counters={}) if adjustables else root
+    like_views = to_views(layout, arrays.shapes_and_dtypes(like_root))
+    views = [
+        _conform_view(*row) for row in zip(layout.paths, subtrees, hints, like_views, strict=True)
+    ]
     layout, root = from_views(layout.tree_def, views, [leaf.group for leaf in layout.leaves])
-    return layout, root.replace(counters=root.counters | kept)
+    return layout, root.replace(counters=root.counters | adjustables)
 
 
-def _fit(path: str, subtree: Any, hint: PackingHint, wanted: Node) -> Node:
-    known, rule = subtree if isinstance(subtree, Node) else hint.empty_view, wanted.inner
-    made_by = known.inner if known is not None else _UNNAMED.inner
+def _conform_view(path: str, subtree: Any, hint: PackingHint, like_view: Node) -> Node:
+    """Returns one parameter's subtree as a view with the structure and dtypes of `like_view`.
+
+    It raises, naming `path`, if the subtree is of another optimizer, or has other shapes or wider
+    floats.
+    """
+    known_view = subtree if isinstance(subtree, Node) else hint.empty_view
+    rule = like_view.inner
+    made_by = known_view.inner if known_view is not None else _UNNAMED.inner
     if (made_by.maker_name or rule.children) and optimizer_name(made_by) != optimizer_name(rule):
         raise TypeError(
             f"{path} has a state of {optimizer_name(made_by)}, not of {optimizer_name(rule)}"
         )
 
-    def one(x: Any, like: Any) -> Any:
-        x = x if is_key(x) else jnp.asarray(x)
+    def conform_array(x: Any, like: Any) -> Any:
+        x = x if arrays.is_key(x) else jnp.asarray(x)
         # JAX's sm3 keeps a scalar with shape (1,).
         if x.shape != like.shape and (x.shape, like.shape) != ((1,), ()):
             raise ValueError(f"expected shape {like.shape}, got {x.shape}")
-        if is_inexact(like.dtype) and x.dtype.itemsize > like.dtype.itemsize:
+        if arrays.is_inexact(like.dtype) and x.dtype.itemsize > like.dtype.itemsize:
             raise ValueError(f"expected dtype {like.dtype}, got {x.dtype}")
-        return x if is_key(x) else x.astype(like.dtype).reshape(like.shape)
+        return x if arrays.is_key(x) else x.astype(like.dtype).reshape(like.shape)
 
     try:
         if isinstance(subtree, Node):
-            view = subtree.replace(form=wanted.leaf_type)
+            view = subtree.replace(form=like_view.leaf_type)
         else:
-            view = _filled(_blank(wanted), _without_shape(subtree, rule.rule_form))
-            if wanted.slots["params"] is not None:  # JAX keeps moments for integers too.
-                view = wanted.with_slots({"params": view.inner.slots["params"]})
-        return jax.tree.map(one, view, wanted)
+            view = _fill_view(_empty_view(like_view), _drop_sm3_shape(subtree, rule.rule_form))
+            if like_view.slots["params"] is not None:  # JAX keeps moments for integers too.
+                view = like_view.with_slots({"params": view.inner.slots["params"]})
+        return jax.tree.map(conform_array, view, like_view)
     except (TypeError, ValueError) as error:
         raise type(error)(
             f"the state of {path} does not fit {optimizer_name(rule)}: {error}"
         ) from None
 
 
-def _without_shape(array_state: Any, form: Any) -> Any:
-    """Drops the parameter's shape, which JAX's sm3 keeps as a last entry."""
+def _drop_sm3_shape(array_state: Any, form: Any) -> Any:
+    """Returns `array_state` without the parameter's shape, which JAX's sm3 keeps as last entry."""
     named = isinstance(form, tuple) and isinstance(array_state, tuple)
     if named and len(array_state) == len(form) + 1 and isinstance(array_state[-1], tuple):
         return array_state[:-1]

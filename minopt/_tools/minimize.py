@@ -81,8 +81,8 @@ def minimize(
         weights = {key: widen(x) for key, x in buffers.items() if is_inexact(x.dtype)}
         fixed = {key: x for key, x in buffers.items() if key not in weights}
         value_and_grad = lbfgs.on_buffers(loss_fn, layout, fixed)
-        end = lbfgs.descend(value_and_grad, lbfgs.start(weights, int(history)), finished)
-        found = layout.tree(layout.narrow(fixed | end.params))
-        return Minimum(found, end.loss, end.steps, end.evaluations, converged(end))
+        final = lbfgs.descend(value_and_grad, lbfgs.start(weights, int(history)), finished)
+        final_params = layout.tree(layout.narrow(fixed | final.params))
+        return Minimum(final_params, final.loss, final.steps, final.evaluations, converged(final))
 
     return run(leaves)

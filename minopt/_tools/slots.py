@@ -1,4 +1,4 @@
-"""Reads and writes the parts of any state by name."""
+"""Reads and writes the slots and the weights of any state."""
 
 import functools
 import operator
@@ -8,16 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from .._base import workarounds
-from .._base.arrays import (
-    cast,
-    compute_dtype,
-    copy_aliased,
-    is_inexact,
-    is_key,
-    is_narrow,
-    is_traced,
-)
+from .._base import arrays, workarounds
 from .._base.coding import decode_tree
 from .._base.leaves import as_arrays
 from .._base.paths import flatten_like_params
@@ -30,23 +21,32 @@ from .._state.state import OptimizerState, layout_and_root, make_state
 
 
 def _named_slots(root: Node) -> Iterator[tuple[str, Node, str]]:
-    for public, node, name in named_entries(root.inner, "slots"):
-        if name != "state" or node.slot_order or node.children:  # Else it is a cell's unnamed rest.
-            yield public, node, name
+    """Yields `(public name, node, name in that node)` for each slot that users can ask for.
+
+    It skips the slot "state" of a rule that names no slots, which is the rest of its array state.
+    """
+    for public_name, node, name in named_entries(root.inner, "slots"):
+        is_unnamed_rest = name == "state" and not node.slot_order and not node.children
+        if not is_unnamed_rest:
+            yield public_name, node, name
     if root.slots["params"]:
         yield "params", root, "params"
 
 
-def _slots(root: Node) -> dict[str, Buffers]:
+def _slots_by_name(root: Node) -> dict[str, Buffers]:
+    """Returns each slot's buffers by its public name, merged across parameter groups."""
     slots: dict[str, Buffers] = {}
-    for public, node, name in _named_slots(root):
-        slots[public] = slots.get(public, {}) | node.slots[name]
+    for public_name, node, name in _named_slots(root):
+        slots[public_name] = slots.get(public_name, {}) | node.slots[name]
     return slots
 
 
-def _tree(layout: Layout, buffers: Buffers, root: Node) -> Params:
-    # Copies, so that the result outlives a step that donates the state.
-    return layout.tree(copy_aliased(buffers, root))
+def _copy_as_tree(layout: Layout, buffers: Buffers, root: Node) -> Params:
+    """Returns the buffers as a pytree like the parameters, which shares no array with `root`.
+
+    So the result outlives a step that donates the state.
+    """
+    return layout.tree(arrays.copy_aliased(buffers, root))
 
 
 def slot_names(state: OptimizerState) -> tuple[str, ...]:
@@ -55,11 +55,12 @@ def slot_names(state: OptimizerState) -> tuple[str, ...]:
     >>> minopt.slot_names(minopt.adam(0.1).init_fn(jnp.ones(2)))
     ('params', 'm', 'v')
     """
-    return tuple(_slots(layout_and_root(state)[1]))
+    return tuple(_slots_by_name(layout_and_root(state)[1]))
 
 
-def _required(root: Node, name: str) -> Buffers:
-    slots = _slots(root)
+def _require_slot(root: Node, name: str) -> Buffers:
+    """Returns the buffers of the slot with this public name, or raises if there is none."""
+    slots = _slots_by_name(root)
     if name not in slots:
         require_params(root)
         raise ValueError(f"no slot is named {name!r}; this state has {tuple(slots)}")
@@ -73,18 +74,23 @@ def get_slot(state: OptimizerState, name: str) -> Params:
     {'w': Array([0., 0.], dtype=float32)}
     """
     layout, root = layout_and_root(state)
-    return _tree(layout, decode_tree(_required(root, name)), root)
+    return _copy_as_tree(layout, decode_tree(_require_slot(root, name)), root)
 
 
 def match_placement(tree: Any, like: Any, given: Any) -> Any:
-    """`tree` on the devices of `like`, and sharing no array with `given`."""
+    """Returns `tree` with the shardings of `like`, and sharing no array with the pytree `given`.
 
-    def place(x: Any, old: Any) -> Any:
-        if x is old or is_traced(x) or is_traced(old) or not getattr(old, "committed", False):
+    A leaf is moved only outside `jit`, and only if the leaf of `like` is committed to its devices.
+    """
+
+    def put_like(x: Any, old: Any) -> Any:
+        if x is old or arrays.is_traced(x) or arrays.is_traced(old):
+            return x
+        if not getattr(old, "committed", False):
             return x
         return workarounds.device_put_without_gathering(x, old.sharding, may_alias=False)
 
-    return copy_aliased(jax.tree.map(place, tree, like), given)
+    return arrays.copy_aliased(jax.tree.map(put_like, tree, like), given)
 
 
 def set_slot(state: OptimizerState, name: str, tree: Params) -> OptimizerState:
@@ -98,33 +104,48 @@ def set_slot(state: OptimizerState, name: str, tree: Params) -> OptimizerState:
     4.0
     """
     layout, root = layout_and_root(state)
-    old = _required(root, name)
+    old = _require_slot(root, name)
     if name == "params":
         return set_params(state, tree)
     try:
         given = layout.tree_def.flatten_up_to(tree)
     except ValueError as error:
         raise TypeError(f"the slot {name} must be a tree like the parameters: {error}") from None
-    wanted = layout.split(jax.eval_shape(decode_tree, old))
+    expected = layout.split(jax.eval_shape(decode_tree, old))
     values = [
-        _fitted(f"{name} of {path}", *pair)
-        for path, *pair in zip(layout.paths, given, wanted, strict=True)
+        _conform_slot_value(f"{name} of {path}", *pair)
+        for path, *pair in zip(layout.paths, given, expected, strict=True)
     ]
     new = layout.join(values)
-    changes = {(id(node), own): new for public, node, own in _named_slots(root) if public == name}
+    changes = {
+        (id(node), node_slot): new
+        for public_name, node, node_slot in _named_slots(root)
+        if public_name == name
+    }
     return make_state(layout, match_placement(write_slots(root, changes), root, given))
 
 
-def _fitted(what: str, value: Any, like: Any) -> Any:
-    def one(like: Any, x: Any) -> Any:
+def _conform_slot_value(what: str, value: Any, like: Any) -> Any:
+    """Returns the user's `value` for one parameter's slot, checked against the abstract `like`.
+
+    An array of another dtype is cast to that of `like`, but float32 at least, so that writing it
+    can round without bias. The result is None if `like` is, since the parameter then lacks the
+    slot. `what` names the slot and the parameter in errors.
+    """
+
+    def conform_array(like: Any, x: Any) -> Any:
         [x] = as_arrays([x], lambda: [what], "the slot")
         if x.shape != like.shape:
             raise ValueError(f"the slot {what} must have shape {like.shape}, got {x.shape}")
         if jnp.iscomplexobj(x) and not jnp.issubdtype(like.dtype, jnp.complexfloating):
             raise TypeError(f"the slot {what} must be real, got {x.dtype}")
-        return x if is_key(x) or x.dtype == like.dtype else x.astype(compute_dtype(like.dtype))
+        return (
+            x
+            if arrays.is_key(x) or x.dtype == like.dtype
+            else x.astype(arrays.compute_dtype(like.dtype))
+        )
 
-    return None if like is None else jax.tree.map(one, like, value)
+    return None if like is None else jax.tree.map(conform_array, like, value)
 
 
 def eval_params(state: OptimizerState) -> Params:
@@ -143,9 +164,9 @@ def eval_params(state: OptimizerState) -> Params:
         if node.evaluate:
             terms = [decode_tree(node.slots[name]) for name in node.evaluate]
             for key in terms[0]:
-                parts = (term[key].astype(weights[key].dtype) for term in terms)
-                weights[key] = functools.reduce(operator.add, parts)
-    return _tree(layout, layout.narrow(weights), root)
+                summands = (term[key].astype(weights[key].dtype) for term in terms)
+                weights[key] = functools.reduce(operator.add, summands)
+    return _copy_as_tree(layout, layout.narrow(weights), root)
 
 
 def set_params(state: OptimizerState, params: Params) -> OptimizerState:
@@ -164,21 +185,26 @@ def set_params(state: OptimizerState, params: Params) -> OptimizerState:
     old = read_params(root)
     given = flatten_like_params(layout.tree_def, params, "params")
     if any(leaf.shape is None for leaf in layout.leaves):  # A bare rule checks nothing.
-        return make_state(layout, write_params(root, copy_aliased(layout.join(given), given)))
+        return make_state(
+            layout, write_params(root, arrays.copy_aliased(layout.join(given), given))
+        )
     new = layout.join(check_and_cast_leaves(layout, old, given, "the new value of"))
     for key, x in old.items():
         dtype = layout.leaf(key).dtype
-        if dtype and is_narrow(dtype) and x.dtype != dtype:
-            wide = cast(new[key], x.dtype)
-            new[key] = jnp.where(cast(x.astype(dtype), x.dtype) == wide, x, wide)
-        elif key in root.slots["params"] and is_inexact(x.dtype):
-            new[key] = cast(new[key], x.dtype)  # No steps add up in it, so to the nearest.
-        elif not is_inexact(x.dtype) and new[key].dtype != x.dtype:
+        if dtype and arrays.is_narrow(dtype) and x.dtype != dtype:
+            wide = arrays.cast(new[key], x.dtype)
+            is_unchanged = arrays.cast(x.astype(dtype), x.dtype) == wide
+            new[key] = jnp.where(is_unchanged, x, wide)
+        elif key in root.slots["params"] and arrays.is_inexact(x.dtype):
+            # No steps add up in a frozen weight, so it is rounded to the nearest value.
+            new[key] = arrays.cast(new[key], x.dtype)
+        elif not arrays.is_inexact(x.dtype) and new[key].dtype != x.dtype:
             raise TypeError(
                 f"the new value of {key} must have dtype {x.dtype}, got {new[key].dtype}"
             )
     root = move_params(root, new)
-    if evaluated := root.slots.get("evaluated"):  # A frozen weight that is replaced has no past.
+    if evaluated := root.slots.get("evaluated"):
+        # Where a frozen weight is replaced, its earlier average no longer applies.
         kept = {key: jnp.where(new[key] == old[key], x, new[key]) for key, x in evaluated.items()}
         root = root.with_slots({"evaluated": kept})
-    return make_state(layout, copy_aliased(root, given))
+    return make_state(layout, arrays.copy_aliased(root, given))

@@ -35,7 +35,7 @@ def make_step(
     def step(i: Step, state: State, *args: Any, **given: Any) -> tuple[Any, State]:
         value, grads = value_and_grad(get_params(state), *args)
         grads = jax.tree.map(lambda g: g.conj() if jnp.iscomplexobj(g) else g, grads)
-        loss = accepted_keywords(update, loss=value[0] if has_aux else value)
-        return value, update(i, grads, state, **loss | given)
+        loss_keyword = accepted_keywords(update, loss=value[0] if has_aux else value)
+        return value, update(i, grads, state, **loss_keyword | given)
 
     return step

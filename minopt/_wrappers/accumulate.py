@@ -11,8 +11,12 @@ from minopt.kit import ops
 from .skip import initial_skip_counters, run_skip_test
 
 
-def _cleared(both: tuple[kit.State, kit.Params]) -> tuple[kit.State, kit.Params]:
-    return both[0], jax.tree.map(jnp.zeros_like, both[1])
+def _clear_accumulator(
+    state_and_total: tuple[kit.State, kit.Params],
+) -> tuple[kit.State, kit.Params]:
+    """Returns the inner state as it is, and zeros in place of the accumulated gradients."""
+    state, total = state_and_total
+    return state, jax.tree.map(jnp.zeros_like, total)
 
 
 @kit.wrapper(
@@ -49,19 +53,18 @@ def accumulate(
     """
 
     def init(params: kit.Params) -> tuple[kit.State, kit.Own]:
-        own: kit.Own = {name: jnp.int32(0) for name in ("mini_step", "gradient_step", "age")}
+        counters: kit.Own = {name: jnp.int32(0) for name in ("mini_step", "gradient_step", "age")}
         total = {"accumulator": jax.tree.map(lambda x: ops.zeros(x, accumulator_dtype), params)}
         if inner.given:
-            own["given"] = {name: jnp.zeros(()) for name in inner.given}
+            counters["given"] = {name: jnp.zeros(()) for name in inner.given}
         state = inner.init(params)
-        return state, own | total | (
-            initial_skip_counters(skip, inner, params, state) if skip else {}
-        )
+        skip_counters = initial_skip_counters(skip, inner, params, state) if skip else {}
+        return state, counters | total | skip_counters
 
     def update(
         i: kit.Step, grads: kit.Params, state: kit.State, own: kit.Own
     ) -> tuple[kit.State, kit.Own]:
-        n, step, age = own["mini_step"], own["gradient_step"], own["age"]
+        mini_step, step, age = own["mini_step"], own["gradient_step"], own["age"]
         same_givens = own.get("given", {}).keys() == inner.given.keys()
         if ("report" in own) != (skip is not None) or not same_givens:
             raise TypeError(
@@ -71,14 +74,16 @@ def accumulate(
         skipped = entries.get("should_skip", False)
 
         def add(old: kit.Array, new: kit.Array) -> kit.Array:
-            new = old + (new - old) / (n + 1) if mean else old + new
+            """Returns the running mean or sum with `new` in it, unless this step is skipped."""
+            new = old + (new - old) / (mini_step + 1) if mean else old + new
             return jnp.where(skipped, old, new) if skip else new
 
         def add_gradient(old: kit.Array, g: kit.Array) -> kit.Array:
-            # Rounded before the branches, which would else hold a float32 copy.
-            return ops.narrow(
-                add(old, g), ops.zeros(g, accumulator_dtype).dtype, n + 101 * (step % 2**20)
-            )
+            # It is rounded before `when` branches, or the branch would hold a float32 copy.
+            total = add(old, g)
+            dtype = ops.zeros(g, accumulator_dtype).dtype
+            rounding_step = mini_step + 101 * (step % 2**20)  # Varies the noise from call to call.
+            return ops.narrow(total, dtype, rounding_step)
 
         def add_given(old: kit.Array, new: kit.Array) -> kit.Array:
             # The running mean would subtract one infinite limit from another.
@@ -86,21 +91,24 @@ def accumulate(
 
         given = jax.tree.map(add_given, own.get("given", {}), inner.given)
 
-        def finish(both: tuple[kit.State, kit.Params]) -> tuple[kit.State, kit.Params]:
-            return inner.update(age, both[1], both[0], **given), both[1]
+        def apply_total(
+            state_and_total: tuple[kit.State, kit.Params],
+        ) -> tuple[kit.State, kit.Params]:
+            state, total = state_and_total
+            return inner.update(age, total, state, **given), total
 
         # A branch that is always taken would wait for the device, and skip nothing.
-        always = isinstance(every, int) and every == 1 and skip is None
-        full = always or (n + 1 >= every) & jnp.logical_not(skipped)
+        always_applies = isinstance(every, int) and every == 1 and skip is None
+        should_apply = always_applies or (mini_step + 1 >= every) & jnp.logical_not(skipped)
         total = jax.tree.map(add_gradient, own["accumulator"], grads)
-        state, total = ops.when(full, finish, (state, total), then=_cleared)
+        state, total = ops.when(should_apply, apply_total, (state, total), then=_clear_accumulator)
         if given:
-            entries["given"] = jax.tree.map(lambda x: jnp.where(full, 0, x), given)
+            entries["given"] = jax.tree.map(lambda x: jnp.where(should_apply, 0, x), given)
         return state, entries | {
             "accumulator": total,
-            "mini_step": jnp.where(full, 0, jnp.where(skipped, n, n + 1)),
-            "gradient_step": jnp.where(full, ops.increment(step), step),
-            "age": jnp.where(full, ops.increment(age), age),
+            "mini_step": jnp.where(should_apply, 0, jnp.where(skipped, mini_step, mini_step + 1)),
+            "gradient_step": jnp.where(should_apply, ops.increment(step), step),
+            "age": jnp.where(should_apply, ops.increment(age), age),
         }
 
     return init, update

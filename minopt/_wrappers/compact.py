@@ -1,4 +1,4 @@
-"""States in fewer bits."""
+"""The wrapper that stores a state in fewer bits."""
 
 import functools
 import warnings
@@ -25,7 +25,12 @@ from .._state.roles import Roles
 from ..kit.ops import increment
 
 
-def _whole(expected: str, allowed: Container[int]) -> Kind:
+def _whole_number_kind(expected: str, allowed: Container[int]) -> Kind:
+    """Returns the kind of an argument that must be a whole number in `allowed`.
+
+    `expected` describes those numbers in the error.
+    """
+
     def check(**argument: Any) -> int:
         [(name, value)] = argument.items()
         if type(value) not in (int, float) or value % 1 or int(value) not in allowed:
@@ -36,135 +41,166 @@ def _whole(expected: str, allowed: Container[int]) -> Kind:
 
 
 @functools.partial(jax.jit, static_argnums=(4, 5))  # Traced once for each shape.
-def _rounded(x: Array, twin: Array, tick: Array, key: Array, bits: int, is_params: bool) -> Any:
-    noise = element_noise(x.shape, tick, key, even=bits == 8)
-    return round_to(x, jnp.bfloat16, noise) if is_params else encode(x, bits, noise, twin)
+def _round_array(
+    x: Array, for_scales: Array, count: Array, key: Array, bits: int, is_params: bool
+) -> Any:
+    """Returns `x` rounded stochastically: as a bfloat16 array if `is_params`, else as a `Coded`.
+
+    The noise is drawn from `count`, the number of updates so far, and from `key`. An 8-bit code
+    takes its scales from `for_scales`, which has the same values as `x`.
+    """
+    noise = element_noise(x.shape, count, key, even=bits == 8)
+    return round_to(x, jnp.bfloat16, noise) if is_params else encode(x, bits, noise, for_scales)
 
 
-def _stored(
-    moments: int, weights: int, seed: int, layout: Layout, tick: Array, node: Node, twin: Node
+def _compress(
+    moment_bits: int,
+    weight_bits: int,
+    seed: int,
+    layout: Layout,
+    count: Array,
+    root: Node,
+    for_scales: Node,
 ) -> Node:
-    """A nest of decoded nodes, with each large array in the bits that are due to it.
+    """Returns a tree of decoded nodes with its large arrays rounded to fewer bits.
 
-    `twin` has the same values, and gives the scales.
+    The weights and points of bfloat16 leaves get `weight_bits`. Any other slot that has its
+    parameter's shape gets `moment_bits`, unless its role is "exact". `for_scales` has the same
+    values as `root`, perhaps computed separately, and gives the scales of 8-bit codes.
     """
 
-    def store(part: Node, name: str, key: str, x: Any, twin: Any) -> Any:
-        leaf, is_weight = layout.leaf(key), name == "params" or part.role(name) == "point"
-        bits = (weights if leaf.dtype == "bfloat16" else 32) if is_weight else moments
-        large = np.prod(leaf.shape) > SHARE_LIMIT and len(layout.leaf_indices[key]) == 1
-        if bits == 32 or not large or getattr(x, "shape", None) != leaf.shape:
+    def compress_array(node: Node, name: str, key: str, x: Any, for_scales: Any) -> Any:
+        leaf = layout.leaf(key)
+        is_weight = name == "params" or node.role(name) == "point"
+        bits = (weight_bits if leaf.dtype == "bfloat16" else 32) if is_weight else moment_bits
+        is_large = np.prod(leaf.shape) > SHARE_LIMIT and len(layout.leaf_indices[key]) == 1
+        if bits == 32 or not is_large or getattr(x, "shape", None) != leaf.shape:
             return x
         if x.dtype != jnp.float32 and not is_narrow(x.dtype):
             return x
-        place = f"{seed} {layout.leaf_indices[key]} {part.maker_name} {name}"
-        return _rounded(x, twin, tick, noise_key(place), bits, name == "params")
+        noise_label = f"{seed} {layout.leaf_indices[key]} {node.maker_name} {name}"
+        return _round_array(x, for_scales, count, noise_key(noise_label), bits, name == "params")
 
-    def store_slot(part: Node, name: str, key: str, value: Any, twin: Any) -> Any:
-        if part.role(name) == "exact":
+    def compress_slot(node: Node, name: str, key: str, value: Any, for_scales: Any) -> Any:
+        if node.role(name) == "exact":
             return value
-        one = functools.partial(store, part, name, key)
+        compress = functools.partial(compress_array, node, name, key)
         # A rule's slot with several arrays is no moment, unless its role says so.
-        return (
-            one(value, twin)
-            if part.slot_order and not part.role(name)
-            else jax.tree.map(one, value, twin)
-        )
+        if node.slot_order and not node.role(name):
+            return compress(value, for_scales)
+        return jax.tree.map(compress, value, for_scales)
 
-    def store_node(part: Node, twin: Node) -> Node:
+    def compress_node(node: Node, for_scales: Node) -> Node:
         slots = {
-            name: {k: store_slot(part, name, k, x, twin.slots[name][k]) for k, x in buffers.items()}
-            for name, buffers in part.slots.items()
+            name: {
+                key: compress_slot(node, name, key, x, for_scales.slots[name][key])
+                for key, x in buffers.items()
+            }
+            for name, buffers in node.slots.items()
         }
-        return part.replace(slots=slots)
+        return node.replace(slots=slots)
 
-    return map_nodes(store_node, node, twin)
-
-
-def _opened(node: Node) -> Node:
-    def widen_weights(part: Node) -> Node:
-        return part.with_slots({"params": jax.tree.map(widen, part.slots.get("params", {}))})
-
-    return map_nodes(widen_weights, decode_tree(node))
+    return map_nodes(compress_node, root, for_scales)
 
 
-def _disguised(node: Node) -> Node:
-    """An equal node, whose moments XLA cannot tell from others.
+def _decompress(root: Node) -> Node:
+    """Returns a tree of nodes with every `Coded` decoded, and the weights in float32 at least."""
 
-    New 8-bit moments are needed twice, for the scales and then for the codes, and a GPU would
-    keep them in float32 in between. From this node it computes them again instead.
+    def widen_weights(node: Node) -> Node:
+        return node.with_slots({"params": jax.tree.map(widen, node.slots.get("params", {}))})
+
+    return map_nodes(widen_weights, decode_tree(root))
+
+
+def _force_recomputation(node: Node) -> Node:
+    """Returns an equal node, but XLA cannot merge what is computed from its 8-bit moments.
+
+    New 8-bit moments are needed twice, for the scales and then for the codes, and a GPU would keep
+    them in float32 in between. If the scales come from an update of this node, it computes the
+    moments a second time instead.
     """
 
-    def disguise(x: Any) -> Any:
+    def hide_scales(x: Any) -> Any:
         return Coded(x.codes, workarounds.recompute_from(x.scales)) if is_coded(x) else x
 
-    return jax.tree.map(disguise, node, is_leaf=is_coded)
+    return jax.tree.map(hide_scales, node, is_leaf=is_coded)
 
 
-def _types(node: Node) -> Any:
+def _structure_and_dtypes(node: Node) -> Any:
+    """Returns a node's pytree structure and its leaves' dtypes, which show its storage widths."""
     return jax.tree.structure(node), [jnp.result_type(x) for x in jax.tree.leaves(node)]
 
 
-def _moments_last(step: Callable[[Array, Node], Node], tick: Array, old: Node) -> Node:
-    """`step(tick, old)`, ordered so that a CPU needs no copy of the state.
+def _update_weights_before_moments(
+    step: Callable[[Array, Node], Node], count: Array, old: Node
+) -> Node:
+    """Returns `step(count, old)`, computed in an order that spares a CPU a copy of the state.
 
-    The new weights read the old moments, so they are computed first. The moments then wait for
-    them, by way of the tick.
+    The new weights read the old moments, so the moments can be overwritten in place only
+    afterwards. So `step` is called twice. The first call gives all that is not `Coded`. The second
+    gives the coded moments, and must wait because its `count` is a result of the first.
     """
 
-    def uncoded(node: Node) -> Node:
+    def without_coded(node: Node) -> Node:
         return jax.tree.map(lambda x: None if is_coded(x) else x, node, is_leaf=is_coded)
 
-    def merged(new: Any, first: Any) -> Any:
-        return new if is_coded(new) else first
+    def merge(new: Any, weights: Any) -> Any:
+        return new if is_coded(new) else weights
 
-    first, later_tick = workarounds.compute_first(
-        lambda: uncoded(step(tick, old)), uncoded(old), tick
+    weights, delayed_count = workarounds.compute_first(
+        lambda: without_coded(step(count, old)), without_coded(old), count
     )
-    return jax.tree.map(merged, step(later_tick, old), first, is_leaf=is_coded)
+    return jax.tree.map(merge, step(delayed_count, old), weights, is_leaf=is_coded)
 
 
-def _warn_of_chance(stage: Stage, context: StageContext, params: Buffers, node: Node) -> None:
-    """A slot with no role is rounded if it has its weights' shape, as a square's Gram matrix has.
+def _warn_if_shape_matches_by_coincidence(
+    stage: Stage, context: StageContext, params: Buffers, root: Node
+) -> None:
+    """Warns of each slot that was rounded only because it happens to have its weights' shape.
 
-    With axes of different lengths, such a slot has another shape.
+    A slot with no role is taken for a moment if it has that shape, which the Gram matrix of a
+    square weight has too. To tell the two apart, this traces `init` again on weights with axes of
+    other lengths, and sees whether the slot's shape follows.
     """
-    squares = {key for key, x in params.items() if len(set(x.shape)) < x.ndim}
+    square_keys = {key for key, x in params.items() if len(set(x.shape)) < x.ndim}
     suspects = [
         (n, name, key)
-        for n, part in enumerate(node.walk())
-        for name, buffers in part.slots.items()
-        for key in squares & buffers.keys()
-        if not part.role(name) and any(map(is_coded, jax.tree.leaves(buffers[key], is_coded)))
+        for n, node in enumerate(root.walk())
+        for name, buffers in node.slots.items()
+        for key in square_keys & buffers.keys()
+        if not node.role(name) and any(map(is_coded, jax.tree.leaves(buffers[key], is_coded)))
     ]
     if not suspects:
         return
     layout = context.layout
-    longer = {
-        key: jax.ShapeDtypeStruct(_apart(x.shape) if key in squares else x.shape, x.dtype)
+    lengthened = {
+        key: jax.ShapeDtypeStruct(
+            _lengthen_axes(x.shape) if key in square_keys else x.shape, x.dtype
+        )
         for key, x in params.items()
     }
     pairs = zip(layout.paths, layout.leaves, strict=True)
-    leaves = [x._replace(shape=longer[path].shape) if path in squares else x for path, x in pairs]
+    leaves = [
+        x._replace(shape=lengthened[path].shape) if path in square_keys else x for path, x in pairs
+    ]
     try:
-        probe = functools.partial(
-            stage.init, context._replace(layout=Layout(layout.tree_def, leaves))
-        )
-        parts = list(jax.eval_shape(probe, longer).walk())
+        probe_context = context._replace(layout=Layout(layout.tree_def, leaves))
+        probed = jax.eval_shape(functools.partial(stage.init, probe_context), lengthened)
+        probed_nodes = list(probed.walk())
     except (TypeError, ValueError):  # An argument, such as a per_leaf array, fits only this shape.
         return
     for n, name, key in suspects:
-        if any(
-            x.shape != longer[key].shape for x in jax.tree.leaves(parts[n].slots[name].get(key))
-        ):
+        probed_arrays = jax.tree.leaves(probed_nodes[n].slots[name].get(key))
+        if any(x.shape != lengthened[key].shape for x in probed_arrays):
             warnings.warn(
-                f"compact rounds the slot {name!r} of {parts[n].maker_name}, which has the shape of "
-                f'{key} only by chance: give it the role "exact"',
+                f"compact rounds the slot {name!r} of {probed_nodes[n].maker_name}, which has the "
+                f'shape of {key} only by chance: give it the role "exact"',
                 stacklevel=1,
             )
 
 
-def _apart(shape: tuple[int, ...]) -> tuple[int, ...]:
+def _lengthen_axes(shape: tuple[int, ...]) -> tuple[int, ...]:
+    """Returns `shape` with each axis longer by its index, so that equal lengths come to differ."""
     return tuple(size + axis for axis, size in enumerate(shape))
 
 
@@ -172,9 +208,9 @@ def _apart(shape: tuple[int, ...]) -> tuple[int, ...]:
 def compact(
     inner: OneTriple,
     *,
-    moments: Annotated[int, _whole("32, 16 or 8", (32, 16, 8))] = 16,
-    weights: Annotated[int, _whole("32 or 16", (32, 16))] = 32,
-    seed: Annotated[int, _whole("a whole number in [0, 2³²)", range(2**32))] = 0,
+    moments: Annotated[int, _whole_number_kind("32, 16 or 8", (32, 16, 8))] = 16,
+    weights: Annotated[int, _whole_number_kind("32 or 16", (32, 16))] = 32,
+    seed: Annotated[int, _whole_number_kind("a whole number in [0, 2³²)", range(2**32))] = 0,
 ) -> Stage:
     """Stores the state of `inner` in fewer bits. Arithmetic stays in float32.
 
@@ -192,39 +228,44 @@ def compact(
     >>> sum(x.nbytes for x in jax.tree.leaves(state)) // 100_000
     6
     """
-    stage, stored = inner.built, functools.partial(_stored, moments, weights, seed)
+    stage = inner.built
+    compress = functools.partial(_compress, moments, weights, seed)
 
     def init(context: StageContext, params: Buffers) -> Node:
-        tick, wide = jnp.int32(0), stage.init(context, params)
-        node = stored(context.layout, tick, wide, wide)
+        count, wide = jnp.int32(0), stage.init(context, params)
+        node = compress(context.layout, count, wide, wide)
         if context.step is None:  # Else this is a reset.
-            _warn_of_chance(stage, context, params, node)
-        return Node(node, counters={"roundings": tick})
+            _warn_if_shape_matches_by_coincidence(stage, context, params, node)
+        return Node(node, counters={"roundings": count})
 
     def update(context: StageContext, grads: Buffers, node: Node) -> Node:
-        def step(tick: Array, old: Node, twice: bool = False) -> Node:
-            wide = stage.update(context, grads, _opened(old))
-            twin = stage.update(context, grads, _opened(_disguised(old))) if twice else wide
-            new = stored(context.layout, tick, wide, twin)
-            if _types(new) != _types(old):
+        def step(count: Array, old: Node, run_twice: bool = False) -> Node:
+            """Decompresses `old`, runs the inner update, and returns the result compressed."""
+            wide = stage.update(context, grads, _decompress(old))
+            for_scales = wide
+            if run_twice:
+                for_scales = stage.update(context, grads, _decompress(_force_recomputation(old)))
+            new = compress(context.layout, count, wide, for_scales)
+            if _structure_and_dtypes(new) != _structure_and_dtypes(old):
                 raise TypeError("compact was given a state of other widths: use carry_over")
             return new
 
-        tick, old = increment(node.counters["roundings"]), node.inner
-        coded = any(map(is_coded, jax.tree.leaves(old, is_leaf=is_coded)))
+        count, old = increment(node.counters["roundings"]), node.inner
+        has_coded = any(map(is_coded, jax.tree.leaves(old, is_leaf=is_coded)))
         # The moments are computed twice, which is cheap only if the rule is elementwise.
-        if coded and is_traced(tick) and all(stage.sharing_tags(context.abstract_params())):
-            traced = jax.jit(step)
-            ordered = functools.partial(_moments_last, traced)
-            # A wrapper inside may branch, and a second branch would be a second wait.
-            twice = moments == 8 and not inner.inner
-            other = functools.partial(step, twice=True) if twice else traced
-            new = lax.platform_dependent(tick, old, cpu=ordered, tpu=traced, default=other)
+        if has_coded and is_traced(count) and all(stage.sharing_tags(context.abstract_params())):
+            jitted_step = jax.jit(step)
+            on_cpu = functools.partial(_update_weights_before_moments, jitted_step)
+            # A wrapper inside may branch, and on a GPU the host would wait for each copy of that
+            # branch. So only a rule without wrappers is run twice.
+            run_twice = moments == 8 and not inner.inner
+            on_gpu = functools.partial(step, run_twice=True) if run_twice else jitted_step
+            new = lax.platform_dependent(count, old, cpu=on_cpu, tpu=jitted_step, default=on_gpu)
         else:
-            new = step(tick, old)
-        return node.replace(inner=new, counters={"roundings": tick})
+            new = step(count, old)
+        return node.replace(inner=new, counters={"roundings": count})
 
     def params(context: StageContext, node: Node) -> Buffers:
-        return stage.params(context, _opened(node.inner))
+        return stage.params(context, _decompress(node.inner))
 
     return Stage(init, update, params, stage.sharing_tags, stage.needs_gradients)

@@ -11,15 +11,19 @@ from minopt.kit import ops
 
 
 def _clip_elements(g: kit.Array, limit: kit.Number) -> kit.Array:
+    """Returns `g` with each finite element's modulus at most `limit`. Signs and phases stay."""
     if jnp.iscomplexobj(g):
-        over = jnp.abs(g) > limit
-        inside = jnp.where(over, ops.ratio(g, jnp.abs(g)) * jnp.where(over, limit, 0), g)
+        is_over_limit = jnp.abs(g) > limit
+        limited = jnp.where(
+            is_over_limit, ops.ratio(g, jnp.abs(g)) * jnp.where(is_over_limit, limit, 0), g
+        )
     else:
-        inside = jnp.clip(g, -limit, limit)
-    return jnp.where(jnp.isfinite(g), inside, g).astype(g.dtype)
+        limited = jnp.clip(g, -limit, limit)
+    return jnp.where(jnp.isfinite(g), limited, g).astype(g.dtype)
 
 
 def _clip_each_leaf(inner: kit.Inner, grads: kit.Params, limits: kit.Params) -> kit.Params:
+    """Returns the gradient buffers with each parameter's norm clipped to that parameter's limit."""
     # Limits that differ within a shared buffer come as one for each element.
     limits = jax.tree.map(lambda g, limit: jnp.broadcast_to(limit, g.shape), grads, limits)
 

@@ -9,7 +9,7 @@ from minopt.kit import ops
 
 from .skip import initial_skip_counters, run_skip_test, skip_not_finite
 
-_COUNTS = ("gradient_step", "age", "skipped", "skipped_in_a_row")
+_COUNTER_NAMES = ("gradient_step", "age", "skipped", "skipped_in_a_row")
 
 
 @kit.wrapper(
@@ -34,23 +34,26 @@ def guarded(inner: kit.Inner, skip: kit.Function = skip_not_finite) -> kit.Wrapp
     """
 
     def init(params: kit.Params) -> tuple[kit.State, kit.Own]:
-        own = {name: jnp.int32(0) for name in _COUNTS}
+        own = {name: jnp.int32(0) for name in _COUNTER_NAMES}
         state = inner.init(params)
         return state, own | initial_skip_counters(skip, inner, params, state)
 
     def update(
         i: kit.Step, grads: kit.Params, state: kit.State, own: kit.Own
     ) -> tuple[kit.State, kit.Own]:
-        verdict = run_skip_test(skip, inner, grads, own["gradient_step"], state)
-        bad = verdict["should_skip"]
+        test_result = run_skip_test(skip, inner, grads, own["gradient_step"], state)
+        should_skip = test_result["should_skip"]
         state = ops.when(
-            ~bad, functools.partial(inner.update, own["age"], grads), state, likely=True
+            ~should_skip, functools.partial(inner.update, own["age"], grads), state, likely=True
         )
-        used = {n: jnp.where(bad, own[n], ops.increment(own[n])) for n in ("gradient_step", "age")}
-        dropped = {
-            "skipped": jnp.where(bad, ops.increment(own["skipped"]), own["skipped"]),
-            "skipped_in_a_row": jnp.where(bad, ops.increment(own["skipped_in_a_row"]), 0),
+        step_counts = {
+            name: jnp.where(should_skip, own[name], ops.increment(own[name]))
+            for name in ("gradient_step", "age")
         }
-        return state, verdict | used | dropped
+        skip_counts = {
+            "skipped": jnp.where(should_skip, ops.increment(own["skipped"]), own["skipped"]),
+            "skipped_in_a_row": jnp.where(should_skip, ops.increment(own["skipped_in_a_row"]), 0),
+        }
+        return state, test_result | step_counts | skip_counts
 
     return init, update

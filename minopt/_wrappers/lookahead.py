@@ -30,8 +30,8 @@ def lookahead(
         inner.set_params(state, {})  # Fails now, and not at the first sync, if it cannot.
         return state, {"slow": inner.params(state, frozen=False), "steps_since_sync": jnp.int32(0)}
 
-    def sync(both: tuple[kit.State, kit.Own]) -> tuple[kit.State, kit.Own]:
-        state, own = both
+    def sync(states: tuple[kit.State, kit.Own]) -> tuple[kit.State, kit.Own]:
+        state, own = states
         fast = inner.params(state, frozen=False)
         slow = {key: s + slow_step_size[key] * (fast[key] - s) for key, s in own["slow"].items()}
         state = inner.set_params(state, slow)

@@ -31,7 +31,7 @@ def partition(optimizers: Triples, labels: Annotated[Any, LeafOption()]) -> Stag
     if len(stages) < len(optimizers) or "" in stages:
         raise ValueError(f"labels must differ as text and not be empty, got {list(optimizers)}")
 
-    # True and 1 are one key, so a label is spelled as its key is.
+    # True and 1 are the same dict key, so a label takes the text of the key that it matches.
     spellings = {label: str(label) for label in optimizers}
 
     def labels_of(params: Params) -> list[str]:
@@ -42,23 +42,22 @@ def partition(optimizers: Triples, labels: Annotated[Any, LeafOption()]) -> Stag
     stage = grouped_stage(stages, labels_of, "partition was given a state made with other labels")
 
     def check_labels(context: StageContext, buffers: Buffers) -> None:
-        """Only the leaves that reach this partition need a label that it knows."""
-        found, layout = (
-            python_values_per_leaf("labels", labels, context.abstract_params()),
-            context.layout,
-        )
+        """Raises if a leaf that reaches this partition has a label with no optimizer."""
+        leaf_labels = python_values_per_leaf("labels", labels, context.abstract_params())
+        layout = context.layout
         for n in (n for key in buffers for n in layout.leaf_indices[key]):
-            if found[n] not in optimizers:
+            if leaf_labels[n] not in optimizers:
                 raise ValueError(
-                    f"{layout.paths[n]} has the label {found[n]!r}, but there are "
+                    f"{layout.paths[n]} has the label {leaf_labels[n]!r}, but there are "
                     f"optimizers only for {list(optimizers)}"
                 )
 
     def init(context: StageContext, params: Buffers) -> Node:
         check_labels(context, params)
         node = stage.init(context, params)
-        floats = [key for key in context.layout.leaf_indices if context.layout.leaf(key).dtype]
-        if params and len(params) == len(floats) and not stage.params(context, node):
+        float_keys = [key for key in context.layout.leaf_indices if context.layout.leaf(key).dtype]
+        sees_every_leaf = params and len(params) == len(float_keys)
+        if sees_every_leaf and not stage.params(context, node):
             warnings.warn(
                 "the labels of this partition freeze every leaf, so nothing will be trained: "
                 "check them for a typing mistake",

@@ -24,9 +24,9 @@ def skip_not_finite(
     >>> print(opt.params_fn(state), minopt.counters(state)["num_not_finite"])
     5.0 1
     """
-    found = ops.count_not_finite(grads)
-    should_skip = found != 0
-    return should_skip, {"should_skip": should_skip, "num_not_finite": found}
+    num_not_finite = ops.count_not_finite(grads)
+    should_skip = num_not_finite != 0
+    return should_skip, {"should_skip": should_skip, "num_not_finite": num_not_finite}
 
 
 def skip_large_updates(
@@ -62,7 +62,11 @@ def _has_bad_value(given: dict[str, Any]) -> kit.Array:
 def run_skip_test(
     skip: kit.Function, inner: kit.Inner, grads: kit.Params, step: kit.Array, state: kit.State
 ) -> kit.Own:
-    """Calls a skip function, and gives its answer as counters."""
+    """Calls a skip function, and returns its answer as the counters "should_skip" and "report".
+
+    A user's function gets pytrees like the parameters, with zeros where a leaf has no gradient. The
+    two built-in ones get the buffers, and also skip a step with a bad `given` value.
+    """
     if getattr(skip, "func", skip) in (skip_not_finite, skip_large_updates):
         is_bad, report = skip(grads, step, None)  # These two need no split into the user's trees.
         if inner.given:
@@ -85,6 +89,6 @@ def run_skip_test(
 def initial_skip_counters(
     skip: kit.Function, inner: kit.Inner, params: kit.Params, state: kit.State
 ) -> kit.Own:
-    """The counters that `judge` gives, before the first gradient."""
-    verdict = run_skip_test(skip, inner, jax.tree.map(jnp.zeros_like, params), jnp.int32(0), state)
-    return jax.tree.map(lambda x: jnp.zeros(jnp.shape(x), jnp.result_type(x)), verdict)
+    """Returns zeros in the types of the counters that `run_skip_test` gives, for a fresh state."""
+    counters = run_skip_test(skip, inner, jax.tree.map(jnp.zeros_like, params), jnp.int32(0), state)
+    return jax.tree.map(lambda x: jnp.zeros(jnp.shape(x), jnp.result_type(x)), counters)
