@@ -11,11 +11,15 @@ from ._recipes.recipe import Maker, Recipe
 P = ParamSpec("P")
 
 
-def _value(function: Callable[P, Factors]) -> Callable[P, Any]:
+def _hyperparam_maker(function: Callable[P, Factors]) -> Callable[P, Any]:
+    """Turns a function that returns `Factors` into a public maker that returns a `Product`.
+
+    A `Product` remembers the call that made it, so it can be compared, pickled and put in a config.
+    """
     return Maker(function, Recipe.call, Product, returns="hyperparameter").public
 
 
-@_value
+@_hyperparam_maker
 def per_leaf(tree: Any) -> Factors:
     """A hyperparameter with a value for each parameter.
 
@@ -31,7 +35,7 @@ def per_leaf(tree: Any) -> Factors:
     return Factors(trees=(tree,))
 
 
-@_value
+@_hyperparam_maker
 def adjustable(name: str, value: Scalar) -> Factors:
     """A hyperparameter that lives in the state, where `adjust` changes it.
 
@@ -49,7 +53,7 @@ def adjustable(name: str, value: Scalar) -> Factors:
     return Factors(adjustables=((name, value),))
 
 
-@_value
+@_hyperparam_maker
 def given(name: str) -> Factors:
     """A hyperparameter that each update is passed, as the keyword `name`.
 
@@ -67,7 +71,7 @@ def given(name: str) -> Factors:
     return Factors(givens=(name,))
 
 
-@_value
+@_hyperparam_maker
 def product(*factors: Any) -> Factors:
     """A hyperparameter that is the product of others.
 
@@ -80,4 +84,6 @@ def product(*factors: Any) -> Factors:
     for factor in factors:
         if not callable(factor):
             check_number(factor=factor)
-    return Factors(*(sum(column, ()) for column in zip(*map(factors_of, factors), strict=True)))
+    # Each field of `Factors` is a tuple, so a product concatenates them field by field.
+    fields = zip(*map(factors_of, factors), strict=True)
+    return Factors(*(sum(tuples, ()) for tuples in fields))

@@ -1,7 +1,7 @@
-"""The modules that released pickles name, wherever their contents are now.
+"""Keeps the pickles of earlier releases loadable, although the code that they name has moved.
 
-A pickle stores a function or a class as a module and a name. Public functions now give a
-public module, but earlier releases stored the private one that defined them.
+A pickle stores a function or a class as a module and a name. Public functions now report a public
+module, but earlier releases stored the private one that defined them.
 """
 
 import sys
@@ -15,8 +15,8 @@ from ._state.host import load_key
 from ._state.node import load_node
 from ._state.state import load_join_point, load_state
 
-# Those that are gone, and those that have lost a public function.
-_MODULES = (
+# Modules that a release had, and that are now gone or no longer define some public function.
+_OLD_MODULES = (
     "_core",
     "_core.decorators",
     "_core.host",
@@ -33,24 +33,33 @@ _MODULES = (
     "_wrappers.accumulate",
     "_wrappers.guarded",
 )
-_PRIVATE = (Triple, load_join_point, load_key, load_made, load_recipe, load_state)
+_PICKLED_PRIVATE_OBJECTS = (Triple, load_join_point, load_key, load_made, load_recipe, load_state)
 
 
 def keep_paths(public: Mapping[str, Any]) -> None:
-    """Lets each released module give any public name, and the private ones that pickles use."""
-    known = {value.__name__: value for value in _PRIVATE} | {"Node": load_node, **public}
+    """Makes every old module path resolve the `public` names, and the private ones in pickles.
 
-    def find(name: str) -> Any:
+    Each of those modules gets a `__getattr__`. One that is gone is first put in `sys.modules` as an
+    empty module.
+    """
+    known: dict[str, Any] = {value.__name__: value for value in _PICKLED_PRIVATE_OBJECTS}
+    known |= {"Node": load_node, **public}
+
+    def module_getattr(name: str) -> Any:
         if name not in known:
             raise AttributeError(f"minopt has no {name!r}")
         return known[name]
 
-    for path in (f"{__package__}.{name}" for name in _MODULES):
-        vars(sys.modules.setdefault(path, types.ModuleType(path)))["__getattr__"] = find
+    for path in (f"{__package__}.{name}" for name in _OLD_MODULES):
+        module = sys.modules.setdefault(path, types.ModuleType(path))
+        vars(module)["__getattr__"] = module_getattr
 
 
 def publish(namespace: Mapping[str, Any]) -> None:
-    """Gives each function in a module's `__all__` that module for its own, so that it may move."""
+    """Sets the `__module__` of each function in a public module's `__all__` to that module.
+
+    New pickles then name the public module, so the function's definition is free to move.
+    """
     for name in namespace["__all__"]:
         if hasattr(value := namespace[name], "__wrapped__") or type(value) is types.FunctionType:
             value.__module__ = namespace["__name__"]

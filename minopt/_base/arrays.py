@@ -1,4 +1,4 @@
-"""Questions about an array's type, and casts."""
+"""Tests of an array's type, casts, and arithmetic whose derivatives are finite at 0."""
 
 import functools
 import warnings
@@ -16,34 +16,42 @@ NUMERIC_TYPES = (int, float, complex, np.number, np.bool_, np.ndarray, jax.Array
 
 
 def is_traced(value: Any) -> bool:
+    """Returns whether `value` is a tracer, so that Python cannot read its contents."""
     return isinstance(value, jax.core.Tracer)
 
 
 def is_inexact(dtype: Any) -> bool:
+    """Returns whether `dtype` is a real or complex floating-point type."""
     return bool(jnp.issubdtype(dtype, jnp.inexact))
 
 
 def is_key(value: Any) -> bool:
+    """Returns whether `value` is a typed PRNG key, as `jax.random.key` makes."""
     return hasattr(value, "dtype") and jnp.issubdtype(value.dtype, jax.dtypes.prng_key)
 
 
 def is_narrow(dtype: Any) -> bool:
-    """Whether this is a float of fewer than 32 bits."""
+    """Returns whether `dtype` is a floating-point type of fewer than 32 bits."""
     return is_inexact(dtype) and jnp.dtype(dtype).itemsize < 4
 
 
 def shape_ends_with(x: Any, shape: tuple[int, ...]) -> bool:
-    """Whether `x` has this shape, perhaps after leading axes."""
+    """Returns whether `x` has this shape, perhaps after leading axes such as those of a batch."""
     return jnp.shape(x)[max(jnp.ndim(x) - len(shape), 0) :] == shape
 
 
 def real_dtype(dtype: Any) -> Any:
+    """Returns the dtype of the real part of a floating-point dtype: float32 for complex64."""
     return jnp.finfo(dtype).dtype
 
 
 @functools.partial(jax.jit, static_argnums=1)  # Traced once for each shape.
-def _widen_exactly(x: Array, dtype: Any) -> Array:
-    # A CPU keeps the casts by itself, and would only lose time.
+def _cast_keeping_rounding(x: Array, dtype: Any) -> Array:
+    """Returns the 16-bit floats `x` in `dtype`, with exactly the values that 16 bits hold.
+
+    On an accelerator, XLA may cancel this cast against the one that rounded `x` to 16 bits. The CPU
+    backend keeps both casts, so there the workaround would only cost time.
+    """
     x = jax.lax.platform_dependent(x, cpu=lambda x: x, default=workarounds.keep_rounding)
     return jax.lax.convert_element_type(x, dtype)
 
@@ -56,33 +64,38 @@ def cast(x: Array, dtype: Any) -> Array:
     if x.dtype == dtype and not jax.typeof(x).weak_type:
         return x
     if is_traced(x) and x.dtype in (jnp.bfloat16, jnp.float16):
-        return _widen_exactly(x, dtype)
+        return _cast_keeping_rounding(x, dtype)
     return jax.lax.convert_element_type(x, dtype)
 
 
 def compute_dtype(dtype: Any) -> Any:
-    """The precision that optimizers compute in: float32 at least."""
+    """Returns the dtype to compute in: float32 for a narrower float, and otherwise `dtype`."""
     return jnp.float32 if is_narrow(dtype) else dtype
 
 
 def widen(x: Array) -> Array:
+    """Returns `x` strongly typed, and in float32 if it is a narrower float."""
     return cast(x, compute_dtype(x.dtype))
 
 
 def widen_tree(tree: Any) -> Any:
+    """Returns `tree` with `widen` applied to every leaf except PRNG keys."""
     return jax.tree.map(lambda x: x if is_key(x) else widen(x), tree)
 
 
 def as_strongly_typed(tree: Any) -> Any:
-    """`tree` as JAX arrays whose types an update cannot change."""
-    return jax.tree.map(
-        lambda x: (
-            x
-            if is_key(x)
-            else workarounds.attach_explicit_mesh(cast(jnp.asarray(x), jnp.result_type(x)))
-        ),
-        tree,
-    )
+    """Returns `tree` with every leaf as a strongly typed JAX array.
+
+    A weakly typed leaf could change its type in the first update. That would compile the step a
+    second time, and a loop would refuse it as a carry.
+    """
+
+    def convert_leaf(x: Any) -> Array:
+        if is_key(x):
+            return x
+        return workarounds.attach_explicit_mesh(cast(jnp.asarray(x), jnp.result_type(x)))
+
+    return jax.tree.map(convert_leaf, tree)
 
 
 def narrow(x: Array, dtype: Any, step: Step) -> Array:
@@ -105,6 +118,7 @@ def sqrt(x: Array) -> Array:
 
 @sqrt.defjvp
 def _sqrt_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    """Returns the root and its tangent, which is 0 rather than infinite where the root is 0."""
     root = sqrt(*primals)
     return root, tangents[0] * ratio(0.5, root)
 
@@ -115,12 +129,15 @@ def ratio(a: Any, b: Array) -> Array:
 
 
 def is_explicitly_sharded(x: Any) -> bool:
-    """Whether the type of `x` says that it is sharded (an explicit mesh)."""
+    """Returns whether the type of `x` says that it is sharded, as on a mesh with explicit axes."""
     return any(axis is not None for axis in jax.typeof(x).sharding.spec)
 
 
 def known_sharding(x: Array) -> Any:
-    """How `x` is spread over a mesh, if that is known. In `jit` it is only on an explicit one."""
+    """Returns the `NamedSharding` of `x`, or None if it has none or that cannot be known.
+
+    A tracer knows its sharding only on a mesh with explicit axes.
+    """
     if is_traced(x):
         return jax.typeof(x).sharding if is_explicitly_sharded(x) else None
     sharding = getattr(x, "sharding", None)
@@ -128,57 +145,67 @@ def known_sharding(x: Array) -> Any:
 
 
 def with_sharding(x: Array, sharding: Any) -> Array:
+    """Returns `x` with this sharding, or unchanged if the sharding is None."""
     if sharding is None:
         return x
-    is_explicit = is_traced(x) and sharding.mesh.explicit_axes
-    return (
-        jax.sharding.reshard(x, sharding)
-        if is_explicit
-        else workarounds.device_put_without_gathering(x, sharding)
-    )
+    if is_traced(x) and sharding.mesh.explicit_axes:
+        return jax.sharding.reshard(x, sharding)
+    return workarounds.device_put_without_gathering(x, sharding)
 
 
 def match_dtypes(new: Any, old: Any, step: Step = None) -> Any:
-    """The tree `new` with the dtypes of `old`, so that a state's types never change."""
+    """Returns the pytree `new` cast to the dtypes of `old`, so that a state keeps its types.
 
-    def one(a: Any, b: Any) -> Any:
-        if a is b or not isinstance(b, jax.Array | np.ndarray) or is_key(b):
-            return a
-        if jnp.shape(a) != b.shape:
+    With a `step`, a cast to a narrow float is rounded without bias. A leaf is not cast if the old
+    one is weakly typed, a PRNG key or no array. A change of shape raises a `TypeError`, and a float
+    that is cast to an integer gives a warning.
+    """
+
+    def match_leaf(new: Any, old: Any) -> Any:
+        if new is old or not isinstance(old, jax.Array | np.ndarray) or is_key(old):
+            return new
+        if jnp.shape(new) != old.shape:
             raise TypeError(
-                f"an update changed an array of its state from shape {b.shape} to {jnp.shape(a)}: "
-                "init must give each entry the shape that it keeps"
+                f"an update changed an array of its state from shape {old.shape} to "
+                f"{jnp.shape(new)}: init must give each entry the shape that it keeps"
             )
-        kind = jax.typeof(b)
-        if is_inexact(jnp.result_type(a)) and not (kind.weak_type or is_inexact(kind.dtype)):
+        old_type = jax.typeof(old)
+        holds_only_integers = not (old_type.weak_type or is_inexact(old_type.dtype))
+        if is_inexact(jnp.result_type(new)) and holds_only_integers:
             warnings.warn(
-                f"an update put a float into an entry of type {kind.dtype}, which drops its "
+                f"an update put a float into an entry of type {old_type.dtype}, which drops its "
                 "fraction: start the entry at 0.0 and not at 0, or cast the value yourself",
                 stacklevel=1,
             )
-        return a if kind.weak_type else narrow(jnp.asarray(a), kind.dtype, step)
+        if old_type.weak_type:
+            return new
+        return narrow(jnp.asarray(new), old_type.dtype, step)
 
-    return jax.tree.map(one, new, old)
+    return jax.tree.map(match_leaf, new, old)
 
 
 def copy_aliased(tree: Any, others: Any) -> Any:
-    """`tree` with a copy wherever an array repeats or is in `others`: safe to donate."""
+    """Returns `tree` with a copy of each array that is also in `others`, or earlier in `tree`.
+
+    The result is safe to donate: JAX refuses to donate one array twice, and donating an array of
+    `others` would delete it there too.
+    """
     seen = {id(x) for x in jax.tree.leaves(others)}
 
-    def one(x: Any) -> Any:
+    def copy_if_seen(x: Any) -> Any:
         if isinstance(x, jax.Array) and id(x) in seen:
             return workarounds.copy_key(x) if is_key(x) else x.copy()
         seen.add(id(x))
         return x
 
-    return jax.tree.map(one, tree)
+    return jax.tree.map(copy_if_seen, tree)
 
 
 def shapes_and_dtypes(tree: Any) -> Any:
-    """`tree` with each leaf's shape and dtype in its place."""
+    """Returns `tree` with a `ShapeDtypeStruct` for each leaf, without sharding or weak type."""
 
-    def one(x: Any) -> Any:
-        kind = x if hasattr(x, "dtype") else jax.typeof(x)
-        return jax.ShapeDtypeStruct(kind.shape, kind.dtype)
+    def shape_and_dtype(x: Any) -> Any:
+        typed = x if hasattr(x, "dtype") else jax.typeof(x)
+        return jax.ShapeDtypeStruct(typed.shape, typed.dtype)
 
-    return jax.tree.map(one, tree)
+    return jax.tree.map(shape_and_dtype, tree)

@@ -1,4 +1,8 @@
-"""Reads a leaf as a stack of matrices, by a letter for each of its axes."""
+"""Views a leaf as a stack of matrices, given a letter for each of its axes.
+
+The `b` axes index the stack. The `i` axes are merged into the rows, and the `o` axes into the
+columns.
+"""
 
 import math
 from typing import Any
@@ -10,7 +14,10 @@ from .types import Array
 
 
 def as_letters(name: str, axes: Any, shape: tuple[int, ...], required: str = "io") -> str:
-    """One leaf's letters, checked, or none for None."""
+    """Returns one leaf's string of axis letters after checking it, or "" if `axes` is None.
+
+    It must have a letter for each axis of `shape`, and contain every letter of `required`.
+    """
     if axes is None:
         return ""
     if not isinstance(axes, str):
@@ -23,21 +30,26 @@ def as_letters(name: str, axes: Any, shape: tuple[int, ...], required: str = "io
     return axes
 
 
-def _order(axes: str) -> list[int]:
-    return sorted(range(len(axes)), key=lambda axis: axes[axis])  # b, then i, then o.
+def _matrix_axis_order(axes: str) -> list[int]:
+    """Returns the permutation that puts the `b` axes first, then the `i` axes, then the `o`."""
+    return sorted(range(len(axes)), key=lambda axis: axes[axis])  # The letters sort as b, i, o.
 
 
 def matrices_shape(shape: tuple[int, ...], axes: str) -> tuple[int, ...]:
-    b, i, o = ([n for n, a in zip(shape, axes, strict=True) if a == letter] for letter in "bio")
-    return (*b, *(math.prod(side) for side in (i, o) if side))
+    """Returns the shape that `to_matrices` gives to a leaf of this shape."""
+    stack, rows, columns = (
+        [size for size, letter in zip(shape, axes, strict=True) if letter == wanted]
+        for wanted in "bio"
+    )
+    return (*stack, *(math.prod(sizes) for sizes in (rows, columns) if sizes))
 
 
 def to_matrices(x: Array, axes: str) -> Array:
     """`x` with its `b` axes first, then one axis of rows, if it has an `i`, and one of columns."""
-    return jnp.transpose(x, _order(axes)).reshape(matrices_shape(x.shape, axes))
+    return jnp.transpose(x, _matrix_axis_order(axes)).reshape(matrices_shape(x.shape, axes))
 
 
 def from_matrices(matrices: Array, axes: str, shape: tuple[int, ...]) -> Array:
     """The inverse of `to_matrices`, for a leaf of this shape."""
-    order = _order(axes)
+    order = _matrix_axis_order(axes)
     return matrices.reshape([shape[axis] for axis in order]).transpose(np.argsort(order))

@@ -1,4 +1,4 @@
-"""Work that is done only at some steps."""
+"""`when`, which runs a function only if a condition holds, in the way that suits each platform."""
 
 import functools
 import warnings
@@ -17,8 +17,9 @@ from .types import Array
 
 T = TypeVar("T")
 Leaves = list[Array]
-# Traced functions of `(closure, *leaves)`, to run in turn.
-Steps = tuple[Callable[..., Leaves], ...]
+# The `function` of `when`, and its `then` if there is one, after tracing. Each is called as
+# `phase(closure, *leaves)`, where `closure` lists the arrays that the function closed over.
+Phases = tuple[Callable[..., Leaves], ...]
 
 
 def when(
@@ -47,29 +48,35 @@ def when(
     leaves, tree_def = jax.tree.flatten(value)
     leaves = [workarounds.mark_varying(x, workarounds.varying_axes(condition)) for x in leaves]
 
-    def on_leaves(f: Callable[[T], T], leaves: Leaves) -> Leaves:
+    def apply_to_leaves(f: Callable[[T], T], leaves: Leaves) -> Leaves:
         old = tree_def.unflatten(leaves)
         new = jax.tree.leaves(match_dtypes(f(old), old))
         return list(map(workarounds.mark_varying, new, map(workarounds.varying_axes, leaves)))
 
     # One trace serves every platform. It also turns what a function closes over into
     # arguments, which a derivative rule needs.
-    traces = [jax.make_jaxpr(functools.partial(on_leaves, f))(leaves) for f in functions]
-    for trace in traces:  # In `shard_map`, a result may differ between shards where none did.
-        axes = [workarounds.varying_axes(kind) for kind in trace.out_avals]
+    traces = [jax.make_jaxpr(functools.partial(apply_to_leaves, f))(leaves) for f in functions]
+    # In `shard_map`, a result may vary over mesh axes that its input does not vary over. Both
+    # outcomes must have one type, so in that case mark the input as varying too, and start again.
+    for trace in traces:
+        axes = [workarounds.varying_axes(aval) for aval in trace.out_avals]
         if axes != list(map(workarounds.varying_axes, leaves)):
             value = tree_def.unflatten(map(workarounds.mark_varying, leaves, axes))
             return when(condition, function, value, then, likely=likely)
-    steps = tuple(jax.jit(functools.partial(jax.core.eval_jaxpr, t.jaxpr)) for t in traces)
+    phases = tuple(jax.jit(functools.partial(jax.core.eval_jaxpr, t.jaxpr)) for t in traces)
     closures = [t.consts for t in traces]
-    on_gpu = functools.partial(_loop, steps)
+    on_gpu = functools.partial(_run_in_while_loop, phases)
     if likely and all(map(_is_safe_to_discard, traces)):
-        on_gpu = functools.partial(_always, [trace.jaxpr for trace in traces])
-    return tree_def.unflatten(_run(steps, on_gpu, condition.astype(bool), closures, leaves))
+        on_gpu = functools.partial(_run_and_select, [trace.jaxpr for trace in traces])
+    new_leaves = _run_conditionally(phases, on_gpu, condition.astype(bool), closures, leaves)
+    return tree_def.unflatten(new_leaves)
 
 
 def _with_old_dtypes(new: T, old: T) -> T:
-    """Returns what a function made of `old`, cast as it would be under a traced condition."""
+    """Returns `new` cast to the dtypes of `old`, as `when` would under a traced condition.
+
+    If their structures or shapes differ, it warns and returns `new` as it is.
+    """
     try:
         return match_dtypes(new, old)
     except (TypeError, ValueError):
@@ -82,79 +89,117 @@ def _with_old_dtypes(new: T, old: T) -> T:
 
 
 def _is_safe_to_discard(trace: Any) -> bool:
-    """Returns whether a GPU can run this work on any input, such as NaN, and drop its result."""
+    """Returns whether a GPU can run this jaxpr on any input, such as NaN, and drop its result.
+
+    It can if the jaxpr has no effects, no control flow and no matrix factorization.
+    """
     control_flow = {"cond", "scan", "while", *FACTORIZATIONS}
     return not trace.effects and not uses_any(trace, control_flow, platform="cuda")
 
 
-def _always(jaxprs: list[Any], due: Array, closures: list[Leaves], old: Leaves) -> Leaves:
-    """Does the work, and keeps its result only if it is due.
+def _run_and_select(
+    jaxprs: list[Any], predicate: Array, closures: list[Leaves], old: Leaves
+) -> Leaves:
+    """Runs the jaxprs in any case, and returns their result if `predicate` holds, else `old`.
 
-    The jaxprs are inlined. With a `jit` between the work and the select, the H100 compiler of
-    jax 0.10.2 copies the weights in `guarded(monitored(...))`.
+    This is how a GPU runs `when(..., likely=True)`: the host need not wait for the predicate. The
+    jaxprs are inlined. With a `jit` between them and the select, the H100 compiler of jax 0.10.2
+    copies the weights in `guarded(monitored(...))`.
     """
     new = old
     for jaxpr, closure in zip(jaxprs, closures, strict=True):
         new = jax.core.eval_jaxpr(jaxpr, closure, *new)
-    return _select(due, new, old)
+    return _select_tree(predicate, new, old)
 
 
-def _branches(steps: Steps, due: Array, closures: list[Leaves], leaves: Leaves) -> Leaves:
-    def taken(step: Callable[..., Leaves], closure: Leaves, old: Leaves) -> tuple[bool, Leaves]:
-        return True, _select(workarounds.unbatch_predicate(due)[1], step(closure, *old), old)
+def _run_in_cond(
+    phases: Phases, predicate: Array, closures: list[Leaves], leaves: Leaves
+) -> Leaves:
+    """Returns `leaves` after the phases if `predicate` holds, with a `lax.cond` for each phase.
 
-    # A branch gives the next its condition, so that XLA must run them in order.
-    going = workarounds.unbatch_predicate(due)[0]
-    for pair in zip(steps, closures, strict=True):
-        run = functools.partial(taken, *pair)
-        going, leaves = lax.cond(going, run, lambda old: (False, old), leaves)
+    This is how `when` runs everywhere but on a GPU. Under `vmap`, the phases run if the predicate
+    holds for any example, and the other examples keep their old values.
+    """
+
+    def run_phase(
+        phase: Callable[..., Leaves], closure: Leaves, old: Leaves
+    ) -> tuple[bool, Leaves]:
+        _, holds_here = workarounds.unbatch_predicate(predicate)
+        return True, _select_tree(holds_here, phase(closure, *old), old)
+
+    # Each `cond` returns the predicate of the next, so that XLA must run them in order.
+    should_run = workarounds.unbatch_predicate(predicate)[0]
+    for phase, closure in zip(phases, closures, strict=True):
+        run = functools.partial(run_phase, phase, closure)
+        should_run, leaves = lax.cond(should_run, run, lambda old: (False, old), leaves)
     return leaves
 
 
-def _loop(steps: Steps, due: Array, closures: list[Leaves], leaves: Leaves) -> Leaves:
-    """Runs once or not at all. On a GPU, XLA copies what passes through a branch."""
+def _run_in_while_loop(
+    phases: Phases, predicate: Array, closures: list[Leaves], leaves: Leaves
+) -> Leaves:
+    """Returns `leaves` after the phases if `predicate` holds, by a loop that runs once or never.
 
-    def trip(carry: tuple[Array, Leaves]) -> tuple[Array, Leaves]:
-        first, old = carry
-        leaves = steps[0](closures[0], *old)
-        if len(steps) > 1:
-            # A kernel overwrites an array only with a result that seems to depend on it.
-            leaves = _select(first, steps[1](closures[1], *leaves), leaves)
-        return ~first, _select(workarounds.unbatch_predicate(due)[1], leaves, old)
+    This is how a GPU usually runs `when`. There XLA copies the arrays that pass through a
+    `lax.cond`, but updates a loop's carry in place.
+    """
 
-    anywhere = workarounds.unbatch_predicate(due)[0]
-    return lax.while_loop(lambda carry: carry[0] & anywhere, trip, (jnp.array(True), leaves))[1]
+    def body(carry: tuple[Array, Leaves]) -> tuple[Array, Leaves]:
+        is_first_iteration, old = carry
+        leaves = phases[0](closures[0], *old)
+        if len(phases) > 1:
+            # This select is always true. XLA overwrites an array in place only with a result
+            # that seems to depend on it.
+            leaves = _select_tree(is_first_iteration, phases[1](closures[1], *leaves), leaves)
+        run_again = ~is_first_iteration
+        _, holds_here = workarounds.unbatch_predicate(predicate)
+        return run_again, _select_tree(holds_here, leaves, old)
+
+    holds_anywhere = workarounds.unbatch_predicate(predicate)[0]
+    initial = jnp.array(True), leaves
+    return lax.while_loop(lambda carry: carry[0] & holds_anywhere, body, initial)[1]
 
 
-def _select(condition: Array, a: Any, b: Any) -> Any:
+def _select_tree(condition: Array, a: Any, b: Any) -> Any:
+    """Returns the pytree `a` if `condition` holds, else `b`, with a `lax.select` for each leaf."""
     return jax.tree.map(functools.partial(lax.select, condition), a, b)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
-def _run(steps: Steps, on_gpu: Callable[..., Leaves], *operands: Any) -> Leaves:
-    branches = functools.partial(_branches, steps)
-    return lax.platform_dependent(*operands, cuda=on_gpu, rocm=on_gpu, default=branches)
+def _run_conditionally(phases: Phases, on_gpu: Callable[..., Leaves], *operands: Any) -> Leaves:
+    """Runs the phases if the predicate holds: by `on_gpu` on a GPU, and else by `_run_in_cond`.
 
-
-@functools.partial(_run.defjvp, symbolic_zeros=True)
-def _run_jvp(steps: Steps, on_gpu: Any, primals: Any, tangents: Any) -> Any:
-    """A branch on every platform, since a loop has no derivative in reverse mode.
-
-    Nor has a branch in a rule like this one, once `vmap` has batched its condition.
+    The `operands` are the predicate, the phases' closures, and the leaves.
     """
-    anywhere, here = workarounds.unbatch_predicate(primals[0])
-    (values, tree_def), slopes = jax.tree.flatten(primals[1:]), jax.tree.leaves(tangents[1:])
-    # The rest stay constants: a slope of 0 times an infinite derivative would be NaN.
-    moving = {n: s for n, s in enumerate(slopes) if not isinstance(s, SymbolicZero)}
+    in_cond = functools.partial(_run_in_cond, phases)
+    return lax.platform_dependent(*operands, cuda=on_gpu, rocm=on_gpu, default=in_cond)
 
-    def taken(closures: list[Leaves], old: Leaves) -> Leaves:
-        closures, leaves = _select(here, (closures, old), lax.stop_gradient((closures, old)))
-        for step, closure in zip(steps, closures, strict=True):
-            leaves = step(closure, *leaves)
-        return _select(here, leaves, old)
 
-    def run(moved: dict[int, Array]) -> Leaves:
-        operands = tree_def.unflatten(moved.get(*pair) for pair in enumerate(values))
-        return lax.cond(anywhere, taken, lambda closures, old: old, *operands)
+@functools.partial(_run_conditionally.defjvp, symbolic_zeros=True)
+def _run_conditionally_jvp(phases: Phases, on_gpu: Any, primals: Any, tangents: Any) -> Any:
+    """Differentiates `_run_conditionally` as a single `lax.cond`, on every platform.
 
-    return jax.jvp(run, ({n: values[n] for n in moving},), (moving,))
+    The GPU's while loop has no derivative in reverse mode. Nor has a `cond` inside a custom JVP
+    rule, once `vmap` has batched its predicate, so the predicate is unbatched first.
+    """
+    holds_anywhere, holds_here = workarounds.unbatch_predicate(primals[0])
+    values, tree_def = jax.tree.flatten(primals[1:])
+    flat_tangents = jax.tree.leaves(tangents[1:])
+    # The other inputs stay constants: a tangent of 0 times an infinite derivative would be NaN.
+    nonzero_tangents = {
+        n: t for n, t in enumerate(flat_tangents) if not isinstance(t, SymbolicZero)
+    }
+
+    def run_phases(closures: list[Leaves], old: Leaves) -> Leaves:
+        # Under `vmap`, an example whose predicate is false takes no derivative through the phases.
+        inputs = closures, old
+        closures, leaves = _select_tree(holds_here, inputs, lax.stop_gradient(inputs))
+        for phase, closure in zip(phases, closures, strict=True):
+            leaves = phase(closure, *leaves)
+        return _select_tree(holds_here, leaves, old)
+
+    def run(perturbed: dict[int, Array]) -> Leaves:
+        operands = tree_def.unflatten(perturbed.get(n, x) for n, x in enumerate(values))
+        return lax.cond(holds_anywhere, run_phases, lambda closures, old: old, *operands)
+
+    return jax.jvp(run, ({n: values[n] for n in nonzero_tangents},), (nonzero_tangents,))

@@ -1,4 +1,8 @@
-"""Checks of arguments. A traced value has its type checked, but not its range."""
+"""Checks of users' arguments. A traced value has its type checked, but not its range.
+
+A `check_*` function only raises, and an `as_*` function also returns the value in a standard form.
+Many take the value as a keyword, such as `check_positive(eps=eps)`, to name it in the error.
+"""
 
 import contextlib
 import inspect
@@ -16,6 +20,7 @@ from .types import Step
 
 
 def describe(value: Any) -> str:
+    """Returns a short description of `value` for an error message, without an array's contents."""
     if isinstance(value, np.ndarray | jax.Array):
         return f"an array of type {value.dtype}{list(value.shape)}"
     if value is None or isinstance(value, int | float | complex | str | np.generic):
@@ -24,17 +29,24 @@ def describe(value: Any) -> str:
 
 
 def is_real(value: Any) -> bool:
-    """Whether this is a real number or an array of them."""
+    """Returns whether `value` is an integer or a real float, or an array of them. A bool is not."""
     if not isinstance(value, NUMERIC_TYPES):
         return False
     dtype = getattr(value, "dtype", type(value))
     return jnp.issubdtype(dtype, jnp.floating) or jnp.issubdtype(dtype, jnp.integer)
 
 
-def _checker(expected: str, test: Callable[[float], bool]) -> Callable[..., None]:
+def _make_number_check(expected: str, test: Callable[[float], bool]) -> Callable[..., None]:
+    """Returns a function that checks that each keyword argument is a real scalar passing `test`.
+
+    That function raises a `TypeError` for anything but a real scalar, and a `ValueError` if `test`
+    fails. Both say that the argument must be `expected`. A tracer is not given to `test`.
+    """
+
     def check(**arguments: Any) -> None:
         for name, value in arguments.items():
-            if type(value) is float and test(value):  # A schedule's value, at every step.
+            # A fast path, since a schedule's value is checked at every step.
+            if type(value) is float and test(value):
                 continue
             if not is_real(value) or np.ndim(value) != 0:
                 raise TypeError(f"{name} must be {expected}, got {describe(value)}")
@@ -44,27 +56,31 @@ def _checker(expected: str, test: Callable[[float], bool]) -> Callable[..., None
     return check
 
 
-check_number = _checker("a number", lambda x: not math.isnan(x))
-check_fraction = _checker("a number in [0, 1)", lambda x: 0 <= x < 1)
-check_nonnegative = _checker("a number, 0 or more", lambda x: x >= 0)
-check_positive = _checker("a number above 0", lambda x: x > 0)
-check_count = _checker("a whole number, 1 or more", lambda x: x >= 1 and x % 1 == 0)
+check_number = _make_number_check("a number", lambda x: not math.isnan(x))
+check_fraction = _make_number_check("a number in [0, 1)", lambda x: 0 <= x < 1)
+check_nonnegative = _make_number_check("a number, 0 or more", lambda x: x >= 0)
+check_positive = _make_number_check("a number above 0", lambda x: x > 0)
+check_count = _make_number_check("a whole number, 1 or more", lambda x: x >= 1 and x % 1 == 0)
 
 
 def as_python_scalar(value: Any) -> Any:
-    """A Python value in place of a NumPy scalar or of an array with no axes."""
+    """Returns a NumPy scalar or a concrete 0-d array as a Python value, and all else unchanged."""
     is_array = isinstance(value, np.generic | np.ndarray | jax.Array) and not is_traced(value)
     return value.item() if is_array and value.ndim == 0 else value
 
 
 def as_count(**argument: Any) -> Any:
-    """An `int` for 2.0 too, as a config may have it."""
+    """Returns the one keyword argument, a whole number of 1 or more, as an `int` or a tracer.
+
+    A float such as 2.0 is accepted, since a config may hold one.
+    """
     check_count(**argument)
     [value] = argument.values()
     return value if is_traced(value) else int(value)
 
 
 def as_flag(**argument: Any) -> bool:
+    """Returns the one keyword argument as a `bool`. It must be True, False, 0 or 1."""
     [(name, value)] = argument.items()
     value = as_python_scalar(value)
     if not isinstance(value, int | float) or value not in (0, 1):
@@ -73,6 +89,7 @@ def as_flag(**argument: Any) -> bool:
 
 
 def as_dtype_name(**argument: Any) -> str:
+    """Returns the name of the floating-point dtype that the one keyword argument stands for."""
     [(name, dtype)] = argument.items()
     with contextlib.suppress(TypeError, SyntaxError):
         if jnp.issubdtype(np.dtype(dtype), np.inexact):
@@ -81,11 +98,11 @@ def as_dtype_name(**argument: Any) -> str:
 
 
 def as_seed(**argument: Any) -> Any:
+    """Returns the one keyword argument as an `int` in [0, 2³²), or as a traced integer scalar."""
     [(name, value)] = argument.items()
-    value, expected = (
-        value if is_key(value) else as_python_scalar(value),
-        "a whole number in [0, 2³²)",
-    )
+    expected = "a whole number in [0, 2³²)"
+    if not is_key(value):
+        value = as_python_scalar(value)
     if is_traced(value) and value.shape == () and jnp.issubdtype(value.dtype, jnp.integer):
         return value
     if type(value) not in (int, float):
@@ -96,6 +113,7 @@ def as_seed(**argument: Any) -> Any:
 
 
 def check_callable(**arguments: Any) -> None:
+    """Raises a `TypeError` that names the first keyword argument that is not callable."""
     for name, value in arguments.items():
         if not callable(value):
             raise TypeError(f"{name} must be a function, got {describe(value)}")
@@ -115,6 +133,7 @@ def signature_of(function: Callable[..., Any]) -> inspect.Signature:
 
 
 def as_triple(name: str, value: Any) -> Any:
+    """Returns `value` as a tuple `(init, update, get_params)`. Only its length is checked."""
     functions = tuple(value) if isinstance(value, Iterable) else ()
     if len(functions) != 3:
         raise TypeError(
@@ -124,6 +143,7 @@ def as_triple(name: str, value: Any) -> Any:
 
 
 def as_names(name: str, value: Any) -> tuple[str, ...]:
+    """Returns `value` as a tuple, after checking that it is a collection of distinct strings."""
     names = tuple(value)
     if isinstance(value, str) or len({n for n in names if isinstance(n, str)}) < len(names):
         raise ValueError(f"{name} must be a tuple of distinct names, got {value!r}")
@@ -131,14 +151,20 @@ def as_names(name: str, value: Any) -> tuple[str, ...]:
 
 
 def as_scalar(name: str, value: Any) -> Any:
-    """A Python number or a JAX scalar, from anything that holds one real number."""
+    """Returns a value that holds one real number as a Python number, or as a 0-d JAX array.
+
+    A JAX array stays one. Anything that is not real, or has another size than 1, is a `TypeError`.
+    """
     if not is_real(value) or np.size(value) != 1:
         raise TypeError(f"{name} must be one real number, got {describe(value)}")
     return value.reshape(()) if isinstance(value, jax.Array) else np.asarray(value).item()
 
 
 def widen_step(i: Step) -> Step:
-    """The step in a type that has room for arithmetic."""
+    """Returns the step `i` in a type that arithmetic will not readily overflow.
+
+    A NumPy scalar becomes a Python number, and an array of fewer than 32 bits gets 32.
+    """
     if type(i) is int:
         return i
     if isinstance(i, np.generic):
@@ -149,7 +175,7 @@ def widen_step(i: Step) -> Step:
 
 
 def as_step(i: Step) -> Step:
-    """The first argument of an update, as None, a Python number or a JAX scalar."""
+    """Returns the `i` of `opt_update`, checked, as None, a Python number or a JAX scalar."""
     if i is None or (type(i) is int and i >= 0):
         return i
     i = widen_step(as_scalar("the step i in opt_update(i, grads, state)", i))
@@ -159,12 +185,16 @@ def as_step(i: Step) -> Step:
 
 
 def require_step(i: Step) -> None:
+    """Raises a `TypeError` if the step is None, which only optimizers that ignore it allow."""
     if i is None:
         raise TypeError("the step i is None, but this optimizer or schedule reads it")
 
 
 def step_as_float(i: Step) -> Any:
-    """The step as a weakly typed float: it neither overflows nor promotes weights."""
+    """Returns the step as a float, so that arithmetic on it cannot overflow an integer.
+
+    An integer step gives a weakly typed float, which does not promote the weights' dtype.
+    """
     if type(i) is int:  # Without jit, a schedule comes here at every step.
         return float(i)
     require_step(i)

@@ -1,9 +1,10 @@
 """Arrays stored in 16 or 8 bits, with unbiased rounding.
 
-A 16-bit code is a bfloat16. An 8-bit code is a float with a 3-bit mantissa, whose exponent
-counts from its block's largest. That scale is a power of two, so a change of scale rounds
-nothing again. A block with no negative value needs no sign, and has twice the exponents:
-a second moment then spans the square of its first moment's range.
+A 16-bit code is a bfloat16. An 8-bit code is a float with a 3-bit mantissa, whose exponent is
+relative to the largest exponent in its block of 32 elements. That scale is a power of two, so
+values are not rounded again when it changes. A block with no negative value needs no sign bit, and
+so has twice as many exponents. A second moment then spans the square of the range of its first
+moment.
 """
 
 import dataclasses
@@ -19,146 +20,185 @@ from .rounding import add_noise, content_noise, element_noise, noise_key, round_
 from .types import Array, Step
 
 BLOCK = 32  # Elements along the last axis that share a scale.
-_SIGNED = 256  # The bit of a scale that says so. The bits below it are an exponent.
+# A scale's low 8 bits are its block's largest float32 exponent. This bit, just above them, is set
+# if the block has a negative value.
+_SIGNED = 256
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Coded:
-    """Stands in a state for a float32 array. Pickles name this class."""
+    """A float32 array of a state, stored in 16 or 8 bits. Pickles name this class.
+
+    `codes` has the array's shape. With 8 bits, `scales` has an entry for each block of the last
+    axis, and with 16 it is None.
+    """
 
     codes: Array
     scales: Array | None = None
 
     @property
     def bits(self) -> int:
+        """Returns how many bits each code has."""
         return 16 if self.scales is None else 8
 
 
 def is_coded(value: Any) -> bool:
+    """Returns whether `value` is a `Coded`. It serves as `is_leaf` for the trees of a state."""
     return isinstance(value, Coded)
 
 
 def encode(x: Array, bits: int, noise: Any, twin: Array | None = None) -> Coded:
-    """`noise` is 32 uniform bits for each element, or one value that rounds to the nearest.
+    """Returns `x` stored in 16 or 8 bits.
 
-    The scales are taken from `twin` if there is one: the same values, computed apart.
+    `noise` decides which way each element is rounded. It is 32 uniform bits for each element, or
+    `rounding.NEAREST`. If there is a `twin`, the scales are taken from it. It holds the values of
+    `x`, computed a second time, so that XLA need not store `x` while it finds the scales.
     """
     x = x.astype(jnp.float32)
     if bits == 16:
         return Coded(round_to(x, jnp.bfloat16, noise))
-    return _to_blocks(x, _scales(x if twin is None else twin.astype(jnp.float32)), noise)
+    scales = _block_scales(x if twin is None else twin.astype(jnp.float32))
+    return _encode_8_bit(x, scales, noise)
 
 
-def encode_like(old: Any, new: Any, step: Step, place: str) -> Any:
-    """Decoded values in the form that `old` is stored in, rounded without bias."""
+def encode_like(old: Any, new: Any, step: Step, noise_name: str) -> Any:
+    """Returns the pytree `new` with each leaf stored as the same leaf of `old` is.
 
-    def one(old: Any, x: Any) -> Any:
-        rounds = isinstance(old, jax.Array) and not is_key(old) and is_narrow(old.dtype)
-        if not is_coded(old) and not (rounds and jnp.result_type(x) != old.dtype):
+    That is as a `Coded` of the same width, or as an array of the same dtype. Rounding is unbiased.
+    Its noise depends on `noise_name` and on the step, or on the values if the step is None.
+    """
+
+    def encode_leaf(old: Any, x: Any) -> Any:
+        is_narrow_array = isinstance(old, jax.Array) and not is_key(old) and is_narrow(old.dtype)
+        if not is_coded(old) and not (is_narrow_array and jnp.result_type(x) != old.dtype):
             return match_dtypes(x, old)
-        key = noise_key(place)
+        key = noise_key(noise_name)
         noise = content_noise(x, key) if step is None else element_noise(x.shape, step, key)
         return encode(x, old.bits, noise) if is_coded(old) else round_to(x, old.dtype, noise)
 
-    return jax.tree.map(one, old, new, is_leaf=is_coded)
+    return jax.tree.map(encode_leaf, old, new, is_leaf=is_coded)
 
 
 def decode_tree(tree: Any) -> Any:
-    """`tree` with a float32 array in place of each `Coded`."""
+    """Returns `tree` with a float32 array in place of each `Coded`."""
 
     def decode(x: Any) -> Any:
         if not is_coded(x):
             return x
-        return x.codes.astype(jnp.float32) if x.scales is None else _from_blocks(x.codes, x.scales)
+        return x.codes.astype(jnp.float32) if x.scales is None else _decode_8_bit(x.codes, x.scales)
 
     return jax.tree.map(decode, tree, is_leaf=is_coded)
 
 
-def _format(scales: Array, shape: tuple[int, ...]) -> tuple[Array, Array, Array]:
-    """For each element: whether it has a sign, its code for infinity, and what code 0 means."""
-    wide = jnp.broadcast_to(scales[..., None], (*scales.shape, BLOCK)).astype(jnp.int32)
-    wide = wide.reshape(*shape[:-1], scales.shape[-1] * BLOCK)[..., : shape[-1]]
-    signed = wide >= _SIGNED
-    top = jnp.where(signed, 15, 31)  # As in IEEE's formats, this exponent is not finite.
-    return signed, top << 3, jnp.maximum(wide % _SIGNED + 1 - top, 0) << 3
+def _code_format(scales: Array, shape: tuple[int, ...]) -> tuple[Array, Array, Array]:
+    """Returns `(signed, infinity, offset)`: how to read each 8-bit code of an array of `shape`.
+
+    `signed` says whether the code's top bit is a sign, and `infinity` is the code for infinity.
+    Adding `offset` to a code's magnitude gives the exponent and top 3 mantissa bits of a float32.
+    """
+    per_element = jnp.broadcast_to(scales[..., None], (*scales.shape, BLOCK)).astype(jnp.int32)
+    per_element = per_element.reshape(*shape[:-1], scales.shape[-1] * BLOCK)[..., : shape[-1]]
+    signed = per_element >= _SIGNED
+    # As in IEEE's formats, the largest exponent stands for infinity and NaN.
+    top_exponent = jnp.where(signed, 15, 31)
+    infinity = top_exponent << 3
+    offset = jnp.maximum(per_element % _SIGNED + 1 - top_exponent, 0) << 3
+    return signed, infinity, offset
 
 
-def _scales(x: Array) -> Array:
+def _block_scales(x: Array) -> Array:
+    """Returns the scale of each block along the last axis: its largest exponent, and `_SIGNED`.
+
+    It raises a `ValueError` if an explicit sharding would cut a block in two.
+    """
     sharding = jax.typeof(x).sharding
     if is_explicitly_sharded(x) and sharding.spec[-1] and sharding.shard_shape(x.shape)[-1] % BLOCK:
         raise ValueError(
             f"8-bit moments need whole blocks of {BLOCK} in each shard of the last axis, which "
             f"{jax.typeof(x)} lacks: shard another axis, or use moments=16"
         )
-    return lax.platform_dependent(x, cpu=_scales_on_cpu, default=_scales_on_accelerator)
+    return lax.platform_dependent(x, cpu=_block_scales_on_cpu, default=_block_scales_on_accelerator)
 
 
-def _own_scales(x: Array) -> tuple[Array, Array]:
-    """The exponent and the sign bit that each element would ask of its block."""
-    # The exponent after rounding up. What is not finite must not cost its neighbours' range.
+def _element_scales(x: Array) -> tuple[Array, Array]:
+    """Returns the exponent and the `_SIGNED` bit that each element needs of its block's scale."""
+    # The exponent is taken after rounding up. An infinity or a NaN counts as 0, or the finite
+    # elements of its block would fall below the range of the codes.
     exponents = (lax.bitcast_convert_type(jnp.abs(x), jnp.uint32) + (2**20 - 1)) >> 23
     exponents = jnp.where(jnp.isfinite(x), jnp.minimum(exponents, 254), 0).astype(jnp.uint16)
     return exponents, (x < 0).astype(jnp.uint16) * _SIGNED
 
 
-def _scales_on_cpu(x: Array) -> Array:
-    """One reduction of two operands. A short last block goes apart: padding would be stored."""
+def _block_scales_on_cpu(x: Array) -> Array:
+    """Returns `_block_scales(x)`, by a reduction that takes exponents and signs as two operands.
 
-    def reduce(blocks: Array) -> Array:
+    A short last block is reduced separately, since a CPU would store a padded copy of `x`.
+    """
+
+    def reduce_blocks(blocks: Array) -> Array:
         largest, signs = lax.reduce(
-            _own_scales(blocks),
+            _element_scales(blocks),
             (jnp.uint16(0), jnp.uint16(0)),
             lambda a, b: (lax.max(a[0], b[0]), a[1] | b[1]),
             (x.ndim,),
         )
         return largest | signs
 
-    count, rest = divmod(x.shape[-1], BLOCK)
-    whole = x[..., : count * BLOCK].reshape(*x.shape[:-1], count, BLOCK)
-    parts = [whole, x[..., None, -rest:]] if rest else [whole]
-    return jnp.concatenate([reduce(blocks) for blocks in parts], -1)
+    num_full, remainder = divmod(x.shape[-1], BLOCK)
+    full_blocks = x[..., : num_full * BLOCK].reshape(*x.shape[:-1], num_full, BLOCK)
+    groups = [full_blocks, x[..., None, -remainder:]] if remainder else [full_blocks]
+    return jnp.concatenate([reduce_blocks(blocks) for blocks in groups], -1)
 
 
-def _scales_on_accelerator(x: Array) -> Array:
-    """One padded operand, which a GPU fuses with all that computes it. A CPU is slow at this."""
+def _block_scales_on_accelerator(x: Array) -> Array:
+    """Returns `_block_scales(x)`, by a reduction of one operand that is padded to full blocks.
 
-    def joint(a: Array, b: Array) -> Array:
+    A GPU fuses this reduction with the operations that compute `x`. A CPU is slow at it.
+    """
+
+    def merge_scales(a: Array, b: Array) -> Array:
         return lax.max(a & (_SIGNED - 1), b & (_SIGNED - 1)) | ((a | b) & _SIGNED)
 
-    own = jnp.bitwise_or(*_own_scales(x))
-    if missing := -x.shape[-1] % BLOCK:
-        own = jnp.pad(own, [(0, 0)] * (x.ndim - 1) + [(0, missing)])
-    return lax.reduce(own.reshape(*x.shape[:-1], -1, BLOCK), jnp.uint16(0), joint, (x.ndim,))
+    scales = jnp.bitwise_or(*_element_scales(x))
+    if padding := -x.shape[-1] % BLOCK:
+        scales = jnp.pad(scales, [(0, 0)] * (x.ndim - 1) + [(0, padding)])
+    blocks = scales.reshape(*x.shape[:-1], -1, BLOCK)
+    return lax.reduce(blocks, jnp.uint16(0), merge_scales, (x.ndim,))
 
 
 @jax.custom_jvp
-def _to_blocks(x: Array, scales: Array, noise: Array) -> Coded:
-    signed, infinity, zero = _format(scales, x.shape)
-    codes = (add_noise(jnp.abs(x), noise, 3) >> 20).astype(jnp.int32) - zero
-    # Below the range, a first moment shrinks and a second one grows: steps only get smaller.
-    least = ((x != 0) & ~signed).astype(jnp.int32)
-    codes = jnp.where(x == 0, 0, jnp.clip(codes, least, infinity - 1))
+def _encode_8_bit(x: Array, scales: Array, noise: Array) -> Coded:
+    """Returns the float32 `x` as 8-bit codes for these block scales, rounded as `noise` says."""
+    signed, infinity, offset = _code_format(scales, x.shape)
+    codes = (add_noise(jnp.abs(x), noise, 3) >> 20).astype(jnp.int32) - offset
+    # A value below the range becomes 0 in a signed block, as of a first moment, and the least
+    # positive code in an unsigned one, as of a second moment. Both can only shorten a step.
+    least_code = ((x != 0) & ~signed).astype(jnp.int32)
+    codes = jnp.where(x == 0, 0, jnp.clip(codes, least_code, infinity - 1))
     codes = jnp.where(jnp.isfinite(x), codes, infinity + jnp.isnan(x))
     return Coded(jnp.where(signed & (x < 0), codes + 128, codes).astype(jnp.uint8), scales)
 
 
-@_to_blocks.defjvp
-def _to_blocks_jvp(primals: Any, tangents: Any) -> tuple[Coded, Any]:
+@_encode_8_bit.defjvp
+def _encode_8_bit_jvp(primals: Any, tangents: Any) -> tuple[Coded, Any]:
+    """Warns that integer codes cannot carry a derivative, and gives them a zero tangent."""
     warnings.warn(
         "8-bit moments cannot hold a derivative, so later steps take them for constants. Use "
         "compact(moments=16) to differentiate through training",
         stacklevel=1,
     )
-    coded = _to_blocks(*primals)
+    coded = _encode_8_bit(*primals)
     return coded, jax.tree.map(lambda x: jnp.zeros(x.shape, jax.dtypes.float0), coded)
 
 
 @jax.jit  # Traced once for each shape.
-def _from_blocks(codes: Array, scales: Array) -> Array:
-    signed, infinity, zero = _format(scales, codes.shape)
+def _decode_8_bit(codes: Array, scales: Array) -> Array:
+    """Returns the float32 values that these 8-bit codes and their block scales stand for."""
+    signed, infinity, offset = _code_format(scales, codes.shape)
     negative = signed & (codes >= 128)
-    size = codes.astype(jnp.int32) - jnp.where(negative, 128, 0)
-    x = lax.bitcast_convert_type(jnp.where(size == 0, 0, size + zero) << 20, jnp.float32)
-    x = jnp.where(size < infinity, x, jnp.where(size == infinity, jnp.inf, jnp.nan))
+    magnitude = codes.astype(jnp.int32) - jnp.where(negative, 128, 0)
+    bits = jnp.where(magnitude == 0, 0, magnitude + offset) << 20
+    x = lax.bitcast_convert_type(bits, jnp.float32)
+    x = jnp.where(magnitude < infinity, x, jnp.where(magnitude == infinity, jnp.inf, jnp.nan))
     return jnp.where(negative, -x, x)

@@ -14,9 +14,12 @@ def equations(jaxpr: Any, platform: str | None = None) -> Iterator[Any]:
     With a `platform`, a `lax.platform_dependent` gives only the equations that run there.
     """
     for equation in getattr(getattr(jaxpr, "jaxpr", jaxpr), "eqns", ()):
-        if platform and (sides := equation.params.get("branches_platforms")):
-            side = next(n for n, names in enumerate(sides) if names is None or platform in names)
-            yield from equations(equation.params["branches"][side], platform)
+        if platform and (platforms := equation.params.get("branches_platforms")):
+            # The default branch has None in place of the names of its platforms.
+            branch = next(
+                n for n, names in enumerate(platforms) if names is None or platform in names
+            )
+            yield from equations(equation.params["branches"][branch], platform)
             continue
         yield equation
         for value in jax.tree.leaves(equation.params):

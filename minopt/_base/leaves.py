@@ -1,4 +1,4 @@
-"""The leaves of a user's tree: arrays, or some rows of one."""
+"""The leaves of a user's pytree: arrays, and gradients that name only some rows of an array."""
 
 import dataclasses
 from typing import Any
@@ -14,7 +14,11 @@ from .checks import describe
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
 class Rows:
-    """What `rows` makes. It is checked where it meets its leaf, so that an error can name that."""
+    """A gradient that is zero except in the rows `ids`, as `rows` returns it.
+
+    Its shapes are checked only when it is matched with its parameter, so that an error can name
+    that parameter's path.
+    """
 
     ids: Any
     values: Any
@@ -38,7 +42,7 @@ def rows(ids: Any, values: Any) -> Rows:
         raise TypeError("rows needs ids and values, got None")
     if isinstance(ids, list | tuple):
         ids = (jnp if any(map(is_traced, jax.tree.leaves(ids))) else np).array(ids)
-    if isinstance(ids, int | np.integer | np.ndarray) and _loses_digits(ids):
+    if isinstance(ids, int | np.integer | np.ndarray) and _overflows_in_jax(ids):
         # JAX would wrap such an id around, onto a real row. It lies past the end of any table.
         ids = np.asarray(ids)
         ids = np.where(ids == ids.astype(np.int32), ids.astype(np.int32), -1)
@@ -46,26 +50,32 @@ def rows(ids: Any, values: Any) -> Rows:
 
 
 def is_rows(value: Any) -> bool:
+    """Returns whether `value` is a `Rows`. It serves as `is_leaf` for a tree of gradients."""
     return isinstance(value, Rows)
 
 
 def as_arrays(values: list[Any], paths: Any, what: str) -> list[Any]:
-    """JAX arrays from leaves. `paths()` is called for the error alone."""
+    """Returns these leaves as JAX arrays, or raises an error that names the one at fault.
+
+    `paths()` gives the leaves' paths, and is called only for an error. `what` comes before the path
+    in the message, as in "the gradient of".
+    """
     for n, x in enumerate(values):
         if not isinstance(x, NUMERIC_TYPES) or (
             isinstance(x, np.ndarray) and x.dtype.kind in "OSU"
         ):
             raise TypeError(f"{what} {paths()[n]} must be an array, got {describe(x)}")
-        if not _is_ready(x) and _loses_digits(x):
+        if not _needs_no_conversion(x) and _overflows_in_jax(x):
             raise ValueError(f"{what} {paths()[n]} needs 64-bit integers: set jax_enable_x64")
-    return [x if _is_ready(x) else jnp.asarray(x) for x in values]
+    return [x if _needs_no_conversion(x) else jnp.asarray(x) for x in values]
 
 
-def _is_ready(x: Any) -> bool:
+def _needs_no_conversion(x: Any) -> bool:
+    """Returns whether `x` is a JAX array, or the `float0` gradient of an integer, which is none."""
     return isinstance(x, jax.Array) or getattr(x, "dtype", None) == jax.dtypes.float0
 
 
-def _loses_digits(x: Any) -> bool:
-    """Whether JAX would wrap this integer around without a word."""
+def _overflows_in_jax(x: Any) -> bool:
+    """Returns whether `x` holds an integer that JAX would silently wrap around to 32 bits."""
     x = np.asarray(x)
     return x.dtype.kind in "iu" and bool(np.any(x.astype(jnp.result_type(x)) != x))

@@ -1,4 +1,8 @@
-"""Runs a function of one matrix on many, and chooses how."""
+"""Applies a function of one matrix to many matrices: by `vmap`, in a loop, or across a mesh.
+
+A *group* is a list of entries of `map_matrices` that have equal shapes and dtypes, each flattened
+to a list of arrays. `stack` is the shape of the leading axes, which index an entry's matrices.
+"""
 
 import functools
 import math
@@ -10,27 +14,19 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from . import workarounds
+from . import owners, workarounds
 from .arrays import is_explicitly_sharded
 from .jaxprs import FACTORIZATIONS, uses_any
-from .owners import (
-    Arrays,
-    Function,
-    Shape,
-    map_as_one_stack,
-    map_on_owners,
-    map_with_automatic_axes,
-    mesh_of,
-    with_fallback_under_transforms,
-)
+from .owners import Arrays, Function, Shape
 from .types import Array
 
 K = TypeVar("K", bound=Hashable)
 
-# With more devices than this for each matrix, most owners would work on padding.
-MAX_DEVICES_A_MATRIX = 4
-# A CPU compiles each work anew. From this many of one shape, a loop is worth its copies.
-MANY_WORKS = 16
+# With more devices than this for each matrix, most devices would only compute padding.
+MAX_DEVICES_PER_MATRIX = 4
+# XLA's CPU backend compiles each leaf's program separately. From this many leaves of one shape on,
+# we stack them and loop instead, although that copies them.
+MIN_LEAVES_TO_LOOP = 16
 
 
 def map_matrices(
@@ -57,31 +53,47 @@ def map_matrices(
     >>> print(*minopt.kit.ops.map_matrices(jnp.trace, works).values())
     [2. 2. 2.] 4.0
     """
+    # Entries that differ only in the values of their arrays are traced once, and mapped together.
     groups: dict[Any, dict[K, Arrays]] = {}
-    for key, work in works.items():
-        leaves, structure = jax.tree.flatten(work if isinstance(work, tuple) else (work,))
+    for key, entry in works.items():
+        leaves, structure = jax.tree.flatten(entry if isinstance(entry, tuple) else (entry,))
         arrays = [jnp.asarray(x) for x in leaves if _is_array(x)]
         static = tuple(None if _is_array(x) else (x, type(x)) for x in leaves)
-        stack = _stack(key, arrays, None if stack_axes is None else stack_axes[key])
+        stack = _stack_shape(key, arrays, None if stack_axes is None else stack_axes[key])
         types = tuple((x.shape, x.dtype) for x in arrays)
-        groups.setdefault((structure, static, stack, types, mesh_of(arrays)), {})[key] = arrays
+        signature = structure, static, stack, types, owners.mesh_of(arrays)
+        groups.setdefault(signature, {})[key] = arrays
     results: dict[K, Any] = {}
     for (structure, static, stack, *_), group in groups.items():
-        of_arrays = jax.jit(functools.partial(_call, function, structure, static))
-        results |= zip(group, _map_group(of_arrays, stack, list(group.values())), strict=True)
+        jitted = jax.jit(functools.partial(_call_with_static_leaves, function, structure, static))
+        results |= zip(group, _map_group(jitted, stack, list(group.values())), strict=True)
     return {key: results[key] for key in works}
 
 
 def _is_array(x: Any) -> bool:
+    """Returns whether `x` is mapped over as an array. Any other leaf is passed as a constant."""
     return isinstance(x, jax.Array | np.ndarray | np.number)
 
 
-def _call(function: Function, structure: Any, static: tuple[Any, ...], *arrays: Array) -> Any:
-    rest = iter(arrays)
-    return function(*structure.unflatten(next(rest) if x is None else x[0] for x in static))
+def _call_with_static_leaves(
+    function: Function, structure: Any, static: tuple[Any, ...], *arrays: Array
+) -> Any:
+    """Calls `function` on arguments that are put together again from arrays and static leaves.
+
+    `static` has an item for each leaf of `structure`: `(value, type)` for a leaf that is no array,
+    and None where the next of `arrays` belongs.
+    """
+    remaining = iter(arrays)
+    leaves = (next(remaining) if entry is None else entry[0] for entry in static)
+    return function(*structure.unflatten(leaves))
 
 
-def _stack(key: Hashable, arrays: Arrays, axes: int | None) -> Shape:
+def _stack_shape(key: Hashable, arrays: Arrays, axes: int | None) -> Shape:
+    """Returns the shape of the leading axes that index one entry's matrices.
+
+    These are the first `axes` axes of its first array, or by default all but the last two. It
+    raises a `ValueError` unless every other array begins with them too, or is a scalar.
+    """
     shapes = [x.shape for x in arrays]
     if not shapes or len(shapes[0]) < (2 if axes is None else axes):
         raise ValueError(f"the work {key!r} must begin with matrices, but has the shapes {shapes}")
@@ -94,44 +106,60 @@ def _stack(key: Hashable, arrays: Arrays, axes: int | None) -> Shape:
     return stack
 
 
-def _map_group(function: Function, stack: Shape, works: list[Arrays]) -> list[Any]:
-    """The results of works that have equal shapes."""
-    one = [
+def _map_group(function: Function, stack: Shape, group: list[Arrays]) -> list[Any]:
+    """Returns the stacked results of `function` for each entry of a group, and chooses how.
+
+    On a mesh with enough matrices for its devices, each device gets whole matrices to compute.
+    Otherwise, and under `vmap` or `grad`, they are computed in place, wherever they are.
+    """
+    matrix_types = [
         jax.ShapeDtypeStruct(x.shape[len(stack) :], x.dtype, weak_type=jax.typeof(x).weak_type)
-        for x in works[0]
+        for x in group[0]
     ]
-    trace, result = jax.make_jaxpr(function, return_shape=True)(*one)
-    if uses_any(trace, FACTORIZATIONS):  # That is slow to compile, so one call serves all works.
-        each: Function = functools.partial(workarounds.vmap_without_batches_on_cpu, function)
-        in_place = functools.partial(map_as_one_stack, each, stack)
+    trace, result_shapes = jax.make_jaxpr(function, return_shape=True)(*matrix_types)
+    if uses_any(trace, FACTORIZATIONS):
+        # A factorization is slow to compile, so one call serves the whole group.
+        batched: Function = functools.partial(workarounds.vmap_without_batches_on_cpu, function)
+        in_place = functools.partial(owners.map_as_one_stack, batched, stack)
     else:
-        each = jax.vmap(function)
-        way = _looped_on_cpu if len(works) >= MANY_WORKS else _apart
-        in_place = functools.partial(way, function, stack)
-    if any(map(is_explicitly_sharded, jax.tree.leaves(works))):
-        in_place = functools.partial(map_with_automatic_axes, in_place, stack, result)
-    mesh, count = mesh_of(works[0]), len(works) * math.prod(stack)
-    few = mesh is None or min(count, mesh.size) < 2 or mesh.size > MAX_DEVICES_A_MATRIX * count
-    if few or trace.effects:  # A print or a check must not see the padding.
-        return in_place(works)
-    dealt = functools.partial(map_on_owners, each, stack)
+        batched = jax.vmap(function)
+        strategy = _map_in_loop_on_cpu if len(group) >= MIN_LEAVES_TO_LOOP else _map_separately
+        in_place = functools.partial(strategy, function, stack)
+    if any(map(is_explicitly_sharded, jax.tree.leaves(group))):
+        in_place = functools.partial(owners.map_with_automatic_axes, in_place, stack, result_shapes)
+    mesh, count = owners.mesh_of(group[0]), len(group) * math.prod(stack)
+    not_worth_moving = (
+        mesh is None or min(count, mesh.size) < 2 or mesh.size > MAX_DEVICES_PER_MATRIX * count
+    )
+    if not_worth_moving or trace.effects:  # A print or a check must not see the padding.
+        return in_place(group)
+    on_owners = functools.partial(owners.map_on_owners, batched, stack)
     if mesh.explicit_axes:
-        dealt = functools.partial(map_with_automatic_axes, dealt, stack, result)
-    return jax.jit(functools.partial(with_fallback_under_transforms, dealt, in_place))(works)
+        on_owners = functools.partial(
+            owners.map_with_automatic_axes, on_owners, stack, result_shapes
+        )
+    run = functools.partial(owners.with_fallback_under_transforms, on_owners, in_place)
+    return jax.jit(run)(group)
 
 
-def _in_turn(function: Function, *arrays: Array) -> Any:
-    return lax.map(lambda one: function(*one), arrays)
+def _map_sequentially(function: Function, *arrays: Array) -> Any:
+    """Returns what `vmap(function)(*arrays)` would, but computes it in a loop."""
+    return lax.map(lambda example: function(*example), arrays)
 
 
-def _looped_on_cpu(function: Function, stack: Shape, works: list[Arrays]) -> list[Any]:
-    looped = functools.partial(map_as_one_stack, functools.partial(_in_turn, function), stack)
-    apart = functools.partial(_apart, function, stack)
-    return lax.platform_dependent(works, cpu=looped, default=apart)
+def _map_in_loop_on_cpu(function: Function, stack: Shape, group: list[Arrays]) -> list[Any]:
+    """Maps `function` over a group: in one loop on a CPU, and entry by entry elsewhere.
+
+    A CPU then compiles `function` once rather than once for each entry.
+    """
+    sequentially = functools.partial(_map_sequentially, function)
+    looped = functools.partial(owners.map_as_one_stack, sequentially, stack)
+    separately = functools.partial(_map_separately, function, stack)
+    return lax.platform_dependent(group, cpu=looped, default=separately)
 
 
-def _apart(function: Function, stack: Shape, works: list[Arrays]) -> list[Any]:
-    """Each work by itself, which copies nothing."""
+def _map_separately(function: Function, stack: Shape, group: list[Arrays]) -> list[Any]:
+    """Maps `function` over each entry of a group with its own `vmap`, so that nothing is copied."""
     for _ in stack:
-        function = jax.vmap(function, [0 if x.ndim else None for x in works[0]])
-    return [function(*arrays) for arrays in works]
+        function = jax.vmap(function, [0 if x.ndim else None for x in group[0]])
+    return [function(*arrays) for arrays in group]

@@ -1,4 +1,4 @@
-"""Names for the leaves of a tree, and errors that use them."""
+"""Names for the leaves of a pytree, and the matching of other pytrees to the parameters."""
 
 from collections import Counter
 from collections.abc import Callable
@@ -11,7 +11,8 @@ from jax.tree_util import DictKey, GetAttrKey, PyTreeDef, SequenceKey
 from .checks import as_python_scalar
 
 
-def _name(entry: Any) -> str:
+def _format_path_entry(entry: Any) -> str:
+    """Returns one entry of a key path as text, such as `.bias`, `[0]` or `['dense']`."""
     # Checkpoints store these names, so they do not rely on how JAX prints a path.
     if isinstance(entry, GetAttrKey):
         return f".{entry.name}"
@@ -24,42 +25,56 @@ def _name(entry: Any) -> str:
 
 
 def leaf_paths(tree_def: PyTreeDef) -> list[str]:
-    """A distinct name for each leaf, such as `['dense'][0].bias`."""
-    found, _ = jax.tree.flatten_with_path(tree_def.unflatten(range(tree_def.num_leaves)))
-    names = ["".join(map(_name, path)) or "." for path, _ in found]
+    """Returns a distinct name for each leaf, such as `['dense'][0].bias`.
+
+    A tree that is a single leaf is named `.`. Leaves whose paths print alike get `#` and their
+    index appended.
+    """
+    with_paths, _ = jax.tree.flatten_with_path(tree_def.unflatten(range(tree_def.num_leaves)))
+    names = ["".join(map(_format_path_entry, path)) or "." for path, _ in with_paths]
     repeats = Counter(names)
     return [f"{name}#{n}" if repeats[name] > 1 else name for n, name in enumerate(names)]
 
 
 def flatten_like_params(tree_def: PyTreeDef, tree: Any, what: str) -> list[Any]:
-    """The leaves of `tree`, which must have the parameters' structure."""
+    """Returns the leaves of `tree`, which must have the parameters' structure, `tree_def`.
+
+    Otherwise it raises a `TypeError` about `what`, which names a missing or an extra leaf.
+    """
     leaves, given = jax.tree.flatten(tree)
     if given == tree_def:
         return leaves
-    wanted, found = leaf_paths(tree_def), leaf_paths(given)
-    in_both = set(wanted) & set(found)
-    problems = [f"{path} is missing" for path in wanted if path not in in_both][:1]
-    problems += [f"{path} is no parameter" for path in found if path not in in_both][:1]
+    expected, actual = leaf_paths(tree_def), leaf_paths(given)
+    in_both = set(expected) & set(actual)
+    problems = [f"{path} is missing" for path in expected if path not in in_both][:1]
+    problems += [f"{path} is no parameter" for path in actual if path not in in_both][:1]
     problem = " and ".join(problems) or f"expected {tree_def}, got {given}"
     raise TypeError(f"{what} must have the parameters' tree structure: {problem}")
 
 
 def broadcast_prefix(name: str, prefix: Any, params: Any) -> list[Any]:
-    """One entry for each parameter, from a tree or a tree prefix. None is an entry too."""
+    """Returns a list with the entry of the pytree `prefix` that covers each leaf of `params`.
+
+    None counts as an entry here, and not as an empty subtree.
+    """
     entries: list[Any] = []
 
-    def repeat(entry: Any, part: Any) -> None:
-        entries.extend([entry] * len(jax.tree.leaves(part)))
+    def repeat_for_each_leaf(entry: Any, subtree: Any) -> None:
+        entries.extend([entry] * len(jax.tree.leaves(subtree)))
 
     try:
-        jax.tree.map(repeat, prefix, params, is_leaf=lambda entry: entry is None)
+        jax.tree.map(repeat_for_each_leaf, prefix, params, is_leaf=lambda entry: entry is None)
     except ValueError as error:
         raise ValueError(f"{name} does not fit the parameters: {error}") from None
     return entries
 
 
 def python_values_per_leaf(name: str, value: Any, params: Any) -> list[Any]:
-    """A Python value for each parameter, from a tree, a prefix or a function giving one."""
+    """Returns a Python value for each leaf of `params`, from an argument such as a mask.
+
+    `value` is a pytree prefix of the parameters, or a function from the parameters to one. The
+    function is called on tracers, so it can read their shapes and dtypes but not their values.
+    """
     if not jax.tree.leaves(params):  # Such as the stand-in that optax probes an `init` with.
         return []
     if not is_function(value):
@@ -67,21 +82,24 @@ def python_values_per_leaf(name: str, value: Any, params: Any) -> list[Any]:
     else:
         entries = []
 
-        def call(tracers: Any) -> None:
+        def collect_entries(tracers: Any) -> None:
             with jax.ensure_compile_time_eval():
                 entries.extend(
                     map(as_python_scalar, broadcast_prefix(name, value(tracers), tracers))
                 )
 
         # Tracers keep the answer independent of values, so every init and update agrees.
-        jax.eval_shape(call, params)
+        jax.eval_shape(collect_entries, params)
     if any(isinstance(entry, jax.core.Tracer) for entry in entries):
         raise TypeError(f"{name} must hold Python values, not results of JAX operations")
     return entries
 
 
 def is_function(value: Callable[..., Any] | Any) -> bool:
-    """Callable and no container: a tree of labels may be a callable model."""
+    """Returns whether `value` is a function to call, rather than a pytree of values.
+
+    Being callable is not enough: a pytree of labels may have the class of a callable model.
+    """
     return callable(value) and (
         jax.tree_util.all_leaves([value]) or isinstance(value, jax.tree_util.Partial)
     )

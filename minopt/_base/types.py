@@ -1,4 +1,4 @@
-"""Type aliases."""
+"""Type aliases that the whole package shares."""
 
 from collections.abc import Callable, Hashable
 from typing import Any, Concatenate, TypeAlias

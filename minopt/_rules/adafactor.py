@@ -9,11 +9,12 @@ from minopt.kit import ops
 
 
 def _rms(x: kit.Array) -> kit.Array:
+    """Returns the root mean square of `x`, which is 0 for an empty array."""
     return ops.sqrt(jnp.sum(ops.square(x)) / max(x.size, 1))
 
 
-def _longest_axes(x: kit.Array) -> list[int]:
-    """The second longest axis and the longest."""
+def _two_longest_axes(x: kit.Array) -> list[int]:
+    """Returns the indices of the second longest axis of `x` and of the longest, in that order."""
     return sorted(range(x.ndim), key=lambda axis: x.shape[axis])[-2:]
 
 
@@ -57,26 +58,24 @@ def adafactor(
         m = None if momentum is None else ops.zeros(x, dtype_momentum)
         if not factored or x.ndim < 2 or sorted(x.shape)[-2] < max(min_dim_size_to_factor, 1):
             return x, None, None, ops.real_zeros(x), m
-        col, row = (x.shape[:axis] + x.shape[axis + 1 :] for axis in _longest_axes(x))
+        col_shape, row_shape = (
+            x.shape[:axis] + x.shape[axis + 1 :] for axis in _two_longest_axes(x)
+        )
         real = jnp.finfo(x.dtype).dtype
-        return x, jnp.zeros(row, real), jnp.zeros(col, real), None, m
+        return x, jnp.zeros(row_shape, real), jnp.zeros(col_shape, real), None, m
 
     def update(i: kit.Step, g: kit.Array, slots: kit.Slots) -> kit.Slots:
         x, row, col, v, m = slots
         decay = 1 - jnp.maximum(ops.count(i) - decay_offset, 1) ** -decay_rate
         g2 = ops.square(g) + eps
         if v is None:
-            short, long = _longest_axes(x)
-            row, col = (
-                ops.average(row, g2.mean(long), decay),
-                ops.average(col, g2.mean(short), decay),
-            )
+            short, long = _two_longest_axes(x)
+            row = ops.average(row, g2.mean(long), decay)
+            col = ops.average(col, g2.mean(short), decay)
             r, c = jnp.expand_dims(row, long), jnp.expand_dims(col, short)
-            u = (
-                g
-                * ops.ratio(ops.sqrt(r.mean(short, keepdims=True)), ops.sqrt(r))
-                * ops.ratio(1, ops.sqrt(c))
-            )
+            # This is g/√v, for the estimate v = r·c / mean(r).
+            u = g * ops.ratio(ops.sqrt(r.mean(short, keepdims=True)), ops.sqrt(r))
+            u = u * ops.ratio(1, ops.sqrt(c))
         else:
             v = ops.average(v, g2, decay)
             u = ops.ratio(g, ops.sqrt(v))

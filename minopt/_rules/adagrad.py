@@ -51,10 +51,10 @@ def sm3(step_size: kit.Rate, momentum: kit.Number = 0.9) -> kit.ArrayTriple:
 
     def update(i: kit.Step, g: kit.Array, slots: kit.Slots) -> kit.Slots:
         x, m, v = slots
-        others = [tuple(b for b in range(len(v)) if b != a) for a in range(len(v))]
-        a = functools.reduce(jnp.minimum, map(jnp.expand_dims, v, others)) + ops.square(g)
+        other_axes = [tuple(b for b in range(len(v)) if b != a) for a in range(len(v))]
+        a = functools.reduce(jnp.minimum, map(jnp.expand_dims, v, other_axes)) + ops.square(g)
         m = ops.average(m, ops.ratio(g, ops.sqrt(a).reshape(g.shape)), momentum)
-        return x - step_size * m, m, [a.max(axes, initial=0) for axes in others]
+        return x - step_size * m, m, [a.max(axes, initial=0) for axes in other_axes]
 
     def get_params(slots: kit.Slots) -> kit.Array:
         # A state from JAX's module has the true shape last, and a scalar as shape (1,).

@@ -13,7 +13,10 @@ MOMENTS = dict(m="moment", v="moment")
 def debiased(
     t: kit.Number, g: kit.Array, m: kit.Array, b1: kit.Number, nesterov: bool = False
 ) -> kit.Array:
-    """The first moment without its bias, one step ahead with `nesterov` (Dozat, 2016)."""
+    """Returns `m̂`, the first moment corrected for its start at zero, after `t` updates.
+
+    With `nesterov`, it looks one step ahead, by mixing in the gradient `g` (Dozat, 2016).
+    """
     if nesterov:
         return b1 / ops.bias(b1, t + 1) * m + (1 - b1) / ops.bias(b1, t) * g
     return 1 / ops.bias(b1, t) * m
@@ -27,13 +30,17 @@ def scaled(
     eps: kit.Number,
     eps_root: kit.Number = 0,
 ) -> kit.Array:
-    """`m / (√(v̂ + eps_root) + eps)`, with one division for each element."""
+    """Returns `m / (√(v̂ + eps_root) + eps)`, where `v̂` is `v` debiased after `t` updates.
+
+    It takes one division for each element, and gives 0 where the divisor is 0.
+    """
     divisor = ops.sqrt(v * (1 / ops.bias(b2, t)) + eps_root) + eps
     never_zero = isinstance(eps, float) and eps > 1e-30
     return m / divisor if never_zero else ops.ratio(m, divisor)
 
 
-def no_moments(x: kit.Array, mu_dtype: Any = None) -> kit.Slots:
+def init_moments(x: kit.Array, mu_dtype: Any = None) -> kit.Slots:
+    """Returns Adam's first slots `(x, m, v)`, with both moments zero and `m` in `mu_dtype`."""
     return x, ops.zeros(x, mu_dtype), ops.real_zeros(x)
 
 
@@ -60,7 +67,7 @@ def adam(
         m, v, t = ops.average(m, g, b1), ops.average(v, ops.square(g), b2), ops.count(i)
         return x - step_size * scaled(t, debiased(t, g, m, b1), v, b2, eps), m, v
 
-    return no_moments, update, kit.first_slot
+    return init_moments, update, kit.first_slot
 
 
 @kit.optimizer(elementwise=True, slots=("params", "m", "v"), roles=MOMENTS, pure=True)
@@ -98,7 +105,7 @@ def adamw(
         direction = scaled(t, debiased(t, g, m, b1, nesterov), v, b2, eps, eps_root)
         return x - step_size * (direction + ops.decay_term(x, weight_decay, mask)), m, v
 
-    return lambda x: no_moments(x, mu_dtype), update, kit.first_slot
+    return lambda x: init_moments(x, mu_dtype), update, kit.first_slot
 
 
 @kit.optimizer(
@@ -124,4 +131,4 @@ def adamax(
         m, u = ops.average(m, g, b1), jnp.maximum(b2 * u, jnp.abs(g))
         return x - step_size * ops.ratio(debiased(ops.count(i), g, m, b1), u + eps), m, u
 
-    return no_moments, update, kit.first_slot
+    return init_moments, update, kit.first_slot

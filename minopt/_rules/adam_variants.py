@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from minopt import kit
 from minopt.kit import ops
 
-from .adam import MOMENTS, debiased, no_moments, scaled
+from .adam import MOMENTS, debiased, init_moments, scaled
 
 
 @kit.optimizer(elementwise=True, slots=("params", "m", "v"), roles=MOMENTS, pure=True)
@@ -44,7 +44,7 @@ def radam(
         rectified = ops.sqrt(ops.ratio(f(rho), f(limit))) * scaled(t, ahead, v, b2, eps, eps_root)
         return x - step_size * jnp.where(rho >= threshold, rectified, ahead), m, v
 
-    return no_moments, update, kit.first_slot
+    return init_moments, update, kit.first_slot
 
 
 @kit.optimizer(slots=("params", "m", "v"), roles=MOMENTS, pure=True)
@@ -75,7 +75,7 @@ def lamb(
         trust = ops.ratio(ops.sqrt(jnp.sum(ops.square(x))), ops.sqrt(jnp.sum(ops.square(u))))
         return x - step_size * jnp.where(trust == 0, 1, trust) * u, m, v
 
-    return no_moments, update, kit.first_slot
+    return init_moments, update, kit.first_slot
 
 
 @kit.optimizer(
@@ -113,11 +113,8 @@ def ademamix(
 
     def update(i: kit.Step, g: kit.Array, slots: kit.Slots) -> kit.Slots:
         (x, m, slow, v), t = slots, ops.count(i)
-        m, slow, v = (
-            ops.average(m, g, b1),
-            ops.average(slow, g, b3),
-            ops.average(v, ops.square(g), b2),
-        )
+        m, slow = ops.average(m, g, b1), ops.average(slow, g, b3)
+        v = ops.average(v, ops.square(g), b2)
         u = scaled(t, debiased(t, g, m, b1) + alpha * slow, v, b2, eps, eps_root)
         return x - step_size * (u + ops.decay_term(x, weight_decay, mask)), m, slow, v
 

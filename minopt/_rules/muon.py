@@ -14,14 +14,23 @@ from minopt.kit import ops
 from .adam import MOMENTS, debiased, scaled
 
 
-def _orthogonalize_all(i: kit.Step, works: dict[str, Any]) -> dict[str, kit.Array]:
-    """Only `eps` may differ between leaves, so the first one's function serves all."""
-    function = next(iter(works.values()))[0]
-    return ops.map_matrices(function, {key: work[1:] for key, work in works.items()})
+def _orthogonalize_all(i: kit.Step, requests: dict[str, Any]) -> dict[str, kit.Array]:
+    """Returns each leaf's orthogonalized momentum, from the `(function, matrices, eps)` it yielded.
+
+    This is the `together` of `muon`. Only `eps` may differ between leaves, so the first leaf's
+    function serves for all.
+    """
+    function = next(iter(requests.values()))[0]
+    return ops.map_matrices(function, {key: request[1:] for key, request in requests.items()})
+
+
+def _gets_adamw(x: kit.Array, arguments: Any) -> bool:
+    """Returns whether a leaf is no matrix and so gets AdamW, which is elementwise."""
+    return arguments["axes"] is None if "axes" in arguments else x.ndim != 2
 
 
 @kit.optimizer(
-    elementwise=lambda x, own: own["axes"] is None if "axes" in own else x.ndim != 2,
+    elementwise=_gets_adamw,
     slots=("params", "m", "v"),
     roles=MOMENTS,
     together=_orthogonalize_all,
@@ -81,7 +90,8 @@ def muon(
         raise ValueError(f"ns_coeffs must be 3 numbers or {ns_steps} rows of 3, got {ns_coeffs!r}")
     adam_step_size = step_size if adam_learning_rate is None else adam_learning_rate
 
-    def letters(x: kit.Array) -> str:
+    def axis_letters(x: kit.Array) -> str:
+        """Returns the letters of a leaf's axes, or "" if the leaf gets AdamW."""
         given = "io" * (x.ndim == 2) if axes is None else axes
         return given if x.size else ""
 
@@ -95,21 +105,21 @@ def muon(
                 'matrices: "bio" for stacked layers, "iiio" for a convolution, None for AdamW',
                 stacklevel=1,
             )
-        return x, ops.zeros(x, mu_dtype), None if letters(x) else ops.real_zeros(x)
+        return x, ops.zeros(x, mu_dtype), None if axis_letters(x) else ops.real_zeros(x)
 
     def update(i: kit.Step, g: kit.Array, slots: kit.Slots) -> kit.Slots:
         (x, m, v), t = slots, ops.count(i)
-        if not letters(x):
+        if not axis_letters(x):
             m, v = ops.average(m, g, adam_b1), ops.average(v, ops.square(g), adam_b2)
             u = scaled(t, debiased(t, g, m, adam_b1, nesterov), v, adam_b2, eps, adam_eps_root)
             return x - adam_step_size * (u + adam_weight_decay * x), m, v
         m = ops.average(m, g, beta)
-        ahead = ops.to_matrices(debiased(t, g, m, beta, nesterov), letters(x))
+        ahead = ops.to_matrices(debiased(t, g, m, beta, nesterov), axis_letters(x))
         u = yield orthogonal, ahead, eps
         if adaptive:
             u *= jnp.sum(ahead.conj() * u, (-2, -1), keepdims=True)
         fan_in, fan_out = u.shape[-2:]
-        u = ops.from_matrices(u, letters(x), x.shape)
+        u = ops.from_matrices(u, axis_letters(x), x.shape)
         if consistent_rms is None:
             u *= math.sqrt(max(1, fan_out / fan_in))
         else:

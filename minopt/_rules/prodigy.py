@@ -10,16 +10,20 @@ from minopt.kit import ops
 
 
 def _check_betas(name: str, betas: Any) -> tuple[Any, ...]:
-    """Their ranges are checked as those of `b1` and `b2`."""
+    """Returns `betas` as a tuple of two. Their ranges are checked later, as `b1` and `b2`."""
     if not isinstance(betas, tuple | list) or len(betas) != 2:
         raise TypeError(f"{name} must be a pair, got {betas!r}")
     return tuple(betas)
 
 
-def _apart(arguments: dict[str, Any]) -> dict[str, Any]:
-    """Gives each beta an argument of its own, so that it can change as any other can."""
+def _split_betas(arguments: dict[str, Any]) -> dict[str, Any]:
+    """Returns the arguments with `betas` moved into `b1` and `b2`, unless those were given.
+
+    As an argument of its own, each beta can be a schedule or any other hyperparameter.
+    """
     pairs = zip(("b1", "b2"), arguments["betas"], strict=True)
-    return arguments | {n: beta for n, beta in pairs if arguments[n] is None} | {"betas": None}
+    from_betas = {name: beta for name, beta in pairs if arguments[name] is None}
+    return arguments | from_betas | {"betas": None}
 
 
 @kit.optimizer(
@@ -30,7 +34,7 @@ def _apart(arguments: dict[str, Any]) -> dict[str, Any]:
     roles=dict(m="moment", v="moment", s="moment", moved="travel"),
     # A reset clears only the momentum. Else `d` would start over, or never let the steps shrink.
     lasting=lambda name: name not in ("params", "m"),
-    prepare=_apart,
+    prepare=_split_betas,
     pure=True,
 )
 def prodigy(
@@ -69,7 +73,7 @@ def prodigy(
     b3 = b2**0.5 if beta3 is None else beta3
 
     def init(x: kit.Params) -> kit.Slots:
-        # The way travelled, unlike the start, keeps its digits in a compact state.
+        # `moved` is x - x₀. Unlike x₀ itself, it stays accurate enough in a compact state.
         m, s, moved = (jax.tree.map(jnp.zeros_like, x) for _ in range(3))
         dtype = jnp.result_type(jnp.float32, *{jnp.finfo(leaf.dtype).dtype for leaf in x.values()})
         d, numerator = jnp.asarray(estim_lr0, dtype), jnp.zeros((), dtype)
@@ -81,10 +85,8 @@ def prodigy(
         rates = {key: d * correction * step_size[key] for key in grads}
         numerator *= b3
         for key, g in grads.items():
-            m[key], v[key] = (
-                ops.average(m[key], d * g, b1),
-                ops.average(v[key], ops.square(d * g), b2),
-            )
+            m[key] = ops.average(m[key], d * g, b1)
+            v[key] = ops.average(v[key], ops.square(d * g), b2)
             s[key] = b3 * s[key] + d / estim_lr0 * (d if safeguard_warmup else rates[key]) * g
             numerator -= d / estim_lr0 * jnp.sum(rates[key] * (g.conj() * moved[key]).real)
         denominator = sum((jnp.sum(jnp.abs(total)) for total in s.values()), jnp.zeros(()))

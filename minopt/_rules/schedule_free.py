@@ -10,8 +10,12 @@ from minopt.kit import ops
 from .adam import scaled
 
 
-def _with_warmup(arguments: dict[str, Any]) -> dict[str, Any]:
-    """Makes the warmup part of the schedule, so that it goes on after a lookahead reset."""
+def _fold_warmup_into_step_size(arguments: dict[str, Any]) -> dict[str, Any]:
+    """Returns the arguments with `step_size` multiplied by the ramp that `warmup_steps` asks for.
+
+    A schedule reads the step and not the age, so the warmup does not restart when `lookahead`
+    resets the rule.
+    """
     if arguments["warmup_steps"] is None:
         return arguments
     ramp = kit.warmup(1.0, arguments["warmup_steps"])
@@ -26,7 +30,7 @@ def _with_warmup(arguments: dict[str, Any]) -> dict[str, Any]:
     slots=("params", "offset", "v", "max_step_size", "weight_sum"),
     roles=dict(offset="offset", v="moment"),
     evaluate="offset",
-    prepare=_with_warmup,
+    prepare=_fold_warmup_into_step_size,
     pure=True,
 )
 def schedule_free_adamw(

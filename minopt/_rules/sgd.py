@@ -20,7 +20,8 @@ def sgd(step_size: kit.Rate) -> kit.ArrayTriple:
     return lambda x: x, update, lambda x: x
 
 
-def _at_rest(x: kit.Array) -> kit.Slots:
+def _init_velocity(x: kit.Array) -> kit.Slots:
+    """Returns the first slots of a momentum rule: the weights, and a velocity of zero."""
     return x, jnp.zeros_like(x)
 
 
@@ -42,7 +43,7 @@ def momentum(step_size: kit.Rate, mass: kit.Number) -> kit.ArrayTriple:
         velocity = mass * velocity + g
         return x - step_size * velocity, velocity
 
-    return _at_rest, update, kit.first_slot
+    return _init_velocity, update, kit.first_slot
 
 
 @kit.optimizer(
@@ -63,4 +64,4 @@ def nesterov(step_size: kit.Rate, mass: kit.Number) -> kit.ArrayTriple:
         velocity = mass * velocity + g
         return x - step_size * (mass * velocity + g), velocity
 
-    return _at_rest, update, kit.first_slot
+    return _init_velocity, update, kit.first_slot

@@ -19,11 +19,12 @@ _matmul = functools.partial(jnp.matmul, precision="highest")
 
 
 def _eigh(gram: kit.Array) -> kit.Array:
+    """Returns the eigenvectors of a Hermitian matrix, as columns."""
     return jnp.linalg.eigh(gram, symmetrize_input=False)[1]
 
 
 def _bounded_eigh(gram: kit.Array) -> kit.Array:
-    """`_eigh`, which gives NaN without iterating if the matrix is not finite.
+    """Returns `_eigh(gram)` in bounded time: a matrix that is not finite gives NaN at once.
 
     JAX's algorithm for TPUs loops until it has converged. It never does on a NaN, nor if the
     matrix's norm overflows, so the matrix is also scaled by a power of two.
@@ -36,30 +37,40 @@ def _bounded_eigh(gram: kit.Array) -> kit.Array:
 
 
 @jax.custom_batching.custom_vmap
-def _eigh_in_turn(gram: kit.Array) -> kit.Array:
-    """On a CPU batches of `eigh` can hang, so the runs of a user's `vmap` take turns too."""
+def _sequential_eigh(gram: kit.Array) -> kit.Array:
+    """Returns `_bounded_eigh(gram)`, but under `vmap` it loops over the batch.
+
+    On a CPU, batched calls of `eigh` can hang, and a user's own `vmap` would make such calls.
+    """
     return _bounded_eigh(gram)
 
 
-@_eigh_in_turn.def_vmap
-def _in_turn(size: int, batched: list[bool], grams: kit.Array) -> tuple[kit.Array, bool]:
-    each: Any = functools.partial(lax.map, _eigh_in_turn)
+@_sequential_eigh.def_vmap
+def _sequential_eigh_vmap(
+    size: int, batched: list[bool], grams: kit.Array
+) -> tuple[kit.Array, bool]:
+    """Batches `_sequential_eigh` with `lax.map`, one matrix after another."""
+    loop: Any = functools.partial(lax.map, _sequential_eigh)
     if any((sharding := jax.typeof(grams).sharding).spec):  # A loop refuses an explicit axis.
-        each = jax.sharding.auto_axes(each, out_sharding=sharding)
-    return each(grams), True
+        loop = jax.sharding.auto_axes(loop, out_sharding=sharding)
+    return loop(grams), True
 
 
 @jax.custom_jvp
 def _eigenvectors(gram: kit.Array) -> kit.Array:
-    return lax.platform_dependent(gram, cpu=_eigh_in_turn, cuda=_eigh, default=_bounded_eigh)
+    """Returns the eigenvectors of a Gram matrix, in a way that cannot hang on this platform."""
+    return lax.platform_dependent(gram, cpu=_sequential_eigh, cuda=_eigh, default=_bounded_eigh)
 
 
 @_eigenvectors.defjvp
 def _eigenvectors_jvp(
     primals: tuple[kit.Array], tangents: tuple[kit.Array]
 ) -> tuple[kit.Array, kit.Array]:
-    # JAX's own rule divides by zero at a repeated eigenvalue, which any unused input
-    # gives. Vectors of one eigenvalue are taken not to turn into each other.
+    """Returns the eigenvectors and their tangent, which stays finite at repeated eigenvalues.
+
+    JAX's own rule divides by zero there, and any unused input of a layer gives such an eigenvalue.
+    This rule assumes that eigenvectors of one eigenvalue do not rotate into each other.
+    """
     q = _eigenvectors(*primals)
     values = jnp.sum(q.conj() * _matmul(primals[0], q), axis=-2).real
     gaps = values[..., None, :] - values[..., :, None]
@@ -68,85 +79,102 @@ def _eigenvectors_jvp(
     return q, _matmul(q, inverse_gaps * _matmul(q.conj().mT, _matmul(tangents[0], q)))
 
 
-def _rows(x: kit.Array, side: int) -> kit.Array:
-    """`x` as a matrix whose rows run along this axis."""
-    return jnp.moveaxis(x, side, 0).reshape(x.shape[side], -1)
+def _unfold(x: kit.Array, axis: int) -> kit.Array:
+    """Returns `x` as a matrix with a row for each index of `axis`, and the other axes flattened."""
+    return jnp.moveaxis(x, axis, 0).reshape(x.shape[axis], -1)
 
 
-def _transform(x: kit.Array, matrices: Sequence[kit.Array | None]) -> kit.Array:
-    """Multiplies each side of `x` by its matrix, if it has one."""
-    for side, matrix in enumerate(matrices):
+def _multiply_axes(x: kit.Array, matrices: Sequence[kit.Array | None]) -> kit.Array:
+    """Returns `x` multiplied along each axis by that axis's matrix. None leaves an axis alone."""
+    for axis, matrix in enumerate(matrices):
         if matrix is not None:
-            shape = jnp.moveaxis(x, side, 0).shape
-            x = jnp.moveaxis(_matmul(matrix, _rows(x, side)).reshape(shape), 0, side)
+            shape = jnp.moveaxis(x, axis, 0).shape
+            x = jnp.moveaxis(_matmul(matrix, _unfold(x, axis)).reshape(shape), 0, axis)
     return x
 
 
-def _gram(g: kit.Array, side: int) -> kit.Array:
-    rows = _rows(g, side)
+def _gram(g: kit.Array, axis: int) -> kit.Array:
+    """Returns the Gram matrix of the slices of `g` along `axis`: `g gᴴ` for a matrix's axis 0."""
+    rows = _unfold(g, axis)
     return _matmul(rows, rows.conj().mT)
 
 
-def _late(i: kit.Step, g: kit.Array) -> tuple[kit.Array, kit.Array]:
-    """Adam's gradient and count, where it starts a step late.
+def _skip_first_gradient(i: kit.Step, g: kit.Array) -> tuple[kit.Array, kit.Array]:
+    """Returns the gradient and the count `t` for an Adam that starts one step late.
 
-    In the identity basis `v` would start far too large in most directions, and in the first
-    gradient's own basis most would be rounding noise. A NaN in the first gradient is not hidden.
+    The first gradient only finds the bases, and is replaced by zeros here. In the identity basis,
+    `v` would start far too large in most directions, and in the first gradient's own basis most of
+    it would be rounding noise. A NaN in the first gradient is not hidden.
     """
     return jnp.where(ops.count(i) > 1, g, 0 * g), jnp.maximum(ops.count(i) - 1, 1)
 
 
-def _step(
+def _step_matrix(
     i: kit.Step,
     g: kit.Array,
     v: kit.Array,
     gram: Any,
     basis: Any,
     m: kit.Array,
-    *numbers: kit.Number,
+    *hyperparams: kit.Number,
 ) -> Any:
-    """One matrix's direction, `v` and Gram matrices. `m` is already the new one."""
-    b1, b2, eps = numbers
-    gram = [s if s is None else ops.average(s, _gram(g, n), b2) for n, s in enumerate(gram)]
-    (g, t), inverse = _late(i, g), jax.tree.map(lambda q: q.conj().mT, basis)
-    v = ops.average(v, ops.square(_transform(g, inverse)), b2)
-    u = scaled(t, debiased(t, g, _transform(m, inverse), b1), v, b2, eps)
-    return _transform(u, basis), v, gram
+    """Returns one matrix's Adam direction, its new `v`, and its new Gram matrices.
+
+    Adam runs in the eigenbasis `basis`, and the direction is rotated back. `m` has already been
+    updated, and `hyperparams` are `b1`, `b2` and `eps`.
+    """
+    b1, b2, eps = hyperparams
+    gram = [s if s is None else ops.average(s, _gram(g, axis), b2) for axis, s in enumerate(gram)]
+    g, t = _skip_first_gradient(i, g)
+    inverse = jax.tree.map(lambda q: q.conj().mT, basis)
+    v = ops.average(v, ops.square(_multiply_axes(g, inverse)), b2)
+    u = scaled(t, debiased(t, g, _multiply_axes(m, inverse), b1), v, b2, eps)
+    return _multiply_axes(u, basis), v, gram
 
 
-def _carried(v: kit.Array, old: Any, new: Any) -> kit.Array:
-    """`v` in the new bases, as the variances of independent coordinates would be."""
-    return _transform(v, jax.tree.map(lambda p, q: ops.square(_matmul(p.conj().mT, q)), new, old))
+def _rotate_variances(v: kit.Array, old: Any, new: Any) -> kit.Array:
+    """Returns `v` moved from the `old` bases to the `new`, as independent variances would move."""
+    squared_rotations = jax.tree.map(lambda p, q: ops.square(_matmul(p.conj().mT, q)), new, old)
+    return _multiply_axes(v, squared_rotations)
 
 
-def _step_all(i: kit.Step, works: dict[str, Any]) -> dict[str, Any]:
-    """Steps each matrix. Then, when that is due, one branch finds all bases anew."""
-    stack_axes = {key: work["stack_axes"] for key, work in works.items()}
-    each = functools.partial(ops.map_matrices, stack_axes=stack_axes)
-    stepped = each(functools.partial(_step, i), {key: work["step"] for key, work in works.items()})
+def _step_all_matrices(i: kit.Step, requests: dict[str, Any]) -> dict[str, Any]:
+    """Returns `(direction, gram, v, basis)` for each leaf, given what its `update` yielded.
 
-    def refresh(old: dict[str, Any]) -> dict[str, Any]:
+    This is the `together` of `soap`. It steps every matrix in its old bases. Then, at the first
+    step and once in every `precondition_frequency`, a single branch recomputes the bases of all
+    leaves.
+    """
+    stack_axes = {key: request["stack_axes"] for key, request in requests.items()}
+    map_stacks = functools.partial(ops.map_matrices, stack_axes=stack_axes)
+    operands = {key: request["step"] for key, request in requests.items()}
+    stepped = map_stacks(functools.partial(_step_matrix, i), operands)
+
+    def refresh_bases(old: dict[str, Any]) -> dict[str, Any]:
         grams, structure = jax.tree.flatten({key: gram for key, (_, _, gram) in stepped.items()})
-        bases = structure.unflatten(
-            ops.map_matrices(_eigenvectors, dict(enumerate(grams))).values()
-        )
-        carried = each(_carried, {key: (*old[key], bases[key]) for key in old})
-        return {key: (carried[key], bases[key]) for key in old}
+        eigenvectors = ops.map_matrices(_eigenvectors, dict(enumerate(grams)))
+        bases = structure.unflatten(eigenvectors.values())
+        rotated = map_stacks(_rotate_variances, {key: (*old[key], bases[key]) for key in old})
+        return {key: (rotated[key], bases[key]) for key in old}
 
-    every = next(iter(works.values()))["every"]
-    due = (i == 0) | (i % every == every - 1)
-    new = ops.when(
-        due, refresh, {key: (v, works[key]["basis"]) for key, (_, v, _) in stepped.items()}
-    )
+    every = next(iter(requests.values()))["every"]
+    should_refresh = (i == 0) | (i % every == every - 1)
+    v_and_basis = {key: (v, requests[key]["basis"]) for key, (_, v, _) in stepped.items()}
+    new = ops.when(should_refresh, refresh_bases, v_and_basis)
     return {key: (u, gram, *new[key]) for key, (u, _, gram) in stepped.items()}
+
+
+def _gets_adamw(x: kit.Array, arguments: Any) -> bool:
+    """Returns whether a leaf is certain to get plain AdamW, which is elementwise."""
+    return arguments["axes"] is None if "axes" in arguments else x.ndim < 2
 
 
 # `m` is rotated into directions where `v` is tiny, so rounding it would change steps a lot.
 @kit.optimizer(
-    elementwise=lambda x, own: own["axes"] is None if "axes" in own else x.ndim < 2,
+    elementwise=_gets_adamw,
     slots=("params", "m", "v", "gram", "basis"),
     roles=dict(m="exact", v="moment", gram="exact", basis="exact"),
-    together=_step_all,
+    together=_step_all_matrices,
     pure=True,
 )
 def soap(
@@ -181,8 +209,11 @@ def soap(
     def init(x: kit.Array) -> kit.Slots:
         if x.ndim < 2 or x.size == 0 or axes == "":
             return x, jnp.zeros_like(x), ops.real_zeros(x), None, None
-        like = jax.ShapeDtypeStruct(x.shape, x.dtype)  # With no sharding, which may not reshape.
-        shape = jax.eval_shape(lambda x: ops.to_matrices(x, axes), like).shape if axes else x.shape
+        shape = x.shape
+        if axes:
+            # JAX may refuse to reshape an explicitly sharded array, so leave the sharding out.
+            unsharded = jax.ShapeDtypeStruct(x.shape, x.dtype)
+            shape = jax.eval_shape(lambda x: ops.to_matrices(x, axes), unsharded).shape
         stack, sides = (shape[:-2], shape[-2:]) if axes else ((), shape)
         if min((n for n in sides if n > 1), default=0) > max_precond_dim > 1:
             warnings.warn(
@@ -197,7 +228,7 @@ def soap(
     def update(i: kit.Step, g: kit.Array, slots: kit.Slots) -> kit.Slots:
         (x, m, v, gram, basis), t = slots, ops.count(i)
         if jax.tree.leaves(basis):
-            m = ops.average(m, _late(i, g)[0], b1)
+            m = ops.average(m, _skip_first_gradient(i, g)[0], b1)
             gs, vs, ms = (ops.to_matrices(y, axes) if axes else y for y in (g, v, m))
             u, gram, v, basis = yield dict(
                 step=(gs, vs, gram, basis, ms, b1, b2, eps),

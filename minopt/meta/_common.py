@@ -15,32 +15,36 @@ ProblemFn = Callable[[jax.Array], tuple[Params, LossFn]]
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 
 
-def whole(name: str, value: Any, least: int) -> int:
+def as_whole_number(name: str, value: Any, minimum: int) -> int:
+    """Returns `value` as an `int`, after checking that it is an integer of at least `minimum`."""
     try:
         number = operator.index(value)
     except TypeError:
         raise TypeError(f"{name} must be a whole number, got {value!r}") from None
-    if number < least:
-        raise ValueError(f"{name} must be {least} or more, got {number}")
+    if number < minimum:
+        raise ValueError(f"{name} must be {minimum} or more, got {number}")
     return number
 
 
-def not_negative(name: str, value: Any) -> None:
+def check_not_negative(name: str, value: Any) -> None:
+    """Raises a `ValueError` if any element of `value` is negative or NaN. A tracer passes."""
     if not isinstance(value, jax.core.Tracer) and not np.all(np.asarray(value) >= 0):
         raise ValueError(f"{name} must be 0 or more, got {value}")
 
 
 def is_finite(tree: Any) -> jax.Array:
+    """Returns a boolean array that says whether every float in `tree` is finite."""
     floats = [x for x in jax.tree.leaves(tree) if jnp.issubdtype(x.dtype, jnp.inexact)]
     return jnp.array([jnp.isfinite(x).all() for x in floats]).all()
 
 
 def select(condition: jax.Array, if_true: Any, if_false: Any) -> Any:
+    """Returns the pytree `if_true` where `condition` holds, and otherwise `if_false`."""
     return jax.tree.map(lambda a, b: jnp.where(condition, a, b), if_true, if_false)
 
 
 def for_each_key(function: Callable[..., Any], keys: jax.Array, *others: Any) -> Any:
-    """`vmap(function)(keys, *others)`, in which each example draws from its own key."""
+    """Returns `vmap(function)(keys, *others)`, with each example drawing from its own key."""
     # Under vmap, JAX makes all the draws of a batch of "rbg" keys from the first key alone.
     if "rbg" in str(jax.random.key_impl(keys)):
         return jax.lax.map(lambda example: function(*example), (keys, *others))
@@ -48,6 +52,6 @@ def for_each_key(function: Callable[..., Any], keys: jax.Array, *others: Any) ->
 
 
 def loss_and_gradient(loss_fun: LossFn, params: Params, step: Step) -> tuple[jax.Array, Updates]:
-    """The gradient is conjugated, so that complex weights descend too."""
+    """Returns the loss and its gradient, conjugated so that complex weights descend too."""
     loss, grads = jax.value_and_grad(loss_fun, allow_int=True)(params, step)
     return loss, jax.tree.map(lambda g: g.conj() if jnp.iscomplexobj(g) else g, grads)

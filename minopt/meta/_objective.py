@@ -9,7 +9,7 @@ import numpy as np
 
 from .. import Optimizer, Params, l2_norm
 from . import losses
-from ._common import Decorator, ProblemFn, for_each_key, whole
+from ._common import Decorator, ProblemFn, as_whole_number, for_each_key
 from ._unroll import unroll_scan
 
 
@@ -31,18 +31,18 @@ def build_metaobj(
     >>> print(f"{objective(0.5, jax.random.key(0))[0]:.3f}")
     0.625
     """
-    whole("num_inner_steps", num_inner_steps, 1)
+    as_whole_number("num_inner_steps", num_inner_steps, 1)
 
     def objective(meta_params: Params, prng_key: jax.Array) -> tuple[jax.Array, jax.Array]:
-        def run(key: jax.Array) -> tuple[jax.Array, jax.Array]:
-            typed = jnp.issubdtype(key.dtype, jax.dtypes.prng_key)
-            if key.ndim > (0 if typed else 1):
-                return for_each_key(run, key)
+        def score_run(key: jax.Array) -> tuple[jax.Array, jax.Array]:
+            is_typed_key = jnp.issubdtype(key.dtype, jax.dtypes.prng_key)
+            if key.ndim > (0 if is_typed_key else 1):
+                return for_each_key(score_run, key)
             opt = optimizer_fun(meta_params)
             _, curve = unroll_scan(*problem_fun(key), opt, num_inner_steps, decorator)
             return meta_loss(curve), curve
 
-        values, curves = run(prng_key)
+        values, curves = score_run(prng_key)
         return jnp.mean(values) + l2_penalty * l2_norm(meta_params), curves
 
     return objective
@@ -63,7 +63,7 @@ def evaluate(
     >>> minopt.meta.evaluate(minopt.sgd(0.5), problem, 10, jax.random.key(0), 3).shape
     (3, 10)
     """
-    keys = jax.random.split(eval_key, whole("num_repeats", num_repeats, 1))
+    keys = jax.random.split(eval_key, as_whole_number("num_repeats", num_repeats, 1))
 
     def curve(key: jax.Array) -> jax.Array:
         return unroll_scan(*problem_fun(key), opt, num_steps)[1]

@@ -15,15 +15,8 @@ from jax.flatten_util import ravel_pytree
 from .. import Optimizer, Params, State, Step
 from .._base.checks import as_triple
 from .._lift.triple import accepted_keywords
-from ._common import (
-    ProblemFn,
-    for_each_key,
-    is_finite,
-    loss_and_gradient,
-    not_negative,
-    select,
-    whole,
-)
+from . import _common
+from ._common import ProblemFn, as_whole_number, check_not_negative, is_finite, select
 
 
 def clip(x: Any, value: Any = math.inf) -> jax.Array:
@@ -32,7 +25,7 @@ def clip(x: Any, value: Any = math.inf) -> jax.Array:
     >>> print(minopt.meta.clip(jnp.array([-jnp.inf, 0.5, 3.0]), 1))
     [-1.   0.5  1. ]
     """
-    not_negative("the value to clip at", value)
+    check_not_negative("the value to clip at", value)
     x = jnp.asarray(x)
     if jnp.iscomplexobj(x):
         return jax.lax.complex(clip(x.real, value), clip(x.imag, value))
@@ -68,19 +61,21 @@ def outer_loop(
     """
     if mode not in ("reverse", "forward"):
         raise ValueError(f'mode must be "reverse" or "forward", got {mode!r}')
-    whole("batch_size", batch_size, 1)
+    as_whole_number("batch_size", batch_size, 1)
 
-    def value_twice(params: Params, i: Step) -> tuple[jax.Array, jax.Array]:
+    def value_with_aux(params: Params, i: Step) -> tuple[jax.Array, jax.Array]:
+        """Returns the objective twice, since `jacfwd` gives a value only as auxiliary data."""
         result = meta_objective(params, jax.random.split(jax.random.fold_in(key, i), batch_size))
         value = result[0] if isinstance(result, tuple) else result
         return value, value
 
     def estimate(i: Step, params: Params, runs: None) -> Any:
+        """Returns `(grads, value, None)`, since no runs are carried between steps."""
         derivative = jax.grad if mode == "reverse" else jax.jacfwd
-        return *derivative(value_twice, has_aux=True)(params, i), None
+        return *derivative(value_with_aux, has_aux=True)(params, i), None
 
     arguments = initial_meta_params, meta_optimizer, steps, save_every, clip_value
-    return _descend(estimate, *arguments)[:2]
+    return _train_meta_params(estimate, *arguments)[:2]
 
 
 def online_loop(
@@ -117,11 +112,11 @@ def online_loop(
     """
     if estimator not in ("persistent", "truncated"):
         raise ValueError(f'estimator must be "persistent" or "truncated", got {estimator!r}')
-    horizon, window = whole("horizon", horizon, 1), whole("window", window, 1)
+    horizon, window = as_whole_number("horizon", horizon, 1), as_whole_number("window", window, 1)
     if window > horizon:
         raise ValueError(f"window must not exceed horizon, got {window} and {horizon}")
     paired = estimator == "persistent"
-    lanes, odd = divmod(whole("batch_size", batch_size, 1), 2 if paired else 1)
+    num_lanes, odd = divmod(as_whole_number("batch_size", batch_size, 1), 2 if paired else 1)
     if odd:
         raise ValueError(f"batch_size must be even, as runs come in pairs, got {batch_size}")
     if not (isinstance(sigma, numbers.Real | jax.Array) and 0 < float(sigma) < math.inf):
@@ -130,10 +125,13 @@ def online_loop(
     dtypes = {str(jnp.result_type(x)) for x in jax.tree.leaves(initial_meta_params)}
     if not dtypes or dtypes - {"float32", "float64"}:
         raise TypeError(f"initial_meta_params must be float32 or float64, got {sorted(dtypes)}")
-    windows = math.ceil(horizon / window)
+    windows_per_run = math.ceil(horizon / window)
 
-    def unroll(meta_params: Params, key: jax.Array, age: jax.Array, state: State) -> Any:
-        """One window's `(value, state)`. Over a run, the values average to its mean loss."""
+    def unroll_window(meta_params: Params, key: jax.Array, age: jax.Array, state: State) -> Any:
+        """Runs one window, and returns its score and the optimizer's state after it.
+
+        Over a whole run, the windows' scores average to the run's mean loss.
+        """
         # A closure cannot be carried between windows, so it is made again from its key.
         initial_params, loss_fun = problem_fun(key)
         init, update, get_params = as_triple("optimizer_fun's result", optimizer_fun(meta_params))
@@ -141,61 +139,78 @@ def online_loop(
         state = fresh if state is None else select(age <= 0, fresh, state)
 
         def step(state: State, i: Step) -> tuple[State, jax.Array]:
-            loss, grads = loss_and_gradient(loss_fun, get_params(state), i)
+            loss, grads = _common.loss_and_gradient(loss_fun, get_params(state), i)
             new = update(i, grads, state, **accepted_keywords(update, loss=loss))
             return select(i < horizon - 1, new, state), loss
 
         # A window that overhangs the horizon stands still at the last step.
-        wanted = age + jnp.arange(window + 1)
-        taken = jnp.clip(wanted, 0, horizon - 1)
-        state, losses = jax.lax.scan(jax.remat(step, prevent_cse=False), state, taken[:-1])
+        window_steps = age + jnp.arange(window + 1)
+        clamped_steps = jnp.clip(window_steps, 0, horizon - 1)
+        state, losses = jax.lax.scan(jax.remat(step, prevent_cse=False), state, clamped_steps[:-1])
         # A window scores the loss after each update, or its last update would get no derivative.
-        losses = jnp.append(losses, loss_fun(get_params(state), taken[-1]))
-        owned = (wanted < horizon).at[0].set(age == 0)
-        return jnp.sum(losses, dtype=float, where=owned) * (windows / horizon), state
+        losses = jnp.append(losses, loss_fun(get_params(state), clamped_steps[-1]))
+        is_scored = (window_steps < horizon).at[0].set(age == 0)
+        return jnp.sum(losses, dtype=float, where=is_scored) * (windows_per_run / horizon), state
 
-    def persistent(meta_params: Params, key: jax.Array, age: jax.Array, pair: State) -> Any:
+    def persistent_estimate(
+        meta_params: Params, key: jax.Array, age: jax.Array, pair: State
+    ) -> Any:
+        """Returns `((value, pair), grads)` for one window, as `value_and_grad` would.
+
+        The gradient is estimated from a pair of runs at `meta_params ± noise`.
+        """
         problem_key, noise_key = jax.random.split(key)
         center, unravel = ravel_pytree(meta_params)
         noise = float(sigma) * jax.random.normal(noise_key, center.shape, center.dtype)
-        both = jax.vmap(unravel)(jnp.stack([center + noise, center - noise]))
-        values, pair = jax.vmap(unroll, (0, None, None, 0))(both, problem_key, age, pair)
+        perturbed = jax.vmap(unravel)(jnp.stack([center + noise, center - noise]))
+        values, pair = jax.vmap(unroll_window, (0, None, None, 0))(
+            perturbed, problem_key, age, pair
+        )
         grads = noise * (values[0] - values[1]) / (2 * sigma**2)
         return (values.mean(), pair), unravel(grads.astype(center.dtype))
 
-    def advance(meta_params: Params, key: jax.Array, age: jax.Array, state: State) -> Any:
-        """Moves one lane, which holds a run or a pair. At a negative age it is yet to begin."""
-        measure = persistent if paired else jax.value_and_grad(unroll, has_aux=True)
+    def advance_lane(meta_params: Params, key: jax.Array, age: jax.Array, state: State) -> Any:
+        """Advances one lane by a window, and restarts it if its run ended or diverged.
+
+        A lane is a place in the batch, which holds one run or one pair at a time. At a negative age
+        it has yet to begin. The result is `((value, grads), diverged, (key, age, state))`.
+        """
+        measure = persistent_estimate if paired else jax.value_and_grad(unroll_window, has_aux=True)
         next_key, run_key = jax.random.split(key)
         (value, state), grads = measure(meta_params, run_key, age, state)
         diverged = (age >= 0) & ~is_finite((value, grads))
         ended = diverged | (age + window >= horizon)
-        return (value, grads), diverged, (*select(ended, (next_key, 0), (key, age + window)), state)
+        key, age = select(ended, (next_key, 0), (key, age + window))
+        return (value, grads), diverged, (key, age, state)
 
-    def advance_all(meta_params: Params, *lanes: Any) -> Any:
-        return for_each_key(functools.partial(advance, meta_params), *lanes)
+    def advance_all_lanes(meta_params: Params, *lane_states: Any) -> Any:
+        return _common.for_each_key(functools.partial(advance_lane, meta_params), *lane_states)
 
     def estimate(i: Step, meta_params: Params, runs: Any) -> Any:
-        results, diverged, moved = advance_all(meta_params, *runs[0])
+        """Advances every lane, and returns the mean gradient and value, and the new `runs`."""
+        lanes, restarts = runs
+        results, diverged, new_lanes = advance_all_lanes(meta_params, *lanes)
         # The mean of the healthy lanes. Transposing lines each leaf's lanes up with the mask.
         value, grads = jax.tree.map(lambda x: jnp.mean(x.T, -1, where=~diverged).T, results)
-        return grads, value, (moved, runs[1] + diverged.sum())
+        return grads, value, (new_lanes, restarts + diverged.sum())
 
     # Lanes begin one after another during a warm-up, so step 0 already sees every age.
-    delays = [lane * windows // lanes for lane in range(lanes)]
-    keys, ages = jax.random.split(key, lanes), -window * jnp.array(delays)
-    *_, (_, _, shapes) = jax.eval_shape(advance_all, initial_meta_params, keys, ages, None)
+    delays = [lane * windows_per_run // num_lanes for lane in range(num_lanes)]
+    keys, ages = jax.random.split(key, num_lanes), -window * jnp.array(delays)
+    *_, (_, _, shapes) = jax.eval_shape(advance_all_lanes, initial_meta_params, keys, ages, None)
     states = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), shapes)
     runs = (keys, ages, states), jnp.zeros((), int)
     arguments = initial_meta_params, meta_optimizer, steps, save_every, clip_value
-    params, store, (_, restarts) = _descend(estimate, *arguments, runs, warm_up=max(delays))
+    params, store, (_, restarts) = _train_meta_params(
+        estimate, *arguments, runs, warm_up=max(delays)
+    )
     if count := int(restarts):
         message = f"online_loop restarted {count} diverged runs. Start from a smaller step size"
         warnings.warn(f"{message}, or set clip_value", RuntimeWarning, stacklevel=2)
     return params, store | {"restarts": count}
 
 
-def _descend(
+def _train_meta_params(
     estimate: Callable[[Step, Params, Any], Any],
     initial_params: Params,
     meta_optimizer: Optimizer,
@@ -205,33 +220,36 @@ def _descend(
     runs: Any = None,
     warm_up: int = 0,
 ) -> tuple[Params, dict[str, Any], Any]:
-    """Both loops' outer steps, on `estimate(i, params, runs) -> (grads, value, runs)`.
+    """Runs the meta-optimizer for both public loops, and returns `(params, store, runs)`.
 
-    Before them come `warm_up` calls of the same compiled program, which move only `runs`.
+    At each step, `estimate(i, params, runs)` gives `(grads, value, runs)`, where `runs` is whatever
+    the caller carries between steps. An update that is not finite is skipped and counted. Before
+    the first step come `warm_up` calls of the same compiled program, which advance only `runs`.
     """
     if not isinstance(steps, Iterable):
         raise TypeError(f"steps must be an iterable, such as range(100), got {steps!r}")
     if save_every is not None:
-        whole("save_every", save_every, 1)
-    not_negative("clip_value", clip_value)
+        as_whole_number("save_every", save_every, 1)
+    check_not_negative("clip_value", clip_value)
     init, update, get_params = as_triple("meta_optimizer", meta_optimizer)
 
     @functools.partial(jax.jit, donate_argnames="runs")
-    def advance(i: Step, state: State, skipped: jax.Array, runs: Any) -> Any:
+    def meta_step(i: Step, state: State, skipped: jax.Array, runs: Any) -> Any:
         grads, value, runs = estimate(i, get_params(state), runs)
         clipped = jax.tree.map(lambda g: clip(g.conj(), clip_value), grads)
         new = update(i, clipped, state, **accepted_keywords(update, loss=value))
         # A finite gradient can still overflow the optimizer's moments.
-        good = is_finite((value, grads, jax.tree.map(jnp.asarray, new)))
-        return select(good, new, state), jnp.where(good, skipped, skipped + 1), (value, grads), runs
+        is_healthy = is_finite((value, grads, jax.tree.map(jnp.asarray, new)))
+        state = select(is_healthy, new, state)
+        return state, jnp.where(is_healthy, skipped, skipped + 1), (value, grads), runs
 
     # A weakly typed leaf would change its type at the first step, and compile again.
     state = jax.tree.map(lambda x: jnp.asarray(x, jnp.result_type(x)), init(initial_params))
     skipped, saved_steps, saved = jnp.zeros((), jnp.int32), [], []
     for _ in range(warm_up):
-        *_, runs = advance(0, state, skipped, runs)
+        *_, runs = meta_step(0, state, skipped, runs)
     for i in map(int, steps):
-        state, skipped, record, runs = advance(i, state, skipped, runs)
+        state, skipped, record, runs = meta_step(i, state, skipped, runs)
         if save_every is not None and i % save_every == 0:
             saved_steps.append(i)
             saved.append(record)
@@ -240,8 +258,8 @@ def _descend(
     if saved:
         values, grads = jax.tree.map(lambda *xs: np.stack(xs), *jax.device_get(saved))
     else:
-        like = jnp.zeros(()), params
-        values, grads = jax.tree.map(lambda x: np.empty((0, *x.shape), x.dtype), like)
+        examples = jnp.zeros(()), params
+        values, grads = jax.tree.map(lambda x: np.empty((0, *x.shape), x.dtype), examples)
     if count := int(skipped):
         loop = "outer_loop" if runs is None else "online_loop"
         warnings.warn(

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from .. import Optimizer, Params, State, Step, unpack_optimizer_state
 from .._base.checks import as_triple
 from .._lift.triple import accepted_keywords
-from ._common import Decorator, LossFn, loss_and_gradient, whole
+from ._common import Decorator, LossFn, as_whole_number, loss_and_gradient
 
 
 def unroll_scan(
@@ -32,7 +32,7 @@ def unroll_scan(
     >>> print(final(0.5), jax.grad(final)(0.5))
     0.25 -1.0
     """
-    num_steps = whole("num_steps", num_steps, 0)
+    num_steps = as_whole_number("num_steps", num_steps, 0)
     init, update, get_params = as_triple("optimizer", optimizer)
 
     @decorator
@@ -43,15 +43,15 @@ def unroll_scan(
     def block(state: State, steps: jax.Array) -> tuple[State, jax.Array]:
         return jax.lax.scan(step, state, steps)
 
-    size = max(math.isqrt(num_steps), 1)
-    in_blocks = num_steps - num_steps % size
+    block_size = max(math.isqrt(num_steps), 1)
+    steps_in_blocks = num_steps - num_steps % block_size
     steps = jnp.arange(num_steps)
     state, losses = jax.lax.scan(
-        decorator(block), init(initial_params), steps[:in_blocks].reshape(-1, size)
+        decorator(block), init(initial_params), steps[:steps_in_blocks].reshape(-1, block_size)
     )
-    losses = losses.reshape(in_blocks)
-    if in_blocks < num_steps:
-        state, rest = decorator(block)(state, steps[in_blocks:])
+    losses = losses.reshape(steps_in_blocks)
+    if steps_in_blocks < num_steps:
+        state, rest = decorator(block)(state, steps[steps_in_blocks:])
         losses = jnp.concatenate([losses, rest])
     return get_params(state), losses
 
@@ -82,14 +82,15 @@ def unroll_for(
     for i in steps:
         params = get_params(state)
         loss, grads = differentiate(params, i)
-        extracted = [extract_state(own) for own in _own_states(state)]
+        extracted = [extract_state(subtree) for subtree in _per_parameter_states(state)]
         for record, value in zip(store.values(), (loss, params, extracted, grads), strict=True):
             record.append(jax.device_get(value))
         state = update(i, grads, state, **accepted_keywords(update, loss=loss))
     return store
 
 
-def _own_states(state: State) -> list[Any]:
+def _per_parameter_states(state: State) -> list[Any]:
+    """Returns each parameter's own state, or `[state]` if `state` is no `OptimizerState`."""
     if not hasattr(state, "tree_def"):
         return [state]
     return [point.subtree for point in jax.tree.leaves(unpack_optimizer_state(state))]

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from .. import Params, Step
-from ._common import LossFn, ProblemFn, not_negative, whole
+from ._common import LossFn, ProblemFn, as_whole_number, check_not_negative
 
 __all__ = ["mlp", "noisy_quad", "quad"]
 
@@ -22,7 +22,7 @@ def quad(n: int, lambda_min: float, lambda_max: float) -> ProblemFn:
     >>> print(x.shape, loss_fun(x, 0) > 0)
     (3,) True
     """
-    whole("n", n, 1)
+    as_whole_number("n", n, 1)
     if not lambda_min <= lambda_max:
         raise ValueError(
             f"lambda_min must not exceed lambda_max, got {lambda_min} and {lambda_max}"
@@ -51,7 +51,7 @@ def noisy_quad(n: int, lambda_min: float, lambda_max: float, noise: float = 0.1)
     >>> print(loss_fun(x, 0) == loss_fun(x, 0), loss_fun(x, 0) == loss_fun(x, 1))
     True False
     """
-    not_negative("noise", noise)
+    check_not_negative("noise", noise)
     quadratic = quad(n, lambda_min, lambda_max)
 
     def problem_fun(key: jax.Array) -> tuple[jax.Array, LossFn]:
@@ -79,9 +79,10 @@ def mlp(inputs: Any, labels: Any, widths: Sequence[int] = (32,), batch_size: int
     inputs, labels = jnp.asarray(inputs, float), jnp.asarray(labels)
     if inputs.ndim != 2 or not inputs.size or labels.shape != inputs.shape[:1]:
         raise ValueError(f"inputs must be rows, with labels: got {inputs.shape}, {labels.shape}")
-    whole("the least of labels", labels.min().item(), 0)
-    whole("batch_size", batch_size, 1)
-    sizes = [inputs.shape[1], *(whole("widths", w, 1) for w in widths), int(labels.max()) + 1]
+    as_whole_number("the least of labels", labels.min().item(), 0)
+    as_whole_number("batch_size", batch_size, 1)
+    hidden = [as_whole_number("widths", width, 1) for width in widths]
+    sizes = [inputs.shape[1], *hidden, int(labels.max()) + 1]
 
     def problem_fun(key: jax.Array) -> tuple[Params, LossFn]:
         data_key, *keys = jax.random.split(key, len(sizes))
