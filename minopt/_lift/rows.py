@@ -24,23 +24,30 @@ from .._state.node import Node, map_nodes
 from .explicit import spec_of
 
 
-def _placed(function: Callable[..., Any], *args: Any, like: Array | None = None) -> Any:
-    """On an explicit mesh, lets XLA move the rows. The result is whole, or placed as `like`."""
+def _run_with_automatic_axes(
+    function: Callable[..., Any], *args: Any, like: Array | None = None
+) -> Any:
+    """Returns `function(*args)`. On an explicit mesh, XLA chooses how the rows travel.
+
+    The result is then replicated, or sharded as `like` is.
+    """
     mesh = mesh_of(jax.tree.leaves(args))
     if mesh is None or not mesh.explicit_axes:
         return function(*args)
-    return workarounds.with_automatic_axes(
-        function, mesh, jax.P() if like is None else spec_of(like)
-    )(*args)
+    spec = jax.P() if like is None else spec_of(like)
+    return workarounds.with_automatic_axes(function, mesh, spec)(*args)
 
 
-def _summed(given: Rows, shape: tuple[int, ...]) -> Rows:
-    """Each id once and in order, with its values' sum. Padding follows, with ids past the end."""
-    count, length = given.ids.size, shape[0]
-    ids = given.ids.reshape(count)
+def _sum_repeats(rows: Rows, shape: tuple[int, ...]) -> Rows:
+    """Returns each id once and in order, with the sum of its values, for a leaf of this shape.
+
+    The number of rows stays the same, so padding follows, with distinct ids past the leaf's end.
+    """
+    count, length = rows.ids.size, shape[0]
+    ids = rows.ids.reshape(count)
     ids = ids if ids.dtype.itemsize > 4 else ids.astype(jnp.int32)
     ids = jnp.where((ids < 0) | (ids >= length), length, ids).astype(jnp.int32)
-    values = given.values.reshape(count, *shape[1:])
+    values = rows.values.reshape(count, *shape[1:])
     if not count:
         return Rows(ids, values)
     # `jnp.unique` sorts the ids together with their places, which takes a CPU far longer.
@@ -53,28 +60,28 @@ def _summed(given: Rows, shape: tuple[int, ...]) -> Rows:
     return Rows(jnp.where(distinct < length, distinct, spare), sums)
 
 
-def select(given: Rows, table: Array, path: str) -> tuple[Array, RowSelection]:
-    """The gradient of the rows that are named, for a leaf with a buffer of its own."""
-    summed = _placed(lambda given: _summed(given, table.shape), given)
+def select(rows: Rows, table: Array, path: str) -> tuple[Array, RowSelection]:
+    """Returns the named rows' gradient and their selection, for a leaf with its own buffer."""
+    summed = _run_with_automatic_axes(lambda rows: _sum_repeats(rows, table.shape), rows)
     named = (summed.ids < len(table)).reshape(-1, *[1] * (table.ndim - 1))
     return summed.values, RowSelection(path, named, summed.ids, table)
 
 
 def join(grads: list[Any], shapes: tuple[flat.Shape, ...], dtype: Any) -> tuple[Array, Any]:
-    """The gradient of a shared buffer, and which elements it names if not all.
+    """Returns a shared buffer's gradient, and a mask of the named elements or None for all.
 
-    These leaves are small, so their rows are spread out and not gathered.
+    These leaves are small, so their rows are written into a dense gradient, and not gathered.
     """
 
-    def spread(given: Rows, shape: tuple[int, ...]) -> tuple[Array, Array]:
-        summed = _summed(given, shape)
+    def spread(rows: Rows, shape: tuple[int, ...]) -> tuple[Array, Array]:
+        summed = _sum_repeats(rows, shape)
         dense = jnp.zeros(shape, dtype).at[summed.ids].set(summed.values, mode="drop")
         return dense, jnp.zeros(shape, bool).at[summed.ids].set(True, mode="drop")
 
     dense, named = [], {}
     for n, (g, shape) in enumerate(zip(grads, shapes, strict=True)):
         if is_rows(g):
-            g, named[n] = _placed(functools.partial(spread, shape=shape), g)
+            g, named[n] = _run_with_automatic_axes(functools.partial(spread, shape=shape), g)
         dense.append(jnp.zeros(shape, dtype) if g is None else g)
     if not named:
         return flat.join(dense, shapes), None
@@ -83,9 +90,11 @@ def join(grads: list[Any], shapes: tuple[flat.Shape, ...], dtype: Any) -> tuple[
 
 
 def gather(x: Array, selection: RowSelection) -> Array:
-    """The selected rows of an array that ends in the leaf's shape. Padding repeats the last."""
+    """Returns the selected rows of an array of the leaf's shape. Padding repeats the last row."""
     axis = x.ndim - selection.table.ndim
-    return _placed(lambda x, ids: jnp.take(x, ids, axis, mode="clip"), x, selection.ids)
+    return _run_with_automatic_axes(
+        lambda x, ids: jnp.take(x, ids, axis, mode="clip"), x, selection.ids
+    )
 
 
 def norms_of_other_rows(selection: RowSelection) -> Array:
@@ -96,19 +105,20 @@ def norms_of_other_rows(selection: RowSelection) -> Array:
         # For a product, a CPU stores no squares of the table's size.
         return sqrt(jnp.vecdot(rows, rows, precision="highest").real).at[ids].set(0, mode="drop")
 
-    return _placed(norms, selection.table, selection.ids)
+    return _run_with_automatic_axes(norms, selection.table, selection.ids)
 
 
 def _scatter(x: Array, rows: Array, selection: RowSelection) -> Array:
+    """Returns `x` with `rows` written over its selected rows. Padding is dropped."""
     lead = (slice(None),) * (x.ndim - selection.table.ndim)
 
     def put(x: Array, rows: Array, ids: Array) -> Array:
         return x.at[*lead, ids].set(rows, mode="drop", indices_are_sorted=True, unique_indices=True)
 
-    return _placed(put, x, rows, selection.ids, like=x)
+    return _run_with_automatic_axes(put, x, rows, selection.ids, like=x)
 
 
-def _map_rows(
+def _map_selected_slots(
     function: Callable[..., Array],
     selections: Mapping[str, RowSelection],
     node: Node,
@@ -128,7 +138,7 @@ def _map_rows(
 
 
 def restore_unnamed_rows(selections: Mapping[str, RowSelection], new: Node, old: Node) -> Node:
-    """The new node, but with the old values for padding and for rows that are not named."""
+    """Returns the new node, but with the old values for padding and for rows that are not named."""
 
     def choose(selection: RowSelection, new: Array, old: Array) -> Array:
         return (
@@ -137,10 +147,10 @@ def restore_unnamed_rows(selections: Mapping[str, RowSelection], new: Node, old:
             else jnp.where(jnp.broadcast_to(selection.is_named, new.shape), new, old)
         )
 
-    return _map_rows(choose, selections, new, old)
+    return _map_selected_slots(choose, selections, new, old)
 
 
-def _check(node: Node, key: str, path: str) -> None:
+def _check_sparse(node: Node, key: str, path: str) -> None:
     """Refuses a rule or a wrapper on this buffer's way that has not declared itself sparse."""
     if not node.roles.sparse:
         ways = (
@@ -149,11 +159,12 @@ def _check(node: Node, key: str, path: str) -> None:
             else "give it an elementwise rule with partition"
         )
         raise TypeError(
-            f"{node.maker_name} cannot take the rows(...) of {path}: {ways}, or pass a dense gradient"
+            f"{node.maker_name} cannot take the rows(...) of {path}: {ways}, or pass a dense "
+            "gradient"
         )
     for child in node.children.values():
         if len(node.children) == 1 or any(key in part.buffer_keys for part in child.walk()):
-            _check(child, key, path)
+            _check_sparse(child, key, path)
 
 
 def _float_counters(node: Node) -> list[Array]:
@@ -163,10 +174,10 @@ def _float_counters(node: Node) -> list[Array]:
 
 
 def update(stage: Stage, context: StageContext, grads: Buffers, node: Node) -> Node:
-    """`stage.update`, where `scope.rows` says which rows the gradients are of."""
+    """Runs `stage.update` on the rows that `context.rows` selects, and writes them back."""
     layout, leaves = context.layout, list(context.layout.leaves)
     for key, selection in context.rows.items():
-        _check(node, key, selection.path)
+        _check_sparse(node, key, selection.path)
     tables = {
         key: selection for key, selection in context.rows.items() if selection.ids is not None
     }
@@ -177,11 +188,11 @@ def update(stage: Stage, context: StageContext, grads: Buffers, node: Node) -> N
         k: gather(x, tables[k]) if k in tables else x for k, x in context.fixed_weights.items()
     }
     context = context._replace(layout=Layout(layout.tree_def, leaves), fixed_weights=fixed)
-    new = stage.update(context, grads, _map_rows(lambda s, x: gather(x, s), tables, node))
+    new = stage.update(context, grads, _map_selected_slots(lambda s, x: gather(x, s), tables, node))
     new = workarounds.compute_once(new)
     # A wrapper's counter may be a norm of the whole table, which the scatter must not overtake.
     tables = {
         key: x._replace(ids=workarounds.wait_for(x.ids, _float_counters(new)))
         for key, x in tables.items()
     }
-    return _map_rows(lambda s, rows, x: _scatter(x, rows, s), tables, new, node)
+    return _map_selected_slots(lambda s, rows, x: _scatter(x, rows, s), tables, new, node)

@@ -1,4 +1,4 @@
-"""The weights of a checkpoint, found by the names of its entries, with no optimizer."""
+"""The weights of a checkpoint, manifest by the names of its entries, with no optimizer."""
 
 import json
 import re
@@ -41,28 +41,28 @@ def load_params(path: Path, like: Params, *, evaluate: bool = False) -> Params:
         raise TypeError("like must be a tree of parameters: a whole state is opened with load")
     values, tree_def = jax.tree.flatten(like)
     leaves = dict(zip(leaf_paths(tree_def), values, strict=True))
-    wanted = {leaf: _type(leaf, x) for leaf, x in leaves.items()}
+    wanted = {leaf: _wanted_type(leaf, x) for leaf, x in leaves.items()}
     # The optimizer is not known, so there is room for 32 entries of long names for each leaf.
     with open_checkpoint(path, room=32 * (len(json.dumps(wanted)) + 100 * len(wanted))) as (
         reader,
-        found,
+        manifest,
     ):
-        weights = _find_weights(found, wanted)
-        if (choices := found.evaluate if evaluate else []) is None:
+        weights = _find_weights(manifest, wanted)
+        if (choices := manifest.evaluate if evaluate else []) is None:
             raise ValueError(
                 "an earlier minopt wrote it, so it does not say which weights to evaluate with: "
                 "use eval_params(load(path, like)[0]), or load it and save it again"
             )
-        sums = {leaf: _terms(found, *weights[leaf], choices) for leaf in leaves}
+        sums = {leaf: _entries_to_add(manifest, *weights[leaf], choices) for leaf in leaves}
         for leaf, (name, *_) in sums.items():
-            if name in found.checksums:
-                leaves[leaf] = _concrete(leaves[leaf])
-                check_left_out(StoredArray(leaves[leaf], [name]), found.checksums)
+            if name in manifest.checksums:
+                leaves[leaf] = _as_get_params_gives(leaves[leaf])
+                check_left_out(StoredArray(leaves[leaf], [name]), manifest.checksums)
 
         def read(leaf: str) -> jax.Array:
-            if sums[leaf][0] in found.checksums:
+            if sums[leaf][0] in manifest.checksums:
                 return leaves[leaf]
-            value = _sum(reader, found, sums[leaf], found.types[weights[leaf][1]])
+            value = _read_sum(reader, manifest, sums[leaf], manifest.types[weights[leaf][1]])
             if not is_key(leaves[leaf]):
                 value = value.astype(wanted[leaf][0], copy=False)
             # Waiting frees the host's copy before the next one is read.
@@ -71,23 +71,26 @@ def load_params(path: Path, like: Params, *, evaluate: bool = False) -> Params:
         return tree_def.unflatten(map(read, leaves))
 
 
-def _type(leaf: str, x: Any) -> Type:
-    """The dtype that `opt_init` would see, and the stored shape."""
+def _wanted_type(leaf: str, x: Any) -> Type:
+    """Returns the dtype that `opt_init` would see for a leaf of `like`, and its stored shape."""
     stored = StoredArray(x, [leaf]).stored_type()
     dtype = x.dtype if is_key(x) else jax.dtypes.canonicalize_dtype(stored.dtype)
     return str(dtype), stored.shape
 
 
-def _concrete(x: Any) -> Any:
-    """A leaf as `get_params` would give it, if it has values."""
+def _as_get_params_gives(x: Any) -> Any:
+    """Returns a frozen leaf of `like` as a JAX array, or as it is if it has no values."""
     lacks_values = isinstance(x, jax.ShapeDtypeStruct) or getattr(x, "is_deleted", bool)()
     return x if lacks_values else as_strongly_typed(x)
 
 
-def _find_weights(found: Manifest, wanted: dict[str, Type]) -> dict[str, tuple[str, str]]:
-    """Each leaf's label, and the name of its weight. A file of another model is refused."""
-    weights, kinds, known = {}, {}, set()
-    for name, (dtype, shape) in found.types.items():
+def _find_weights(manifest: Manifest, wanted: dict[str, Type]) -> dict[str, tuple[str, str]]:
+    """Returns, by each leaf's path, how its entries' names begin and the name of its weights.
+
+    A file whose weights differ from the `wanted` ones in path, shape or dtype is refused.
+    """
+    weights, stored_types, known = {}, {}, set()
+    for name, (dtype, shape) in manifest.types.items():
         # A path may hold these characters too.
         starts = (name[: mark.start()] for mark in re.finditer("[:/]", name))
         leaf = next((start for start in starts if start in wanted), name)
@@ -95,41 +98,46 @@ def _find_weights(found: Manifest, wanted: dict[str, Type]) -> dict[str, tuple[s
         if (weight := _WEIGHT.search(name)) and not name.startswith("counters/"):
             suffix = name[len(leaf) :].partition("/")[0]  # Such as ":bfloat16".
             weights[leaf] = leaf + suffix, name
-            kinds[leaf] = weight[1] or suffix[1:] or dtype, shape
+            stored_types[leaf] = weight[1] or suffix[1:] or dtype, shape
     if hidden := [leaf for leaf in wanted if leaf in known and leaf not in weights]:
         raise ValueError(
-            f"only the get_params of {found.optimizer} can find the weights of {hidden[0]}: "
+            f"only the get_params of {manifest.optimizer} can find the weights of {hidden[0]}: "
             "use get_params(load(path, like)[0])"
         )
-    if problems := describe_differences(wanted, kinds):
+    if problems := describe_differences(wanted, stored_types):
         raise ValueError(f"its weights differ from those of `like`{problems}")
     return weights
 
 
-def _terms(found: Manifest, label: str, weight: str, choices: list[list[str]]) -> list[str]:
-    """The entries whose sum is the result for one leaf."""
+def _entries_to_add(
+    manifest: Manifest, label: str, weight: str, choices: list[list[str]]
+) -> list[str]:
+    """Returns the names of the entries whose sum is the result for one leaf.
+
+    That is the first of the manifest's `choices` which the leaf has, or else its weights.
+    """
     for first, *others in choices:
-        if label + first in found.types or f"{label}{first}.codes" in found.types:
+        if label + first in manifest.types or f"{label}{first}.codes" in manifest.types:
             return [label + slot for slot in (first, *others)]
     return [weight]
 
 
-def _sum(reader: Reader, found: Manifest, names: list[str], kind: Type) -> np.ndarray:
-    """The sum of some entries, in the type in which their leaf's weight is stored."""
+def _read_sum(reader: Reader, manifest: Manifest, names: list[str], kind: Type) -> np.ndarray:
+    """Reads some entries, and returns their sum in the type that their leaf's weights have."""
     dtype, shape = kind
 
     def read(name: str, shape: tuple[int, ...]) -> Any:
-        stored = found.types[name][0]
+        stored = manifest.types[name][0]
         if not (jnp.issubdtype(stored, jnp.number) or stored == "bool"):
             raise ValueError(f"its {name} holds no numbers")
         reader.check_size(name, stored, shape)
         return reader.array(name, stored, shape)
 
     def term(name: str) -> np.ndarray:
-        if name in found.types:
+        if name in manifest.types:
             return read(name, shape).astype(dtype, copy=False)
         scales = None
-        if f"{name}.scales" in found.types:
+        if f"{name}.scales" in manifest.types:
             scales = read(f"{name}.scales", (*shape[:-1], -(-shape[-1] // BLOCK)))
         return np.asarray(decode_tree(Coded(read(f"{name}.codes", shape), scales)), dtype)
 

@@ -40,22 +40,26 @@ def counters(state: OptimizerState) -> dict[str, Any]:
     return copy_aliased(found, root)
 
 
-def _ran(node: Node) -> list[Array]:
-    """A flag for each innermost wrapper that counts the updates which it lets through."""
-    inside = [flag for child in node.children.values() for flag in _ran(child)]
+def _update_flags(node: Node) -> list[Array]:
+    """Returns whether the last call ran the rule, for each innermost wrapper that may skip it.
+
+    Such a wrapper is known by its counters `gradient_step` and `age`. Parameter groups may each
+    have one, and a flag is true only if all the wrappers around it let the update through too.
+    """
+    inner_flags = [flag for child in node.children.values() for flag in _update_flags(child)]
     if not node.children or not {"gradient_step", "age"} <= node.counters.keys():
-        return inside
+        return inner_flags
     if node.maker_name not in BUILT_IN:
         warnings.warn(
-            f"has_updated guesses whether {node.maker_name} ran its rule from the counters mini_step and "
-            "should_skip, as for accumulate. That may be wrong: compare its gradient_step before "
-            "and after the update",
+            f"has_updated guesses whether {node.maker_name} ran its rule from the counters "
+            "mini_step and should_skip, as for accumulate. That may be wrong: compare its "
+            "gradient_step before and after the update",
             stacklevel=1,
         )
     counts = node.counters
-    done = (counts.get("mini_step", 0) == 0) & (counts["gradient_step"] > 0)
-    done &= jnp.logical_not(counts.get("should_skip", False))
-    return [done & flag for flag in inside] or [done]
+    has_run = (counts.get("mini_step", 0) == 0) & (counts["gradient_step"] > 0)
+    has_run &= jnp.logical_not(counts.get("should_skip", False))
+    return [has_run & flag for flag in inner_flags] or [has_run]
 
 
 def has_updated(state: OptimizerState) -> Array:
@@ -68,7 +72,7 @@ def has_updated(state: OptimizerState) -> Array:
     False
     """
     _, root = layout_and_root(state)
-    if not (flags := _ran(root)):
+    if not (flags := _update_flags(root)):
         raise TypeError(
             f"has_updated needs a state of accumulate or guarded, got {optimizer_name(root.inner)}"
         )

@@ -13,13 +13,13 @@ Shape = tuple[int, ...]
 
 
 def _beginnings(path: str) -> Iterator[str]:
-    """The path, and then each shorter one that leads to it."""
+    """Yields the path, and then each shorter path that leads to it."""
     yield path
     yield from (path[:end] for end in reversed(range(len(path))) if path[end] in "[.")
 
 
 def rename_paths(old: list[str], new: list[str], rename: Any) -> list[str | None]:
-    """Each old path's new name, or None if a renamed path has taken that."""
+    """Returns each old leaf's path in the new tree, or None if a renamed leaf has taken that."""
     if not isinstance(rename, Mapping):
         raise TypeError(f"rename must map old paths to new ones, got {describe(rename)}")
     for side, paths, starts in (("old", old, rename.keys()), ("new", new, rename.values())):
@@ -39,7 +39,7 @@ def rename_paths(old: list[str], new: list[str], rename: Any) -> list[str | None
 
 
 def fits_inside(old: Any, new: Any) -> bool:
-    """Whether each of the old arrays is a corner of the new one."""
+    """Returns whether two pytrees match, and each old array fits in a corner of its new one."""
     return jax.tree.structure(old) == jax.tree.structure(new) and all(
         jnp.ndim(a) == jnp.ndim(b)
         and all(m <= n for m, n in zip(jnp.shape(a), jnp.shape(b), strict=True))
@@ -48,40 +48,49 @@ def fits_inside(old: Any, new: Any) -> bool:
     )
 
 
-def _by_length(shape: Shape) -> list[int]:
+def _axes_by_length(shape: Shape) -> list[int]:
+    """Returns the axes of a shape, from the shortest to the longest."""
     return sorted(range(len(shape)), key=shape.__getitem__)
 
 
-def _follows(old: Any, new: Any, before: Shape, after: Shape, exact: bool) -> bool:
-    """Whether a slot's axes grew as its weights' did, and still stand for the same ones."""
-    if before == after or None in (before, after):
+def _grew_with_weights(
+    old: Any, new: Any, old_shape: Shape, new_shape: Shape, is_exact: bool
+) -> bool:
+    """Returns whether a slot's axes grew as those of its weights did, and stand for the same ones.
+
+    `old_shape` and `new_shape` are the weights'. A rule may choose axes by their length, as
+    Adafactor does. So a slot with fewer axes than the weights changes its meaning when another
+    axis becomes the longest, unless its role is "exact".
+    """
+    if old_shape == new_shape or None in (old_shape, new_shape):
         return True
-    growth = set(zip(before, after, strict=False))
-    # A rule may choose axes by their length, as Adafactor does.
-    reordered = _by_length(before) != _by_length(after)
+    growth = set(zip(old_shape, new_shape, strict=False))
+    is_reordered = _axes_by_length(old_shape) != _axes_by_length(new_shape)
     for a, b in zip(jax.tree.leaves(old), jax.tree.leaves(new), strict=True):
-        pairs = set(zip(jnp.shape(a), jnp.shape(b), strict=True))
-        if any(m != n for m, n in pairs - growth):
+        lengths = set(zip(jnp.shape(a), jnp.shape(b), strict=True))
+        if any(m != n for m, n in lengths - growth):
             return False
-        if reordered and not exact and 0 < jnp.ndim(b) < len(after):
+        if is_reordered and not is_exact and 0 < jnp.ndim(b) < len(new_shape):
             return False
     return True
 
 
 def slots_are_compatible(
-    old: dict[str, Any], new: dict[str, Any], node: Node, before: Shape, after: Shape
+    old: dict[str, Any], new: dict[str, Any], node: Node, old_shape: Shape, new_shape: Shape
 ) -> bool:
-    """Whether one leaf's old slots may go on. They belong together, so all do or none does.
+    """Returns whether one leaf's old slots may go on as its new ones, which `node` keeps.
 
-    A first moment without its second would take huge steps. Only a rule's sole moment may come
-    or go alone.
+    A leaf's slots belong together, so all go on or none does: a first moment without its second
+    would take huge steps. Only a rule's sole moment may be added or removed by itself.
     """
-    kept, others = old.keys() & new.keys(), old.keys() ^ new.keys()
+    in_both, in_one = old.keys() & new.keys(), old.keys() ^ new.keys()
     moments = {name for name in node.slots if node.role(name) == "moment"}
-    if others and (others - moments or kept & moments):
+    if in_one and (in_one - moments or in_both & moments):
         return False
     return all(
         fits_inside(old[name], new[name])
-        and _follows(old[name], new[name], before, after, node.role(name) == "exact")
-        for name in kept
+        and _grew_with_weights(
+            old[name], new[name], old_shape, new_shape, node.role(name) == "exact"
+        )
+        for name in in_both
     )

@@ -1,4 +1,8 @@
-"""A state as plain containers of trees like the parameters, for libraries that walk them."""
+"""Converts between a state and the dicts that `to_optax(like_params=True)` keeps.
+
+Flax and optax walk an optimizer's state to find the trees that are like the parameters. So in
+this form each slot is such a tree, and the weights themselves are left to the model.
+"""
 
 from typing import Any
 
@@ -14,40 +18,48 @@ from .._state.state import OptimizerState, layout_and_root, make_state
 
 
 def is_box(value: Any) -> bool:
-    """Whether this is one of Flax's wrappers around an array, which carry its sharding."""
+    """Returns whether this is one of Flax's boxes, which hold an array and its sharding."""
     return hasattr(value, "unbox") or hasattr(value, "get_metadata")
 
 
-def _columns(layout: Layout, root: Node) -> dict[str, list[Any]]:
-    """Each slot's value for each leaf. Of the weights, only master copies are kept."""
+def _slots_by_leaf(layout: Layout, root: Node) -> dict[str, list[Any]]:
+    """Returns a list with each leaf's value, or None, for each slot's public name.
+
+    Of the weights, only master copies are kept, as the slot "master". An 8-bit slot becomes two:
+    its codes, and its scales.
+    """
     merged: dict[str, dict[str, Any]] = {}
     for public, node, name in named_entries(root.inner, "slots"):
         merged[public] = merged.get(public, {}) | node.slots[name]
     weights = merged.pop("params", {})
-    masters = {k: x for k, x in weights.items() if _is_master(x, layout.leaf(k).dtype)}
+    masters = {k: x for k, x in weights.items() if _is_master_copy(x, layout.leaf(k).dtype)}
     merged |= {"master": masters} if masters else {}
-    columns = {}
+    by_leaf = {}
     for name, buffers in merged.items():
-        columns[name] = layout.split(_part("codes", buffers))
-        if scales := _part("scales", buffers):
-            columns[f"{name}_scales"] = layout.split(scales)
-    return columns
+        by_leaf[name] = layout.split(_coded_field("codes", buffers))
+        if scales := _coded_field("scales", buffers):
+            by_leaf[f"{name}_scales"] = layout.split(scales)
+    return by_leaf
 
 
-def _part(field: str, buffers: Buffers) -> Buffers:
-    """The codes or the scales of a compact slot. A plain array is its own codes."""
+def _coded_field(field: str, buffers: Buffers) -> Buffers:
+    """Returns the "codes" or the "scales" of a slot's buffers. A plain array is its own codes."""
     coded = jax.tree.map(lambda x: x if is_coded(x) else Coded(x), buffers, is_leaf=is_coded)
     parts = jax.tree.map(lambda x: getattr(x, field), coded, is_leaf=is_coded)
     return {key: part for key, part in parts.items() if jax.tree.leaves(part) or field == "codes"}
 
 
-def _is_master(x: Any, dtype: str | None) -> bool:
+def _is_master_copy(x: Any, dtype: str | None) -> bool:
+    """Returns whether `x` is the float32 copy of a parameter that has this half-precision dtype."""
     return bool(dtype) and is_narrow(dtype) and not is_narrow(x.dtype)
 
 
-def _boxed(values: list[Any], params: Params) -> Any:
-    """A tree of `values`, in which each array of its parameter's shape has that one's box."""
-    places, structure = jax.tree.flatten(params, is_leaf=is_box)
+def _in_boxes_of(values: list[Any], params: Params) -> Any:
+    """Returns the leaves' `values` as a tree like `params`, which may hold Flax's boxes.
+
+    An array that has its parameter's shape gets that parameter's box, and so its sharding.
+    """
+    placeholders, structure = jax.tree.flatten(params, is_leaf=is_box)
     remaining = iter(values)
 
     def fill(place: Any) -> Any:
@@ -58,32 +70,44 @@ def _boxed(values: list[Any], params: Params) -> Any:
         shape = jnp.shape(arrays[0])
         return jax.tree.map(lambda x: box.unflatten([x]) if x.shape == shape else x, own[0])
 
-    return structure.unflatten(map(fill, places))
+    return structure.unflatten(map(fill, placeholders))
 
 
 def to_optax_dicts(state: OptimizerState, params: Params) -> dict[str, Any]:
-    """`{"slots": ..., "counters": ...}` of a state with no shared buffers, without `params`."""
+    """Returns `{"slots": ..., "counters": ...}` for a state that has no shared buffers.
+
+    `params` only gives the trees their structure and their boxes.
+    """
     layout, root = layout_and_root(state)
     require_params(root)
     entries = named_entries(root.inner, "counters")
     counters = {public: node.counters[name] for public, node, name in entries}
-    slots = {name: _boxed(values, params) for name, values in _columns(layout, root).items()}
+    slots = {
+        name: _in_boxes_of(values, params) for name, values in _slots_by_leaf(layout, root).items()
+    }
     return {"slots": slots, "counters": counters | root.counters}
 
 
-def _arrays(plain: dict[str, Any]) -> dict[tuple[str, str], list[Any]]:
+def _arrays_by_name(dicts: dict[str, Any]) -> dict[tuple[str, str], list[Any]]:
+    """Returns the arrays of each slot and counter in order, without any boxes around them."""
     parts = ("slots", "counters")
-    return {(part, name): jax.tree.leaves(x) for part in parts for name, x in plain[part].items()}
+    return {(part, name): jax.tree.leaves(x) for part in parts for name, x in dicts[part].items()}
 
 
-def from_optax_dicts(plain: dict[str, Any], params: Params, like: OptimizerState) -> OptimizerState:
-    """The inverse. It goes by position, since Flax NNX hands the trees back without boxes."""
+def from_optax_dicts(dicts: dict[str, Any], params: Params, like: OptimizerState) -> OptimizerState:
+    """Returns the state that `to_optax_dicts` was given, with the structure of the abstract `like`.
+
+    Arrays are matched by position, since Flax NNX hands the trees back without their boxes.
+    """
     layout, root = layout_and_root(like)
     root = shapes_and_dtypes(root)  # Each leaf is now an object of its own, which marks one place.
-    given, places = _arrays(plain), _arrays(to_optax_dicts(make_state(layout, root), params))
-    if jax.tree.map(jnp.shape, given) != jax.tree.map(lambda x: x.shape, places):
+    given, placeholders = (
+        _arrays_by_name(dicts),
+        _arrays_by_name(to_optax_dicts(make_state(layout, root), params)),
+    )
+    if jax.tree.map(jnp.shape, given) != jax.tree.map(lambda x: x.shape, placeholders):
         raise TypeError("this state was made by another optimizer, or for other parameters")
     weights = layout.join(jax.tree.leaves(params))
     arrays = {id(x): jnp.asarray(weights[key], x.dtype) for key, x in read_params(root).items()}
-    arrays |= zip(map(id, jax.tree.leaves(places)), jax.tree.leaves(given), strict=True)
+    arrays |= zip(map(id, jax.tree.leaves(placeholders)), jax.tree.leaves(given), strict=True)
     return make_state(layout, jax.tree.map(lambda place: arrays[id(place)], root))

@@ -34,7 +34,7 @@ def round_trips(x):
 
     def one(bits, tick):
         noise = rounding.element_noise(x.shape, tick, rounding.noise_key("x"), even=bits == 8)
-        return coding.decoded(coding.encode(x, bits, noise))
+        return coding.decode_tree(coding.encode(x, bits, noise))
 
     return {bits: jax.vmap(lambda tick: one(bits, tick))(jnp.arange(400)) for bits in (16, 8)}  # noqa: B023
 
