@@ -1,4 +1,12 @@
-"""Runs a stage on the user's pytrees: checks, casts, joins and splits."""
+"""Runs a stage on the user's pytrees.
+
+Above this module are pytrees in the user's dtypes, and below it are buffers and nodes. So `init`,
+`update` and `params` check and cast the leaves, join them into buffers, call the template's stage,
+and split the result again. `triple.py` jits the last two.
+
+The root node of a state belongs to this module. Its slot "params" holds the weights that no rule
+moves, its counters are the adjustable values, and its `inner` is the stage's node.
+"""
 
 import functools
 from typing import Any
@@ -20,7 +28,7 @@ from .._state.layout import Layout, Leaf, plan_layout
 from .._state.node import Node, named_entries
 from .._state.state import OptimizerState, layout_and_root, make_state
 from . import rows
-from .explicit import has_slots_sharded_apart, spec_of
+from .explicit import has_slots_sharded_unlike_weights, spec_of
 from .gradients import gradient_buffers
 from .options import divided_layout, regrouped
 
@@ -32,86 +40,39 @@ def init(
     params: Params,
     share_buffers: bool = True,
 ) -> OptimizerState:
-    """Returns a fresh state. A bare rule's leaves may be anything, and stay as they are."""
+    """Returns a fresh state for `params`, with a layout that is planned here.
+
+    `inputs_for_init` is the method of `SplitRecipe`, and `adjustables` holds the initial values. A
+    bare rule's leaves may be anything, so they are neither checked, cast nor joined.
+    """
     stage, checked = template.built, is_checked(template)
-    values, tree_def = jax.tree.flatten(params)
+    leaves, tree_def = jax.tree.flatten(params)
     if checked:
-        values = as_arrays(values, lambda: leaf_paths(tree_def), "the parameter")
-        tags = stage.sharing_tags if share_buffers else same_tag_for_all(None)
-        stored_layout = plan_layout(tree_def, values, tags(tree_def.unflatten(values)))
-        by_path = dict(zip(stored_layout.paths, values, strict=True))
+        leaves = as_arrays(leaves, lambda: leaf_paths(tree_def), "the parameter")
+        sharing_tags = stage.sharing_tags if share_buffers else same_tag_for_all(None)
+        stored_layout = plan_layout(tree_def, leaves, sharing_tags(tree_def.unflatten(leaves)))
+        by_path = dict(zip(stored_layout.paths, leaves, strict=True))
         layout = divided_layout(template, StageContext(stored_layout, by_path, (), {}))
-        given = {key: cast(x, x.dtype) for key, x in layout.join(values).items()}
-        floats = {key: widen(x) for key, x in given.items() if is_inexact(x.dtype)}
+        all_weights = {key: cast(x, x.dtype) for key, x in layout.join(leaves).items()}
+        floats = {key: widen(x) for key, x in all_weights.items() if is_inexact(x.dtype)}
     else:
-        layout = stored_layout = Layout(tree_def, [Leaf()] * len(values))
-        given, floats = {}, layout.join(values)
-    held = {name: jnp.array(x, jnp.result_type(float)) for name, x in adjustables.items()}
-    context = StageContext(
-        layout, given, (), held, shard_axes=_shard_axes(floats) if checked else {}
-    )
+        layout = stored_layout = Layout(tree_def, [Leaf()] * len(leaves))
+        all_weights, floats = {}, layout.join(leaves)
+    adjustables = {name: jnp.array(x, jnp.result_type(float)) for name, x in adjustables.items()}
+    shard_axes = _shard_axes(floats) if checked else {}
+    # Which weights are fixed is known only after `stage.init`, so the context has them all.
+    context = StageContext(layout, all_weights, (), adjustables, shard_axes=shard_axes)
     with jax.numpy_dtype_promotion("standard"):
         inputs = inputs_for_init(lambda x: stage.init(context._replace(inputs=x), floats))
         context = context._replace(inputs=inputs)
-        # Not compiled: run eagerly, `zeros_like` gives each slot its leaf's sharding.
+        # This is not jitted, since only an eager `zeros_like` gives a slot its leaf's sharding.
         node = stage.init(context, floats)
-        moving = stage.params(context, node) if checked else {}
-    root = Node(node, {"params": {k: x for k, x in given.items() if k not in moving}}, held)
-    if taken := [name for name, _, _ in named_entries(node, "counters") if name in held]:
-        raise ValueError(f"the adjustable {taken[0]!r} has the name of a counter: choose another")
-    return regrouped(make_state(layout, copy_aliased(root, values)), stored_layout)
-
-
-def _shard_axes(weights: Buffers) -> dict[str, frozenset[Any]]:
-    """Returns, inside `shard_map`, the mesh axes along which each buffer of weights differs."""
-    if not jax.sharding.get_abstract_mesh().manual_axes:
-        return {}
-    return {key: workarounds.varying_axes(x) for key, x in weights.items()}
-
-
-def match_varying_axes(split: SplitRecipe, state: OptimizerState) -> OptimizerState:
-    """In `shard_map`, lets each entry differ between shards if updates will make it so.
-
-    That is part of its type, which the carry of a `scan` must have from the start.
-    """
-    template = split.template
-    found: list[frozenset[Any]] = []
-
-    def step(state: OptimizerState) -> None:
-        weights = params(template, split.constant_inputs, state)
-        grads = jax.tree.map(lambda x: x if is_inexact(x.dtype) else None, weights)
-        given = dict.fromkeys(split.givens, 0.0)
-        new = update(template, split.constant_inputs, jnp.int32(0), grads, state, given)
-        found[:] = map(workarounds.varying_axes, jax.tree.leaves(new))
-
-    leaves, structure = jax.tree.flatten(state)
-    if not any(map(workarounds.varying_axes, leaves)):
-        return state
-    jax.make_jaxpr(functools.partial(step, state))()
-    if all(axes <= workarounds.varying_axes(x) for axes, x in zip(found, leaves, strict=True)):
-        return state
-    return match_varying_axes(
-        split, structure.unflatten(map(workarounds.mark_varying, leaves, found))
-    )
-
-
-def is_checked(recipe: Recipe) -> bool:
-    """False for a bare rule, whose leaves are neither checked nor cast, as in JAX's module."""
-    return not recipe.maker.bare and (recipe.maker.has_node or is_checked(recipe.inner[""]))
-
-
-def _with_roles(template: Recipe, node: Node) -> Node:
-    """The nest with the roles that its makers declare, which a released pickle lacks."""
-    if not template.maker.has_node:
-        return _with_roles(template.inner[""], node)
-    if node.maker_name != template.maker.name or node.children.keys() != template.inner.keys():
-        return node  # The stage will say what is wrong.
-    inner = {label: _with_roles(x, node.children[label]) for label, x in template.inner.items()}
-    return node.with_children(inner).replace(roles=template.maker.roles)
-
-
-def _context(layout: Layout, root: Node, inputs: list[Any], i: Step = None) -> StageContext:
-    return StageContext(layout, root.slots["params"], inputs, root.counters, i, i)
+        trained = stage.params(context, node) if checked else {}
+    fixed_weights = {key: x for key, x in all_weights.items() if key not in trained}
+    root = Node(node, {"params": fixed_weights}, adjustables)
+    if clashes := [name for name, _, _ in named_entries(node, "counters") if name in adjustables]:
+        raise ValueError(f"the adjustable {clashes[0]!r} has the name of a counter: choose another")
+    return regrouped(make_state(layout, copy_aliased(root, leaves)), stored_layout)
 
 
 def update(
@@ -122,73 +83,151 @@ def update(
     state: OptimizerState,
     given: dict[str, Any],
 ) -> OptimizerState:
+    """Returns the state after one update. This is the function that `opt_update` compiles.
+
+    Three unusual states are converted first, and then come here again: one that was packed from
+    plain tuples, one whose slots are sharded unlike its weights, and one with a buffer whose leaves
+    have different options.
+    """
     (layout, root), stage, checked = layout_and_root(state), template.built, is_checked(template)
     if checked and root.inner.maker_name is None:
         if not layout.leaves:
             return state
-        # Handing it back unnamed keeps the structure of a `scan` carry.
-        new = update(template, inputs, i, grads, _named(template, inputs, state), given)
-        packed, tree_def, subtree_defs = new
+        named_state = _adopt_unnamed_state(template, inputs, state)
+        packed, tree_def, subtree_defs = update(template, inputs, i, grads, named_state, given)
+        # The result is unnamed again, since the carry of a `scan` must keep its structure. A plain
+        # tuple lacks the hints from which `OptimizerState` would restore the names.
         return OptimizerState(packed, tree_def, tuple(list(subtree_defs)))
-    if checked and has_slots_sharded_apart(root):
+    if checked and has_slots_sharded_unlike_weights(root):
         mesh, specs = mesh_of(jax.tree.leaves(state)), jax.tree.map(spec_of, state)
         run = workarounds.with_automatic_axes(functools.partial(update, template), mesh, specs)
         return run(inputs, i, grads, state, given)
-    context = _context(layout, root, inputs, i)._replace(given=given)
+    context = _make_context(layout, root, inputs, i)._replace(given=given)
     if (divided := divided_layout(template, context)) != layout:
-        return regrouped(
-            update(template, inputs, i, grads, regrouped(state, divided), given), layout
-        )
-    node = _with_roles(template, root.inner)
+        new_state = update(template, inputs, i, grads, regrouped(state, divided), given)
+        return regrouped(new_state, layout)
+
+    node = _restore_roles(template, root.inner)
     with jax.numpy_dtype_promotion("standard"):
         if checked:
-            moving = stage.params(context, node)
-            context = context._replace(shard_axes=_shard_axes(moving))
-            buffers, selections = gradient_buffers(context, moving, grads, stage.needs_gradients)
+            trained = stage.params(context, node)
+            context = context._replace(shard_axes=_shard_axes(trained))
+            buffers, selections = gradient_buffers(context, trained, grads, stage.needs_gradients)
         else:
-            buffers, selections = layout.join(_bare_leaves(node, layout, grads)), {}
+            buffers, selections = layout.join(_bare_gradient_leaves(node, layout, grads)), {}
         context = context._replace(gradients=buffers, rows=selections)
-        node = (
-            rows.update(stage, context, buffers, node)
-            if selections
-            else stage.update(context, buffers, node)
-        )
+        if selections:
+            node = rows.update(stage, context, buffers, node)
+        else:
+            node = stage.update(context, buffers, node)
     return make_state(layout, root.replace(inner=node))
 
 
-def _bare_leaves(node: Node, layout: Layout, grads: Updates) -> list[Any]:
+def weight_buffers(template: Recipe, inputs: list[Any], state: OptimizerState) -> Buffers:
+    """Returns the buffers of all current weights, trained or fixed, in the user's dtypes."""
+    layout, root = layout_and_root(state)
+    context = _make_context(layout, root, inputs)
+    if (divided := divided_layout(template, context)) != layout:
+        divided_weights = weight_buffers(template, inputs, regrouped(state, divided))
+        return layout.join(divided.split(divided_weights))
+    with jax.numpy_dtype_promotion("standard"):
+        trained = template.built.params(context, root.inner) if layout.leaves else {}
+    return layout.narrow(root.slots["params"] | trained)
+
+
+def params(template: Recipe, inputs: list[Any], state: OptimizerState) -> Params:
+    """Returns the current weights as the user's pytree. `get_params` compiles this function."""
+    layout, _ = layout_and_root(state)
+    return layout.tree(weight_buffers(template, inputs, state))
+
+
+def is_checked(recipe: Recipe) -> bool:
+    """Returns whether the optimizer's leaves are checked and cast.
+
+    They are, except for a bare rule, alone or in `unfused`, which works as in JAX's module.
+    """
+    return not recipe.maker.bare and (recipe.maker.has_node or is_checked(recipe.inner[""]))
+
+
+def match_varying_axes(split: SplitRecipe, state: OptimizerState) -> OptimizerState:
+    """Returns a fresh state whose arrays vary along the `shard_map` axes that updates will add.
+
+    Inside `shard_map`, an array's type says along which axes it may differ between shards. A slot
+    of zeros starts the same on all shards, but varies once a gradient is added. The carry of a
+    `scan` must keep its type, so this traces an update and marks the arrays in advance. It repeats
+    until nothing changes, since one varying array can make another vary in the next update.
+    """
+    template = split.template
+    axes_after_update: list[frozenset[Any]] = []
+
+    def record_axes_after_update(state: OptimizerState) -> None:
+        weights = params(template, split.constant_inputs, state)
+        grads = jax.tree.map(lambda x: x if is_inexact(x.dtype) else None, weights)
+        given = dict.fromkeys(split.givens, 0.0)
+        new_state = update(template, split.constant_inputs, jnp.int32(0), grads, state, given)
+        axes_after_update[:] = map(workarounds.varying_axes, jax.tree.leaves(new_state))
+
+    leaves, structure = jax.tree.flatten(state)
+    if not any(map(workarounds.varying_axes, leaves)):
+        return state
+    jax.make_jaxpr(functools.partial(record_axes_after_update, state))()
+    pairs = zip(axes_after_update, leaves, strict=True)
+    if all(axes <= workarounds.varying_axes(x) for axes, x in pairs):
+        return state
+    marked = structure.unflatten(map(workarounds.mark_varying, leaves, axes_after_update))
+    return match_varying_axes(split, marked)
+
+
+def _shard_axes(weights: Buffers) -> dict[str, frozenset[Any]]:
+    """Returns, inside `shard_map`, the mesh axes along which each buffer of weights differs."""
+    if not jax.sharding.get_abstract_mesh().manual_axes:
+        return {}
+    return {key: workarounds.varying_axes(x) for key, x in weights.items()}
+
+
+def _make_context(layout: Layout, root: Node, inputs: list[Any], i: Step = None) -> StageContext:
+    """Returns the context for the outermost stage, in which the step and the age are both `i`."""
+    return StageContext(layout, root.slots["params"], inputs, root.counters, step=i, age=i)
+
+
+def _restore_roles(template: Recipe, node: Node) -> Node:
+    """Returns `node` and those inside it with their makers' roles, which a pickle may lack."""
+    if not template.maker.has_node:
+        return _restore_roles(template.inner[""], node)
+    if node.maker_name != template.maker.name or node.children.keys() != template.inner.keys():
+        return node  # It is another optimizer's state, which the stage will refuse.
+    children = {
+        label: _restore_roles(inner, node.children[label])
+        for label, inner in template.inner.items()
+    }
+    return node.with_children(children).replace(roles=template.maker.roles)
+
+
+def _bare_gradient_leaves(node: Node, layout: Layout, grads: Updates) -> list[Any]:
+    """Returns the gradient's leaves for a bare rule, which may be anything but `rows(...)`."""
     for path, value in jax.tree.leaves_with_path(grads, is_leaf=is_rows):
         if is_rows(value):
             raise TypeError(
-                f"{node.maker_name} cannot take the rows(...) of {jax.tree_util.keystr(path)}: only a "
-                "rule with elementwise=True can"
+                f"{node.maker_name} cannot take the rows(...) of {jax.tree_util.keystr(path)}: "
+                "only a rule with elementwise=True can"
             )
     return flatten_like_params(layout.tree_def, grads, "the gradients")
 
 
-def weights(template: Recipe, inputs: list[Any], state: OptimizerState) -> Buffers:
-    """The buffers of the live weights, in the user's dtypes."""
-    layout, root = layout_and_root(state)
-    context = _context(layout, root, inputs)
-    if (divided := divided_layout(template, context)) != layout:
-        return layout.join(divided.split(weights(template, inputs, regrouped(state, divided))))
-    with jax.numpy_dtype_promotion("standard"):
-        moving = template.built.params(context, root.inner) if layout.leaves else {}
-    return layout.narrow(root.slots["params"] | moving)
+def _adopt_unnamed_state(
+    template: Recipe, inputs: list[Any], state: OptimizerState
+) -> OptimizerState:
+    """Returns an unnamed state with the slot names and dtypes that this optimizer would give it.
 
+    A state is unnamed if it was packed from plain tuples such as `(x, m, v)`, as those of JAX's
+    module are. It is checked against an abstract fresh state, and packed like that one.
+    """
 
-def params(template: Recipe, inputs: list[Any], state: OptimizerState) -> Params:
-    return layout_and_root(state)[0].tree(weights(template, inputs, state))
-
-
-def _named(template: Recipe, inputs: list[Any], state: OptimizerState) -> OptimizerState:
-    """A state packed from plain cells, checked and cast as the stage would have it."""
-
-    def fresh(state: OptimizerState) -> OptimizerState:
+    def fresh_state(state: OptimizerState) -> OptimizerState:
         weights = params(template, inputs, state)
         return init(template, lambda _: inputs, {}, weights, share_buffers=False)
 
-    like = jax.eval_shape(fresh, state)
-    array_states = [array_state for array_state, _ in unpacked.to_subtrees(*layout_and_root(state))]
-    hints = [unpacked.PackingHint()] * len(array_states)
-    return make_state(*unpacked.from_subtrees_like(*layout_and_root(like), array_states, hints))
+    like = jax.eval_shape(fresh_state, state)
+    subtrees = [subtree for subtree, _ in unpacked.to_subtrees(*layout_and_root(state))]
+    hints = [unpacked.PackingHint()] * len(subtrees)
+    return make_state(*unpacked.from_subtrees_like(*layout_and_root(like), subtrees, hints))

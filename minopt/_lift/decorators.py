@@ -1,4 +1,8 @@
-"""`@optimizer` and `@wrapper`."""
+"""Defines `@optimizer` and `@wrapper`.
+
+Each checks its keywords, reads the kinds of the maker's arguments, and chooses the class that lifts
+the author's functions to a stage: `ArrayRule`, `TreeRule` or `Wrapper`.
+"""
 
 import dataclasses
 import functools
@@ -27,8 +31,8 @@ class WrapperMaker(Protocol[P]):
     def __call__(self, inner: Sequence[Any], *args: P.args, **kwargs: P.kwargs) -> Optimizer: ...
 
 
-def _listing_keywords(decorator: F) -> F:
-    """Python's own error for an unknown keyword does not list the choices."""
+def _with_keyword_check(decorator: F) -> F:
+    """Returns the decorator with an error for an unknown keyword that lists the valid ones."""
     names = list(inspect.signature(decorator).parameters)
 
     @functools.wraps(decorator)
@@ -43,20 +47,27 @@ def _listing_keywords(decorator: F) -> F:
 
 
 def _bare_stage(template: Recipe) -> Stage:
+    """Returns the stage of a bare rule, after calling its maker with the user's arguments."""
     _ = template.bare_functions  # The maker's own checks fail now, as in JAX's module.
     return ArrayRule(template).stage()
 
 
-def _listed(hyperparams: Any, leaf_hyperparams: Any) -> dict[str, Hyperparam]:
+def _listed_kinds(hyperparams: Any, leaf_hyperparams: Any) -> dict[str, Hyperparam]:
+    """Returns a kind for each argument that these two keywords of a decorator name."""
     by_leaf = dict.fromkeys(
         as_names("leaf_hyperparams", leaf_hyperparams), Hyperparam(varies_by="element")
     )
     return dict.fromkeys(as_names("hyperparams", hyperparams or ()), Hyperparam()) | by_leaf
 
 
-def _roles(
+def _checked_roles(
     slots: Sequence[str], roles: Any, lasting: Lasting, evaluate: str | None, sparse: bool = False
 ) -> Roles:
+    """Returns the `Roles` that a decorator's keywords declare, after checking them.
+
+    The names in `roles` and `evaluate` must be slots, with a role that fits. Only the role "age" is
+    for a counter, whose name is checked later, when `init` has made the counters.
+    """
     roles = {} if roles is None else roles
     if not isinstance(roles, Mapping):
         raise TypeError(f"roles must map names of slots to any of {SLOT_ROLES}, got {roles!r}")
@@ -65,26 +76,26 @@ def _roles(
             raise ValueError(f"roles has {name!r}, which is none of the slots {tuple(slots)}")
         if name in slots and role not in (valid := ("exact",) if name == "params" else SLOT_ROLES):
             raise ValueError(f"the role of {name!r} must be one of {valid}, got {role!r}")
-    others = tuple(name for name in slots if name != "params")
-    if evaluate is not None and evaluate not in others:
-        raise ValueError(f"evaluate must be one of the slots {others}, got {evaluate!r}")
+    other_slots = tuple(name for name in slots if name != "params")
+    if evaluate is not None and evaluate not in other_slots:
+        raise ValueError(f"evaluate must be one of the slots {other_slots}, got {evaluate!r}")
     # Only a rule has the weights to add an offset to.
-    points = ("point", "offset") if "params" in slots else ("point",)
-    if roles.get(evaluate, "point") not in points:
-        raise ValueError(f"the role of {evaluate!r}, which is evaluated, must be one of {points}")
-    return Roles(
-        dict(roles), lasting if callable(lasting) else as_names("lasting", lasting), sparse
-    )
+    allowed = ("point", "offset") if "params" in slots else ("point",)
+    if roles.get(evaluate, "point") not in allowed:
+        raise ValueError(f"the role of {evaluate!r}, which is evaluated, must be one of {allowed}")
+    checked_lasting = lasting if callable(lasting) else as_names("lasting", lasting)
+    return Roles(dict(roles), checked_lasting, sparse)
 
 
-def _evaluated(name: str | None, roles: Roles) -> tuple[str, ...]:
-    """The slots whose sum is the weights to evaluate with."""
-    return (
-        () if name is None else ("params", name) if roles.by_name.get(name) == "offset" else (name,)
-    )
+def _slots_to_evaluate(name: str | None, roles: Roles) -> tuple[str, ...]:
+    """Returns the slots whose sum is the weights to evaluate with, for `evaluate=name`."""
+    if name is None:
+        return ()
+    return ("params", name) if roles.by_name.get(name) == "offset" else (name,)
 
 
-def _traits(prepare: Any, pure: bool) -> dict[str, Any]:
+def _maker_fields(prepare: Any, pure: bool) -> dict[str, Any]:
+    """Checks the keywords `prepare` and `pure`, and returns them as fields for a `Maker`."""
     check_callable(prepare=prepare or dict)
     return {"prepare": prepare or dict, "pure": as_flag(pure=pure)}
 
@@ -107,7 +118,7 @@ def optimizer(
     prepare: Callable[[dict[str, Any]], dict[str, Any]] | None = None,
     pure: bool = False,
 ) -> Callable[[Callable[P, Any]], Callable[P, Optimizer]]: ...
-@_listing_keywords
+@_with_keyword_check
 def optimizer(
     opt_maker: Any = None,
     *,
@@ -126,27 +137,32 @@ def optimizer(
 ) -> Any:
     """Lifts a maker of `(init, update, get_params)` on one array to pytrees.
 
-    Bare, it calls those functions once per leaf, with no jit, cast or shape check. With any
-    keyword, or any annotation from `minopt.kit`, the rule is compiled and checked.
+    With no keywords, and no annotations from `minopt.kit`, the rule is *bare*: its functions are
+    called once for each leaf, with no `jit`, cast or shape check. With any of those, the rule is
+    compiled and checked.
 
     Args:
         opt_maker: the decorated function.
         elementwise: promises that each element is updated on its own, so that the rule may be
             given small leaves in one buffer, or some rows of a leaf. A whole-tree rule may also
-            take sums over the whole tree. For a rule on one array it may be a function of a leaf
-            and of a dict with that leaf's masks.
+            take sums over the whole tree. A rule on one array may decide for each leaf, with a
+            function that gets the leaf and a dict of its masks and other options.
         slots: a name for each entry of the state. The weights' slot is `"params"`.
         hyperparams: arguments to treat as if they were annotated `Number`.
-        whole_tree: the functions get trees in place of arrays.
+        whole_tree: if True, the functions get whole trees in place of single arrays.
         counters: for a whole-tree rule, names for the entries that follow the slots and are
             not trees like the parameters.
         leaf_hyperparams: for a whole-tree rule, arguments to treat as `PerLeaf[Number]`.
-        roles: what slots hold: `"moment"`, `"point"`, `"offset"`, `"travel"` or `"exact"`.
-        evaluate: the point or offset that `eval_params` gives.
-        lasting: the entries that outlive a reset, or a function that says so of a name.
-        together: for work on all leaves at once. `update` may `yield` one value. Then
-            `together(i, values)` gets a dict of all those, and returns what each `yield` gives.
-        prepare: rewrites the dict of arguments, as when one argument stands for two.
+        roles: a dict that says what each slot holds: `"moment"`, `"point"`, `"offset"`, `"travel"`
+            or `"exact"`.
+        evaluate: the slot that `eval_params` reads. It holds the weights to evaluate with or, if
+            its role is `"offset"`, their difference from the current weights.
+        lasting: the names of the entries that a reset keeps, or a predicate on a name.
+        together: a function that works on all leaves at once. Each leaf's `update` may `yield` one
+            value. `together(i, values)` gets a dict of those values, and returns a dict with the
+            same keys, whose entries become the results of the `yield` expressions.
+        prepare: a function that gets the dict of the user's arguments and returns the dict to use
+            in its place, for example to multiply the step size by a warmup.
         pure: promises that the maker reads nothing but its arguments, so that equal triples
             may share their compiled code.
 
@@ -167,35 +183,39 @@ def optimizer(
         raise ValueError("together is for a rule on one array: whole_tree=True needs none")
     if together is not None:
         check_callable(together=together)
-    shares: Any = elementwise
+    checked_elementwise: Any = elementwise
     if whole_tree or not callable(elementwise):
-        shares = as_flag(elementwise=elementwise or False)
-    declared = _roles(names or (), roles, lasting, evaluate, sparse=bool(shares) and not whole_tree)
-    evaluated, traits = _evaluated(evaluate, declared), _traits(prepare, pure) | {"roles": declared}
-    listed = _listed(hyperparams, leaf_hyperparams)
-    unset = elementwise is None and slots is None and hyperparams is None
-    unset = unset and not (lasting or together or prepare or pure)
+        checked_elementwise = as_flag(elementwise=elementwise or False)
+    sparse = bool(checked_elementwise) and not whole_tree
+    declared_roles = _checked_roles(names or (), roles, lasting, evaluate, sparse)
+    evaluated = _slots_to_evaluate(evaluate, declared_roles)
+    fields = _maker_fields(prepare, pure) | {"roles": declared_roles}
+    listed = _listed_kinds(hyperparams, leaf_hyperparams)
+    has_keywords = any(x is not None for x in (elementwise, slots, hyperparams))
+    has_keywords = has_keywords or bool(lasting or together or prepare or pure)
 
-    def on_trees(template: Recipe) -> Stage:
+    def tree_stage(template: Recipe) -> Stage:
         assert names
         entries = as_names("slots and counters", (*names, *as_names("counters", counters)))
-        return TreeRule(template, names, shares, evaluated, entries[len(names) :]).stage()
+        counter_names = entries[len(names) :]
+        return TreeRule(template, names, checked_elementwise, evaluated, counter_names).stage()
 
-    def on_arrays(template: Recipe) -> Stage:
-        return ArrayRule(template, names, shares, evaluated, together).stage()
+    def array_stage(template: Recipe) -> Stage:
+        return ArrayRule(template, names, checked_elementwise, evaluated, together).stage()
 
-    def lift(function: Callable[..., Any]) -> Any:
+    def decorate(function: Callable[..., Any]) -> Any:
         kinds = declared_kinds(function, "step" if whole_tree else "element", listed)
         if whole_tree:
-            return public_maker(function, on_trees, kinds=kinds, **traits)
-        if unset and not kinds:
+            return public_maker(function, tree_stage, kinds=kinds, **fields)
+        if not has_keywords and not kinds:
             return public_maker(function, _bare_stage, bare=True)
+        # Once the author lists the hyperparameters, no other argument is guessed to be one.
         guessed: dict[str, Any] = {"guess_kind": guess_kind} if hyperparams is None else {}
         return public_maker(
-            function, on_arrays, make_triple_with_trial_call, kinds=kinds, **traits, **guessed
+            function, array_stage, make_triple_with_trial_call, kinds=kinds, **fields, **guessed
         )
 
-    return lift if opt_maker is None else lift(opt_maker)
+    return decorate if opt_maker is None else decorate(opt_maker)
 
 
 @overload
@@ -215,7 +235,7 @@ def wrapper(
     prepare: Callable[[dict[str, Any]], dict[str, Any]] | None = None,
     pure: bool = False,
 ) -> Callable[[Callable[Concatenate[Any, P], Any]], WrapperMaker[P]]: ...
-@_listing_keywords
+@_with_keyword_check
 def wrapper(
     maker: Any = None,
     *,
@@ -233,9 +253,10 @@ def wrapper(
 ) -> Any:
     """Makes a wrapper from `maker(inner, ...) -> (init, update)`.
 
-    `init(params)` and `update(i, grads, state, own)` both return `(state, own)`: the state
-    of `inner`, which is a `minopt.kit.Inner`, and a dict of the wrapper's own entries. A
-    hyperparameter arrives as one number or, if it is `PerLeaf`, as a tree like `grads`.
+    `inner` is the wrapped optimizer, as a `minopt.kit.Inner`. `init(params)` and
+    `update(i, grads, state, own)` both return `(state, own)`, where `state` is the state of `inner`
+    and `own` is a dict of the wrapper's own entries. A hyperparameter arrives as one number or, if
+    it is `PerLeaf`, as a tree like `grads`.
 
     Args:
         maker: the decorated function.
@@ -243,13 +264,16 @@ def wrapper(
             that trees may be dicts of shared buffers, which is faster.
         slots: the entries of `own` that are trees like the parameters. The rest are counters.
         hyperparams: arguments to treat as if they were annotated `Number`.
-        leaf_hyperparams: those to treat as `PerLeaf[Number]`.
+        leaf_hyperparams: arguments to treat as if they were annotated `PerLeaf[Number]`.
         evaluate: the slot that holds the weights for `eval_params`.
-        clock: the counter that schedules inside read in place of the step. It outlives a reset.
-        sparse: promises to be right if it is shown only the `rows` that a gradient names, and no
-            frozen leaf whose gradient is None. Without it, rows are refused, and None is zeros.
-        roles, lasting, prepare, pure: as in `optimizer`. A counter that the wrapper passes to
-            `inner.update` for `i` may have the role `"age"`, for `carry_over`'s warning.
+        clock: the name of a counter. The schedules of the wrapper and of all inside it read that
+            counter in place of the step. A reset keeps it.
+        sparse: promises that the wrapper is still right if it sees only part of the tree: only the
+            rows that a `rows` gradient names, and no frozen leaf whose gradient is None. Without
+            this promise, `rows` gradients are refused, and a gradient of None arrives as zeros.
+        roles, lasting, prepare, pure: as in `optimizer`. If the wrapper passes a counter to
+            `inner.update` as its `i`, give that counter the role `"age"`. Then `carry_over` can
+            warn when new leaves would start with the old count.
 
     >>> @minopt.wrapper(elementwise=True)
     ... def scaled(inner, factor: minopt.kit.Number):
@@ -261,19 +285,22 @@ def wrapper(
     >>> print(get_params(opt_update(0, 4.0, opt_init(0.0))))
     -2.0
     """
-    names, listed = as_names("slots", slots), _listed(hyperparams, leaf_hyperparams)
+    names, listed = as_names("slots", slots), _listed_kinds(hyperparams, leaf_hyperparams)
     if "params" in names:
         raise ValueError('the slot "params" belongs to the rule: give the wrapper\'s another name')
-    shares = as_flag(elementwise=elementwise or False)
-    declared = _roles(names, roles, lasting, evaluate, as_flag(sparse=sparse))
-    traits = _traits(prepare, pure) | {"roles": dataclasses.replace(declared, clock=clock)}
+    is_elementwise = as_flag(elementwise=elementwise or False)
+    declared_roles = _checked_roles(names, roles, lasting, evaluate, as_flag(sparse=sparse))
+    fields = _maker_fields(prepare, pure) | {
+        "roles": dataclasses.replace(declared_roles, clock=clock)
+    }
 
-    def around(template: Recipe) -> Stage:
-        return Wrapper(template, names, shares, _evaluated(evaluate, declared)).stage()
+    def wrapper_stage(template: Recipe) -> Stage:
+        evaluated = _slots_to_evaluate(evaluate, declared_roles)
+        return Wrapper(template, names, is_elementwise, evaluated).stage()
 
-    def lift(function: Callable[..., Any]) -> Any:
-        first = next(iter(signature_of(function).parameters), "inner")
-        kinds = declared_kinds(function, "step", listed) | {first: Wrapped()}
-        return public_maker(function, around, kinds=kinds, **traits)
+    def decorate(function: Callable[..., Any]) -> Any:
+        first_argument = next(iter(signature_of(function).parameters), "inner")
+        kinds = declared_kinds(function, "step", listed) | {first_argument: Wrapped()}
+        return public_maker(function, wrapper_stage, kinds=kinds, **fields)
 
-    return lift if maker is None else lift(maker)
+    return decorate if maker is None else decorate(maker)

@@ -1,4 +1,9 @@
-"""Runs a rule that knows nothing of shardings on a mesh whose axes are explicit."""
+"""Runs a rule that knows nothing of shardings on a mesh whose axes are explicit.
+
+On such a mesh, a sharding is part of an array's type, and JAX refuses an operation whose result
+could be sharded in several ways, such as a product over a sharded axis. So the rule is run with the
+axes made automatic, which lets XLA choose, and its results get the shardings that the state had.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -14,6 +19,9 @@ from .._recipes.stage import StageContext
 from .._state.grams import is_gram
 from .._state.node import Node, read_params
 
+# The fields of a `StageContext` that a rule reads and that may hold tracers.
+_TRACED_FIELDS = ("inputs", "adjustable", "step", "age", "given")
+
 
 def run_automatically_if_sharded(
     run: Callable[..., Buffers],
@@ -22,30 +30,30 @@ def run_automatically_if_sharded(
     array_states: Buffers,
     deals: bool,
 ) -> Buffers:
-    """On an explicit mesh, lets XLA place what a rule computes, such as a matrix product.
+    """Returns `run(context, grads, array_states)`, with automatic mesh axes if it needs them.
 
-    That is needed if a cell is sharded, or if the rule `deals` even replicated matrices out.
+    It needs them if an array of the state is explicitly sharded. If the rule `deals` its matrices
+    out among the devices, it needs them on any explicit mesh, even if all arrays are replicated.
     """
     arrays = jax.tree.leaves(array_states)
     mesh = mesh_of(arrays)
-    if not (
-        any(map(is_explicitly_sharded, arrays))
-        or (deals and mesh is not None and mesh.explicit_axes)
-    ):
-        return run(context, grads, array_states)
-    return run_with_automatic_axes(
-        run, context, jax.tree.map(spec_of, array_states), grads, array_states
-    )
+    is_sharded = any(map(is_explicitly_sharded, arrays))
+    if is_sharded or (deals and mesh is not None and mesh.explicit_axes):
+        specs = jax.tree.map(spec_of, array_states)
+        return run_with_automatic_axes(run, context, specs, grads, array_states)
+    return run(context, grads, array_states)
 
 
 def spec_of(x: Array) -> PartitionSpec:
+    """Returns the `PartitionSpec` in the type of `x`, which names only explicit axes."""
     return jax.typeof(x).sharding.spec
 
 
-def has_slots_sharded_apart(root: Node) -> bool:
-    """Returns whether, on an explicit mesh, a slot is sharded otherwise than its weights are.
+def has_slots_sharded_unlike_weights(root: Node) -> bool:
+    """Returns whether, on an explicit mesh, some slot has another sharding than its weights have.
 
-    That is so in ZeRO-1. Gram matrices do not count, since their rule places them itself.
+    That is so in ZeRO-1, where even elementwise arithmetic mixes shardings. Gram matrices do not
+    count, since their rule shards them itself.
     """
     weights = read_params(root)
     mesh = mesh_of(list(weights.values()))
@@ -66,12 +74,14 @@ def has_slots_sharded_apart(root: Node) -> bool:
 def run_with_automatic_axes(
     run: Callable[..., Buffers], context: StageContext, specs: Any, *trees: Any
 ) -> Buffers:
-    """`run(scope, *trees)` as if their mesh were automatic. The result has these `specs`."""
+    """Returns `run(context, *trees)`, computed with automatic mesh axes and sharded by `specs`.
+
+    A tracer that is only closed over would keep the explicit mesh in its type. So the context's
+    tracers are passed in as arguments, and put back into it inside.
+    """
     mesh = mesh_of(jax.tree.leaves(trees))
-    live = {
-        name: getattr(context, name) for name in ("inputs", "adjustable", "step", "age", "given")
-    }
+    traced_fields = {name: getattr(context, name) for name in _TRACED_FIELDS}
     automatic = workarounds.with_automatic_axes(
-        lambda live, *trees: run(context._replace(**live), *trees), mesh, specs
+        lambda fields, *trees: run(context._replace(**fields), *trees), mesh, specs
     )
-    return automatic(live, *trees)
+    return automatic(traced_fields, *trees)

@@ -1,4 +1,8 @@
-"""Checks the user's gradients, or new weights, and puts them in buffers."""
+"""Checks the user's gradients, or new weights, against the parameters, and puts them in buffers.
+
+Throughout, `n` is a leaf's position in the layout, `weights` is the buffer that holds that leaf,
+and `what` starts an error's sentence, as "the gradient of" does.
+"""
 
 import contextlib
 from typing import Any
@@ -17,93 +21,110 @@ from . import rows
 
 
 def gradient_leaves(layout: Layout, grads: Updates) -> list[Any]:
-    """An array, some `Rows` or None for each parameter. One None may stand for a subtree."""
+    """Returns the gradient of each parameter, in order, as an array, a `Rows` or None.
+
+    One None in `grads` may stand for a whole subtree. Any other difference in structure raises.
+    """
     values, structure = jax.tree.flatten(grads, is_leaf=is_rows)
     if structure != layout.tree_def:
-        numbered = structure.unflatten(range(len(values)))
-        skeleton = layout.tree_def.unflatten([-1] * len(layout.leaves))
-        with contextlib.suppress(ValueError):  # Then `leaves_like` names the difference.
-            numbered = jax.tree.map(
-                lambda n, part: part if n is None else n, numbered, skeleton, is_leaf=_is_none
+        # Put each gradient's position in its place, and expand each None to a subtree of -1.
+        position_tree = structure.unflatten(range(len(values)))
+        all_missing = layout.tree_def.unflatten([-1] * len(layout.leaves))
+        with contextlib.suppress(ValueError):  # Then `flatten_like_params` names the difference.
+            position_tree = jax.tree.map(
+                lambda n, missing: missing if n is None else n,
+                position_tree,
+                all_missing,
+                is_leaf=lambda n: n is None,
             )
-        places = flatten_like_params(layout.tree_def, numbered, "the gradients")
-        values = [None if n < 0 else values[n] for n in places]
+        positions = flatten_like_params(layout.tree_def, position_tree, "the gradients")
+        values = [None if n < 0 else values[n] for n in positions]
     for n, value in enumerate(values):
-        parts, structure = jax.tree.flatten(value)
-        if not all(isinstance(part, jax.Array) for part in parts):
-            named = [layout.paths[n]] * len(parts)
-            values[n] = structure.unflatten(as_arrays(parts, named.copy, "the gradient of"))
+        arrays, structure = jax.tree.flatten(value)  # A `Rows` has two, and None has none.
+        if not all(isinstance(x, jax.Array) for x in arrays):
+            paths = [layout.paths[n]] * len(arrays)
+            values[n] = structure.unflatten(as_arrays(arrays, paths.copy, "the gradient of"))
     return values
 
 
-def _is_none(value: Any) -> bool:
-    return value is None
-
-
 def gradient_buffers(
-    context: StageContext, moving: Buffers, grads: Updates, required: bool
+    context: StageContext, trained: Buffers, grads: Updates, required: bool
 ) -> tuple[Buffers, dict[str, RowSelection]]:
-    """The gradient of each float buffer, and the rows of those that have only some.
+    """Returns each float buffer's checked gradient, and a `RowSelection` for each sparse one.
 
-    A frozen buffer with no gradient has None. So may any other, unless they are `required`.
+    `trained` holds the weights that the optimizer moves. A gradient of None for one of those is an
+    error if gradients are `required`, and otherwise becomes zeros. A frozen buffer with no gradient
+    gets None. The gradients of integer leaves are checked and then dropped.
     """
-    layout, weights = context.layout, context.fixed_weights | moving
+    layout, all_weights = context.layout, context.fixed_weights | trained
     values, buffers, selections = gradient_leaves(layout, grads), {}, {}
-    for key, group in layout.leaf_indices.items():
-        layout.check(key, x := weights[key])
-        for n in group:
-            if values[n] is None and key in moving and required:
+    for key, indices in layout.leaf_indices.items():
+        weights = all_weights[key]
+        layout.check(key, weights)
+        for n in indices:
+            if values[n] is None and key in trained and required:
                 raise TypeError(
                     f"the gradient of {layout.paths[n]} is missing: None is only for a frozen leaf"
                 )
             if is_rows(values[n]):
-                values[n] = _fit_rows(layout, n, x, values[n])
+                values[n] = _check_and_cast_rows(layout, n, weights, values[n])
             elif values[n] is not None:
-                values[n] = _fit(layout, key, n, x, values[n], "the gradient of")
-        mine = [values[n] for n in group]
-        if not is_inexact(x.dtype):
+                values[n] = _check_and_cast(layout, key, n, weights, values[n], "the gradient of")
+        leaf_grads = [values[n] for n in indices]
+        if not is_inexact(weights.dtype):
             continue
-        if all(g is None for g in mine):
-            buffers[key] = jnp.zeros_like(x) if key in moving else None
-        elif len(group) == 1 and is_rows(mine[0]):
-            buffers[key], selections[key] = rows.select(mine[0], x, key)
-        elif len(group) == 1:
-            buffers[key] = mine[0]
-        else:
-            buffers[key], named = rows.join(mine, layout.shapes(key), compute_dtype(x.dtype))
-            if named is not None:
-                path = next(layout.paths[n] for n in group if is_rows(values[n]))
-                selections[key] = RowSelection(path, named)
+        if all(g is None for g in leaf_grads):
+            buffers[key] = jnp.zeros_like(weights) if key in trained else None
+        elif len(indices) == 1 and is_rows(leaf_grads[0]):
+            buffers[key], selections[key] = rows.select(leaf_grads[0], weights, key)
+        elif len(indices) == 1:
+            buffers[key] = leaf_grads[0]
+        else:  # A shared buffer. `rows.join` takes dense gradients as well as sparse ones.
+            dtype = compute_dtype(weights.dtype)
+            buffers[key], is_named = rows.join(leaf_grads, layout.shapes(key), dtype)
+            if is_named is not None:
+                path = next(layout.paths[n] for n in indices if is_rows(values[n]))
+                selections[key] = RowSelection(path, is_named)
     return buffers, selections
 
 
 def check_and_cast_leaves(
     layout: Layout, weights: Buffers, values: list[Any], what: str
 ) -> list[Any]:
-    """Checks values for the parameters against `weights`, and gives floats their types."""
+    """Returns a new value for each parameter, checked and cast as a gradient would be."""
     values = as_arrays(values, lambda: layout.paths, what)
-    for key, group in layout.leaf_indices.items():
+    for key, indices in layout.leaf_indices.items():
         layout.check(key, weights[key])
-        for n in group:
-            values[n] = _fit(layout, key, n, weights[key], values[n], what)
+        for n in indices:
+            values[n] = _check_and_cast(layout, key, n, weights[key], values[n], what)
     return values
 
 
-def _fit(layout: Layout, key: str, n: int, x: Array, value: Array, what: str) -> Array:
-    """A half-precision value stays so if it is a buffer of its own, of its parameter's dtype."""
-    alone, leaf = len(layout.leaf_indices[key]) == 1, layout.leaves[n]
-    shape = x.shape if alone else x.shape[:-1] + leaf.shape
+def _check_and_cast(
+    layout: Layout, key: str, n: int, weights: Array, value: Array, what: str
+) -> Array:
+    """Checks the shape and dtype of one leaf's value, and returns it ready for its buffer.
+
+    A float gets the weights' sharding, and their precision but float32 at least. The exception is a
+    value that has its parameter's dtype and a buffer to itself. It may stay in half precision, so
+    that no wide copy of a large array is made before it is used.
+    """
+    is_alone, leaf = len(layout.leaf_indices[key]) == 1, layout.leaves[n]
+    # A state from `vmap(opt_init)` has batch axes in front, which the layout does not know of.
+    shape = weights.shape if is_alone else weights.shape[:-1] + leaf.shape
     if value.shape != shape:
         raise ValueError(f"{what} {layout.paths[n]} must have shape {shape}, got {value.shape}")
-    _check_dtype(layout, n, x, value, what)
-    if not is_inexact(x.dtype):
+    _check_dtype(layout, n, weights, value, what)
+    if not is_inexact(weights.dtype):
         return value
-    keeps = alone and value.dtype == leaf.dtype
-    return _placed_like(cast(value, value.dtype if keeps else compute_dtype(x.dtype)), x)
+    keeps_dtype = is_alone and value.dtype == leaf.dtype
+    dtype = value.dtype if keeps_dtype else compute_dtype(weights.dtype)
+    return _reshard_like_weights(cast(value, dtype), weights)
 
 
-def _fit_rows(layout: Layout, n: int, x: Array, given: Rows) -> Rows:
-    leaf, path, ids, values = layout.leaves[n], layout.paths[n], given.ids, given.values
+def _check_and_cast_rows(layout: Layout, n: int, weights: Array, gradient: Rows) -> Rows:
+    """Checks a `rows(...)` gradient against its leaf, and returns it in float32 at least."""
+    leaf, path, ids, values = layout.leaves[n], layout.paths[n], gradient.ids, gradient.values
     if not leaf.dtype or not leaf.shape or not leaf.shape[0]:
         raise TypeError(f"{path} has no rows of floats, so its gradient cannot be rows(...)")
     if not jnp.issubdtype(ids.dtype, jnp.integer):
@@ -112,30 +133,42 @@ def _fit_rows(layout: Layout, n: int, x: Array, given: Rows) -> Rows:
         raise ValueError(
             f"the values of the rows of {path} must have shape {shape}, got {values.shape}"
         )
-    _check_dtype(layout, n, x, values, "the gradient of")
-    return Rows(ids, cast(values, compute_dtype(x.dtype)))
+    _check_dtype(layout, n, weights, values, "the gradient of")
+    return Rows(ids, cast(values, compute_dtype(weights.dtype)))
 
 
-def _check_dtype(layout: Layout, n: int, x: Array, value: Array, what: str) -> None:
-    if not _takes(x.dtype, value.dtype):
+def _check_dtype(layout: Layout, n: int, weights: Array, value: Array, what: str) -> None:
+    """Raises an error that names the leaf if the dtype of `value` does not fit its parameter."""
+    if not _dtype_fits(weights.dtype, value.dtype):
         raise TypeError(
             f"{what} {layout.paths[n]} has dtype {value.dtype}, which does not fit a "
-            f"parameter of dtype {layout.leaves[n].dtype or x.dtype}"
+            f"parameter of dtype {layout.leaves[n].dtype or weights.dtype}"
         )
 
 
-def _takes(parameter: Any, given: Any) -> bool:
-    if not is_inexact(parameter):
-        return not is_inexact(given)
-    if jnp.issubdtype(given, jnp.complexfloating):
-        return bool(jnp.issubdtype(parameter, jnp.complexfloating))
-    return bool(jnp.issubdtype(given, jnp.number) or given == np.bool_)
+def _dtype_fits(param_dtype: Any, value_dtype: Any) -> bool:
+    """Returns whether a parameter of the first dtype may get a value of the second.
+
+    A float takes any real number or boolean, and only a complex parameter takes a complex value. An
+    integer or a key takes anything that is not a float, which includes JAX's `float0` gradients.
+    """
+    if not is_inexact(param_dtype):
+        return not is_inexact(value_dtype)
+    if jnp.issubdtype(value_dtype, jnp.complexfloating):
+        return bool(jnp.issubdtype(param_dtype, jnp.complexfloating))
+    return bool(jnp.issubdtype(value_dtype, jnp.number) or value_dtype == np.bool_)
 
 
-def _placed_like(value: Array, x: Array) -> Array:
-    """On an explicit mesh, sharding is part of the type that a state must keep."""
+def _reshard_like_weights(value: Array, weights: Array) -> Array:
+    """Returns an explicitly sharded `value` with the weights' sharding, and any other unchanged.
+
+    On an explicit mesh, a sharding is part of an array's type. A gradient with another sharding
+    would pass that on to the state, whose type must not change.
+    """
     if not is_explicitly_sharded(value):
         return value
-    mine = jax.typeof(value).sharding
-    spec = jax.typeof(x).sharding.spec if is_explicitly_sharded(x) else jax.sharding.PartitionSpec()
-    return value if mine.spec == spec else jax.sharding.reshard(value, mine.update(spec=spec))
+    sharding = jax.typeof(value).sharding
+    spec = jax.typeof(weights).sharding.spec if is_explicitly_sharded(weights) else jax.P()
+    if sharding.spec == spec:
+        return value
+    return jax.sharding.reshard(value, sharding.update(spec=spec))

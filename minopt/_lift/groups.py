@@ -1,4 +1,4 @@
-"""A stage that gives each leaf to one of several stages. `partition` and `per_matrix` use it."""
+"""Builds a stage that gives each leaf to one of several, for `partition` and `per_matrix`."""
 
 import functools
 from collections.abc import Callable, Hashable
@@ -26,7 +26,7 @@ def grouped_stage(
         mismatch_message: the error for a state in which the leaves were grouped otherwise.
     """
 
-    def by_group(context: StageContext, buffers: Buffers) -> dict[str, Buffers]:
+    def split_by_label(context: StageContext, buffers: Buffers) -> dict[str, Buffers]:
         labels = labels_of(context.abstract_params())
         groups: dict[str, Buffers] = {label: {} for label in stages}
         for key, buffer in buffers.items():
@@ -37,19 +37,20 @@ def grouped_stage(
         return groups
 
     def init(context: StageContext, params: Buffers) -> Node:
-        groups = by_group(context, params)
+        groups = split_by_label(context, params)
         return Node().with_children({k: stages[k].init(context, x) for k, x in groups.items()})
 
     def update(context: StageContext, grads: Buffers, node: Node) -> Node:
-        groups, children = by_group(context, grads), {}
+        groups, children = split_by_label(context, grads), {}
         for label, stage in stages.items():
             group, child = groups[label], node.children[label]
             trained = stage.params(context, child).keys()
-            # A leaf of this group that the state does not train must be one that is frozen.
+            # The state must train only leaves of this group. Any that it does not train must be
+            # among the fixed weights, and be one that this stage freezes.
             untrained = {key: context.fixed_weights.get(key) for key in group if key not in trained}
-            should_train = functools.partial(_trained_weights, stage, context)
-            unknown = trained - group.keys() or untrained.keys() - context.fixed_weights.keys()
-            if unknown or (untrained and jax.eval_shape(should_train, untrained)):
+            would_train = functools.partial(_trained_weights, stage, context)
+            misplaced = trained - group.keys() or untrained.keys() - context.fixed_weights.keys()
+            if misplaced or (untrained and jax.eval_shape(would_train, untrained)):
                 raise TypeError(mismatch_message)
             children[label] = stage.update(context, group, child)
         return node.with_children(children)
@@ -62,11 +63,13 @@ def grouped_stage(
         groups = [stage.params(context, node.children[label]) for label, stage in stages.items()]
         return {key: x for group in groups for key, x in group.items()}
 
-    def tags(params: Params) -> list[Hashable]:
+    def sharing_tags(params: Params) -> list[Hashable]:
+        """Lets leaves share a buffer only if they have one label, and its stage allows it."""
         inner_tags = {label: stage.sharing_tags(params) for label, stage in stages.items()}
         return [
             (label, inner_tags[label][n]) if label in stages and inner_tags[label][n] else None
             for n, label in enumerate(labels_of(params))
         ]
 
-    return Stage(init, update, params, tags, any(s.needs_gradients for s in stages.values()))
+    needs_gradients = any(stage.needs_gradients for stage in stages.values())
+    return Stage(init, update, params, sharing_tags, needs_gradients)

@@ -1,4 +1,8 @@
-"""What a wrapper can do with the optimizer inside it."""
+"""Defines `Inner`, through which a wrapper uses the optimizer inside it.
+
+Its methods convert the wrapper's pytrees to buffers, and call the inner stage. The state that a
+wrapper passes around is that stage's `Node`.
+"""
 
 import warnings
 from collections.abc import Callable
@@ -14,14 +18,8 @@ from .._base.norms import l2_norm
 from .._base.types import Array, Buffers, State, Step
 from .._recipes.recipe import Recipe
 from .._recipes.template import given_names
-from .._state.node import (
-    Node,
-    map_nodes,
-    named_entries,
-    optimizer_name,
-    read_params,
-    require_params,
-)
+from .._state import node as nodes
+from .._state.node import Node
 from .._state.points import map_points, move_params
 from .rows import norms_of_other_rows
 from .trees import TreeView
@@ -30,44 +28,50 @@ from .trees import TreeView
 class Inner:
     """The optimizer inside a wrapper. Its state is an opaque pytree.
 
-    Trees here are like the wrapper's gradients, with floats of 32 bits at least.
+    Unless a method says otherwise, the trees that it takes and returns have the structure of the
+    gradients that the wrapper gets, and their floats have 32 bits at least.
     """
 
     def __init__(self, outer: Recipe, view: TreeView) -> None:
         self._name, self._template = outer.maker.name, outer.inner[""]
         self._stage, self._view, self._context = self._template.built, view, view.context
-        self._last_update: tuple[Node, Node] | None = None  # The state before it, and after.
-        self._read_states: list[Node] = []  # Those whose weights the wrapper has read.
+        self._last_update: tuple[Node, Node] | None = None  # The states before and after.
+        self._read_states: list[Node] = []  # The states whose weights the wrapper has read.
 
     @property
     def given(self) -> dict[str, Any]:
-        """This update's keywords that anything inside uses. In `init` they are NaN."""
+        """The values of the `given` hyperparameters of the inner optimizer. In `init`, all NaN."""
         nan = float("nan")
         return {name: self._context.given.get(name, nan) for name in given_names(self._template)}
 
-    def _floats(self, tree: Any, what: str) -> Buffers:
+    def _to_float_buffers(self, tree: Any, what: str) -> Buffers:
+        """Returns a wrapper's pytree as buffers, in the dtypes that rules compute in."""
         buffers, layout = self._view.to_buffers(tree, what), self._context.layout
         return {k: cast(x, compute_dtype(layout.leaf(k).dtype)) for k, x in buffers.items()}
 
     def init(self, params: Any) -> State:
-        """A fresh state."""
+        """Returns a fresh state of the inner optimizer for these weights."""
         context = self._context._replace(gradients=None)
-        return self._stage.init(context, self._floats(params, "the weights"))
+        return self._stage.init(context, self._to_float_buffers(params, "the weights"))
 
     def update(self, i: Step, grads: Any, state: State, /, **given: Any) -> State:
-        """The state after one update, with `given` in place of those of this update's keywords.
+        """Returns the state after one update of the inner optimizer.
 
-        `i` is the count that bias correction reads.
+        `i` is the count that bias correction reads. It does not affect schedules. A keyword
+        replaces the value that `opt_update` got for the `given` hyperparameter of that name.
         """
-        _check_state(state)
+        _check_is_state(state)
         if unknown := given.keys() - self.given.keys():
             raise TypeError(f"inner.update got {unknown.pop()!r}; it takes {list(self.given)}")
-        buffers, (passed, wide) = self._floats(grads, "the gradients"), self._view.passed
+        buffers = self._to_float_buffers(grads, "the gradients")
+        # A gradient that the wrapper left alone is passed on as it came, which may be in half
+        # precision or None.
+        original, widened = self._view.original_grads, self._view.widened_grads
         buffers = {
-            key: passed[key] if g is wide.get(key) else self._zero_outside_rows(key, g)
+            key: original[key] if g is widened.get(key) else self._zero_outside_rows(key, g)
             for key, g in buffers.items()
         }
-        buffers |= dict.fromkeys(self._view.absent)
+        buffers |= dict.fromkeys(self._view.hidden_keys)
         context = self._context._replace(age=i, given={**self._context.given, **given})
         self._last_update = state, self._stage.update(context, buffers, state)
         return self._last_update[1]
@@ -83,11 +87,15 @@ class Inner:
         return jnp.where(jnp.broadcast_to(selection.is_named, gradient.shape), gradient, 0)
 
     def _warn_if_step_is_rounding_noise(self, state: Node) -> None:
-        """Warns if the wrapper has read 16-bit weights both before and after an update."""
+        """Notes that the wrapper reads the weights of `state`, and warns if that is unsound.
+
+        It is if they are stored in 16 bits, and the wrapper has now read them both before and after
+        an update, presumably to take their difference.
+        """
         self._read_states.append(state)
         if self._last_update is None or not all(x in self._read_states for x in self._last_update):
             return
-        if any(is_narrow(x.dtype) for x in read_params(state).values()):
+        if any(is_narrow(x.dtype) for x in nodes.read_params(state).values()):
             self._last_update = None
             warnings.warn(
                 f"{self._name} reads the weights before and after an update, but inside it they "
@@ -97,107 +105,128 @@ class Inner:
             )
 
     def params(self, state: State, frozen: bool = True) -> Any:
-        """The weights, or with `frozen=False` only those that move."""
-        _check_state(state)
+        """Returns the weights. With `frozen=False`, it leaves out those that are frozen."""
+        _check_is_state(state)
         self._warn_if_step_is_rounding_noise(state)
-        moving = self._stage.params(self._context, state)
-        weights = self._context.fixed_weights | moving
-        keys = self._view.keys if frozen else moving
+        trained = self._stage.params(self._context, state)
+        weights = self._context.fixed_weights | trained
+        keys = self._view.keys if frozen else trained
         return self._view.to_tree({key: widen(weights[key]) for key in keys})
 
     def slot(self, state: State, name: str) -> Any:
-        """The slot that `get_slot` would give. A frozen leaf has zeros, or its own weights."""
-        _check_state(state)
-        entries = list(named_entries(state, "slots"))
-        if not (found := [(part, own) for public, part, own in entries if public == name]):
+        """Returns the slot of this name, as `get_slot` names them.
+
+        A frozen leaf has no slots. It gets its weights if the slot is `"params"` or has the role
+        `"point"`, and zeros otherwise.
+        """
+        _check_is_state(state)
+        entries = list(nodes.named_entries(state, "slots"))
+        # Each group of a partition may have the slot, for its own leaves.
+        matches = [(node, local_name) for public, node, local_name in entries if public == name]
+        if not matches:
             names = tuple(dict.fromkeys(public for public, _, _ in entries))
             raise ValueError(
-                f"{self._name} reads the slot {name!r}; {optimizer_name(state)} has {names}"
+                f"{self._name} reads the slot {name!r}; {nodes.optimizer_name(state)} has {names}"
             )
-        is_point = name == "params" or found[0][0].role(found[0][1]) == "point"
+        first_node, first_name = matches[0]
+        is_point = name == "params" or first_node.role(first_name) == "point"
         frozen = {k: x for k, x in self._context.fixed_weights.items() if k in self._view.keys}
         buffers = frozen if is_point else jax.tree.map(jnp.zeros_like, frozen)
-        for part, own in found:
-            buffers |= decode_tree(part.slots[own])
+        for node, local_name in matches:
+            buffers |= decode_tree(node.slots[local_name])
         if self._view.elementwise:
             buffers = dict.fromkeys(self._view.keys) | buffers
         return self._view.to_tree(widen_tree(buffers))
 
     def set_params(self, state: State, params: Any) -> State:
-        """The state with these weights. Frozen ones stay as they are, and so do slow copies."""
-        _check_state(state)
-        require_params(state)
+        """Returns the state with these weights.
+
+        Frozen weights stay as they are, and so do other points, such as `lookahead`'s slow copy.
+        """
+        _check_is_state(state)
+        nodes.require_params(state)
         return move_params(state, self._view.to_buffers(params, "the weights"), self._context.step)
 
     def shift(self, state: State, change: Any) -> State:
-        """`set_params` to the weights plus `change`."""
-        _check_state(state)
-        require_params(state)
-        weights, change = read_params(state), self._view.to_buffers(change, "the change")
+        """Returns the state with `change` added to its weights, as `set_params` would set them."""
+        _check_is_state(state)
+        nodes.require_params(state)
+        weights, change = nodes.read_params(state), self._view.to_buffers(change, "the change")
         new = {key: widen(x) + change[key] for key, x in weights.items() if key in change}
         return move_params(state, new, self._context.step)
 
     def map_points(self, state: State, function: Callable[[Any], Any]) -> State:
-        """Applies `function` to the weights and to every point among them, such as a slow copy.
+        """Returns the state with `function` applied to the weights and to every other point.
 
-        Offsets from the weights are computed anew. Frozen leaves stay as they are.
+        A point is a slot that holds a version of the weights, such as `lookahead`'s slow copy. A
+        slot that holds a point as an offset from the weights is computed anew. Frozen leaves stay
+        as they are.
         """
-        _check_state(state)
-        require_params(state)
-        if read_params(state) and not self._stage.needs_gradients:
+        _check_is_state(state)
+        nodes.require_params(state)
+        if nodes.read_params(state) and not self._stage.needs_gradients:
             raise TypeError(
-                f"{self._name} cannot move the weights of {optimizer_name(state)}, whose own search would "
-                "not know of it: use a rule that takes gradients, or change the loss's variables"
+                f"{self._name} cannot move the weights of {nodes.optimizer_name(state)}, whose "
+                "own search would not know of it: use a rule that takes gradients, or change the "
+                "loss's variables"
             )
 
-        def on_buffers(moving: Buffers) -> Buffers:
-            weights = self._context.fixed_weights | moving
+        def apply_to_buffers(trained: Buffers) -> Buffers:
+            weights = self._context.fixed_weights | trained
             tree = self._view.to_tree({key: widen(weights[key]) for key in self._view.keys})
-            new = self._floats(function(tree), f"what {self._name} makes of the weights")
-            return {key: new.get(key, x) for key, x in moving.items()}
+            new = self._to_float_buffers(function(tree), f"what {self._name} makes of the weights")
+            return {key: new.get(key, x) for key, x in trained.items()}
 
-        return map_points(state, on_buffers, self._context.step)
+        return map_points(state, apply_to_buffers, self._context.step)
 
     def reset(self, state: State) -> State:
-        """A fresh state with the same weights, and with all that is declared lasting."""
-        return map_nodes(_keep_lasting, self.init(self.params(state)), state)
+        """Returns a fresh state that keeps the weights, and the entries declared as `lasting`."""
+        return nodes.map_nodes(_keep_lasting, self.init(self.params(state)), state)
 
     def get_params(self, state: State) -> Any:
-        """The weights in the user's tree and dtypes, with None for those of other groups."""
+        """Returns the weights in the user's tree structure and dtypes, as a loss takes them.
+
+        Inside `partition`, the leaves of other groups are None.
+        """
         integers = {
             key: x for key, x in self._context.fixed_weights.items() if not is_inexact(x.dtype)
         }
-        return self._context.layout.tree(
-            self._context.layout.narrow(integers | self._weights(state))
-        )
+        layout = self._context.layout
+        return layout.tree(layout.narrow(integers | self._weight_buffers(state)))
 
     def norm(self, state: State) -> Array:
-        """The norm of all the weights, also of those that a sparse wrapper is not shown."""
-        weights = widen_tree(self._weights(state))
+        """Returns the L2 norm of all the weights, even those that a sparse wrapper cannot see."""
+        weights = widen_tree(self._weight_buffers(state))
         for key, selection in self._context.rows.items():
             if key in weights and selection.ids is not None:
                 named_rows = jnp.where(selection.is_named, weights[key], 0)
                 weights[key] = norms_of_other_rows(selection), named_rows
         return l2_norm(weights)
 
-    def _weights(self, state: State) -> Buffers:
+    def _weight_buffers(self, state: State) -> Buffers:
+        """Returns the weights of all the wrapper's buffers, including frozen and hidden ones."""
         weights = self._context.fixed_weights | self._stage.params(self._context, state)
-        return {key: weights[key] for key in (*self._view.keys, *self._view.absent)}
+        return {key: weights[key] for key in (*self._view.keys, *self._view.hidden_keys)}
 
     def split(self, tree: Any) -> Any:
-        """A tree like the gradients, as the user's tree: one array for each leaf."""
+        """Returns a tree like the gradients in the user's structure, with an array for each leaf.
+
+        An elementwise wrapper needs this to tell leaves apart, since its trees hold shared buffers.
+        """
         return self._context.layout.tree(self._view.to_buffers(tree, "the tree to split"))
 
     def join(self, tree: Any) -> Any:
-        """The inverse of `split`."""
+        """Returns a tree in the user's structure as one like the gradients. It undoes `split`."""
         layout = self._context.layout
         return self._view.to_tree(layout.join(layout.tree_def.flatten_up_to(tree)))
 
 
-def _check_state(state: Any) -> None:
+def _check_is_state(state: Any) -> None:
+    """Refuses anything but an inner optimizer's state, as when a wrapper swaps two arguments."""
     if not isinstance(state, Node):
         raise TypeError(f"inner got {describe(state)} for its state: check the arguments' order")
 
 
 def _keep_lasting(fresh: Node, old: Node) -> Node:
+    """Returns the fresh node with the old node's values for the entries that outlive a reset."""
     return fresh.with_entries({name: old.entries[name] for name in fresh.lasting})

@@ -1,4 +1,8 @@
-"""Turns an author's function into the maker that users call."""
+"""Turns an author's function into the maker that users call.
+
+`@optimizer` and `@wrapper` both end in `public_maker`. So does `@stage_maker`, the decorator for
+the few of minopt's makers that build their stage by hand.
+"""
 
 import dataclasses
 import inspect
@@ -20,7 +24,7 @@ from .triple import Optimizer, make_triple
 
 P = ParamSpec("P")
 
-# For a maker of stages. It is passed triples, and gets their templates.
+# Kinds for a `stage_maker`. The user passes a triple or a dict of them, and it gets templates.
 OneTriple: TypeAlias = Annotated[Any, Wrapped()]
 Triples: TypeAlias = Annotated[Any, Wrapped(by_label=True)]
 
@@ -28,65 +32,77 @@ Triples: TypeAlias = Annotated[Any, Wrapped(by_label=True)]
 def declared_kinds(
     function: Callable[..., Any], varies_by: Any, listed: Mapping[str, Hyperparam]
 ) -> dict[str, Kind]:
-    """The kinds that a decorator's keywords list, and those that annotations declare.
+    """Returns the kinds of a maker's arguments, from its annotations and its decorator's keywords.
 
-    `varies_by` is for a hyperparameter of which neither says how it varies.
+    `listed` holds those from the keywords, and an annotation overrides them. `varies_by` is the
+    default for a hyperparameter of which neither says how it may vary.
     """
+    # An annotation that is a string may name local variables of the code that applies the
+    # decorator. That is the nearest frame outside this package.
     frame: Any = inspect.currentframe()
-    while frame.f_globals.get("__package__") == __package__:  # Up to where the decorator stands.
+    while frame.f_globals.get("__package__") == __package__:
         frame = frame.f_back
     kinds = dict(listed) | annotated_kinds(function, frame.f_locals)
     for name, kind in kinds.items():
         if isinstance(kind, Hyperparam) and kind.varies_by is None:
-            chosen = name in listed and listed[name].varies_by
-            kinds[name] = dataclasses.replace(kind, varies_by=chosen or varies_by)
+            listed_varies_by = name in listed and listed[name].varies_by
+            kinds[name] = dataclasses.replace(kind, varies_by=listed_varies_by or varies_by)
     return kinds
 
 
 def public_maker(
     function: Callable[..., Any],
     lift: Callable[[Recipe], Stage],
-    show: Any = make_triple,
-    **traits: Any,
+    to_triple: Any = make_triple,
+    **maker_fields: Any,
 ) -> Any:
-    """The function that users call, for an author's function that `lift` makes stages of."""
+    """Returns the function that users call in place of an author's `function`.
 
-    def build(template: Recipe) -> Stage:
-        return (
-            with_name_and_roles(template, lift(template))
-            if template.maker.has_node
-            else lift(template)
-        )
+    `lift` builds the stage from a template, and `to_triple` makes the user's triple from a recipe.
+    """
 
-    return Maker(function, build, show, **traits).public
+    def build_stage(template: Recipe) -> Stage:
+        stage = lift(template)
+        return with_name_and_roles(template, stage) if template.maker.has_node else stage
+
+    return Maker(function, build_stage, to_triple, **maker_fields).public
 
 
 def stage_maker(
-    lift: Callable[[Recipe], Stage] = Recipe.call, **traits: Any
+    lift: Callable[[Recipe], Stage] = Recipe.call, **maker_fields: Any
 ) -> Callable[[Callable[P, Any]], Callable[P, Optimizer]]:
-    """For what the kit cannot say, such as which buffers there are and who gets them."""
+    """Returns a decorator for a maker that builds its `Stage` by hand, such as `partition`.
+
+    It is for what the kit cannot express, such as which buffers there are and which rule gets each.
+    By default the decorated function gets the template's arguments, and returns the stage.
+    """
     return lambda function: public_maker(
-        function, lift, kinds=declared_kinds(function, "step", {}), pure=True, **traits
+        function, lift, kinds=declared_kinds(function, "step", {}), pure=True, **maker_fields
     )
 
 
 def with_name_and_roles(template: Recipe, stage: Stage) -> Stage:
-    """The stage, putting its name and roles on its node, and refusing the nodes of others."""
-    kind, roles = template.maker.name, template.maker.roles
+    """Returns `stage` with the bookkeeping that every rule and wrapper needs.
 
-    def mine(node: Node) -> Node:
-        # A state packed from plain cells has no name, and is any rule's.
-        if node.maker_name != kind and (node.maker_name is not None or template.inner):
-            raise TypeError(f"{kind} was given a state made by {optimizer_name(node)}")
+    Its `init` records the maker's name and roles in the node, and checks that the roles name real
+    entries. Its `update` and `params` refuse a node that another maker made. After an update on a
+    `rows(...)` gradient, the rows that were not named get their old values back.
+    """
+    maker_name, roles = template.maker.name, template.maker.roles
+
+    def check_maker(node: Node) -> Node:
+        # A state packed from plain tuples has no name. Any rule accepts it, but no wrapper does.
+        if node.maker_name != maker_name and (node.maker_name is not None or template.inner):
+            raise TypeError(f"{maker_name} was given a state made by {optimizer_name(node)}")
         return node
 
     def init(context: StageContext, params: Any) -> Node:
-        node = stage.init(context, params).replace(maker_name=kind, roles=roles)
-        named = {
+        node = stage.init(context, params).replace(maker_name=maker_name, roles=roles)
+        names_by_keyword = {
             "roles": roles.by_name,
             "lasting": () if callable(roles.lasting) else roles.lasting,
         }
-        for keyword, names in named.items():
+        for keyword, names in names_by_keyword.items():
             if unknown := [name for name in names if name not in node.entries]:
                 raise ValueError(
                     f"{keyword} has {unknown[0]!r}, which is none of {list(node.entries)}"
@@ -94,13 +110,13 @@ def with_name_and_roles(template: Recipe, stage: Stage) -> Stage:
         return node
 
     def update(context: StageContext, grads: Any, node: Node) -> Node:
-        new = stage.update(context, grads, mine(node))
+        new = stage.update(context, grads, check_maker(node))
         return restore_unnamed_rows(context.rows, new, node) if context.rows else new
 
     return stage._replace(
         init=init,
         update=update,
-        params=lambda context, node: stage.params(context, mine(node)),
+        params=lambda context, node: stage.params(context, check_maker(node)),
     )
 
 

@@ -2,7 +2,8 @@
 
 A maker must get an option, such as a rank or a string, as one Python value. So leaves whose options
 differ cannot be updated together. They still share a buffer in the state, because checkpoints that
-Orbax wrote depend on that. The state is regrouped for each call instead.
+Orbax wrote depend on that. Instead, each call regroups the state into a divided layout, works on
+that, and regroups the result back.
 """
 
 from collections.abc import Iterator
@@ -19,28 +20,31 @@ from .._state.node import Node, map_nodes
 from .._state.state import OptimizerState, layout_and_root, make_state
 
 
-def _options(template: Recipe) -> Iterator[tuple[str, LeafOption, Any]]:
+def _leaf_options(template: Recipe) -> Iterator[tuple[str, LeafOption, Any]]:
     """Yields the name, kind and value of each per-leaf option, other than a mask, at any depth."""
     for name, kind in template.maker.kinds.items():
         value = template.arguments[name]
         if isinstance(kind, LeafOption) and kind.entry and not kind.is_mask and value is not None:
             yield name, kind, value
     for inner in template.inner.values():
-        yield from _options(inner)
+        yield from _leaf_options(inner)
 
 
 def _option_of_leaf(name: str, kind: Any, entry: Any, shape: tuple[int, ...]) -> Any:
-    """Returns what the maker would get for one leaf. All arrays count as equal, as they join."""
+    """Returns what the maker would get for one leaf, to be compared with other leaves' options.
+
+    All arrays give the same result, since different arrays can be joined for a shared buffer.
+    """
     try:
         option = kind.entry(name, entry, shape)
-    except Exception:  # The leaf may be another group's. If not, its own rule raises this again.
+    except Exception:  # The leaf may be another group's. If not, its rule raises this again.
         return None
     return jax.Array if hasattr(option, "dtype") else option
 
 
 def divided_layout(template: Recipe, context: StageContext) -> Layout:
-    """Returns the scope's layout, divided so that the leaves of each buffer have equal options."""
-    layout, options = context.layout, list(_options(template))
+    """Returns the context's layout, divided so that each buffer's leaves have equal options."""
+    layout, options = context.layout, list(_leaf_options(template))
     if not options or all(leaf.group is None for leaf in layout.leaves):
         return layout
     params, leaves = context.abstract_params(), list(layout.leaves)

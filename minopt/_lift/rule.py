@@ -1,4 +1,10 @@
-"""Lifts a rule on one array to a stage."""
+"""Lifts a rule on one array, such as `adam`, to a stage.
+
+The author's `init`, `update` and `get_params` work on an *array state*: the rule's slots for one
+array, such as `(x, m, v)`. `ArrayRule` calls them once for each buffer, and converts between those
+array states and a node. `ArrayRule._update_array_states` is where a gradient meets the author's
+arithmetic.
+"""
 
 import contextlib
 import dataclasses
@@ -18,14 +24,7 @@ from .._recipes.arguments import MakerArguments
 from .._recipes.kinds import LeafOption, StaticValues
 from .._recipes.recipe import Recipe
 from .._recipes.stage import Stage, StageContext
-from .._state.array_states import (
-    SlotNames,
-    check_structure,
-    find_form,
-    slot_names_of,
-    to_array_state,
-    to_entries,
-)
+from .._state import array_states
 from .._state.grams import shard_gram_matrices
 from .._state.node import Node
 from .explicit import run_automatically_if_sharded
@@ -34,20 +33,22 @@ from .promises import check_scalar_slots, warn_unless_elementwise
 
 @dataclasses.dataclass
 class ArrayRule:
-    """A rule with its arguments, applied to each buffer."""
+    """Applies a rule on one array to each buffer. Its methods are those of a `Stage`."""
 
     template: Recipe
-    names: SlotNames | None = None
-    # Or a function of a leaf and of its options, such as its axes, that says so.
+    slot_names: array_states.SlotNames | None = None  # None if the author named no slots.
+    # It may be a function of a leaf and of that leaf's options, which decides for each leaf.
     elementwise: bool | Callable[..., bool] = False
-    evaluate: tuple[str, ...] = ()
-    # `(i, works) -> results`, on what all the buffers' updates yield.
+    evaluate: tuple[str, ...] = ()  # The slots whose sum is the weights to evaluate with.
+    # `together(i, values)` gets what each buffer's update yields, and returns an answer for each.
     together: Callable[..., Buffers] | None = None
 
     def stage(self) -> Stage:
+        """Returns this rule as a stage."""
         return Stage(self.init, self.update, self.params, self.sharing_tags, array_rule=self)
 
     def sharing_tags(self, params: Params) -> list[Hashable]:
+        """Returns True for each leaf that the rule treats elementwise, and None for the others."""
         leaves = jax.tree.leaves(params)
         if not callable(self.elementwise):
             return [self.elementwise or None] * len(leaves)
@@ -56,217 +57,280 @@ class ArrayRule:
             for name, value in self.template.arguments.items()
             if isinstance(self.template.maker.kinds.get(name), LeafOption) and value is not None
         }
-        own = [{name: row[n] for name, row in options.items()} for n in range(len(leaves))]
-        return [bool(shares) or None for shares in map(self.elementwise, leaves, own)]
+        options_by_leaf = [
+            {name: values[n] for name, values in options.items()} for n in range(len(leaves))
+        ]
+        return [bool(answer) or None for answer in map(self.elementwise, leaves, options_by_leaf)]
 
-    def _functions(self, arguments: MakerArguments, own: Any, x: Any = None, i: Any = None) -> Any:
-        return arguments.call_maker(arguments.combined_with(own, x, i))
+    def _functions(
+        self, arguments: MakerArguments, leaf_values: Any, gradient: Any = None, i: Any = None
+    ) -> Any:
+        """Calls the maker for one buffer, and returns its `(init, update, get_params)`.
+
+        The last three parameters are those of `MakerArguments.combined_with`.
+        """
+        return arguments.call_maker(arguments.combined_with(leaf_values, gradient, i))
 
     def _init_array_states(
         self, context: StageContext, arguments: MakerArguments, params: Buffers
     ) -> Buffers:
-        array_states = {}
+        """Returns what the author's `init` makes of each buffer of weights."""
+        states = {}
         for key, x in params.items():
             init = self._functions(arguments, arguments.for_buffer(key))[0]
             with note_leaf_on_error(self.template, context, key):
-                array_states[key] = (
-                    init(x) if self.template.maker.bare else as_strongly_typed(init(x))
-                )
-        return array_states
+                states[key] = init(x) if self.template.maker.bare else as_strongly_typed(init(x))
+        return states
 
     def init(self, context: StageContext, params: Buffers) -> Node:
+        """Returns a fresh node, after checking the author's state against what they declared."""
         arguments = MakerArguments(self.template, context)
-        array_states = self._init_array_states(context, arguments, params)
-        own = arguments.for_probe(next(iter(params), None))
-        init, _, get_params = self._functions(arguments, own)
-        form = self.names or find_form(list(array_states.values()), get_params)
-        if self.names and array_states:
-            self._check_order(next(iter(array_states.values())), get_params)
+        states = self._init_array_states(context, arguments, params)
+        probe_values = arguments.for_probe(next(iter(params), None))
+        init, _, get_params = self._functions(arguments, probe_values)
+        form = self.slot_names or array_states.find_form(list(states.values()), get_params)
+        if self.slot_names and states:
+            self._warn_if_slots_are_misordered(next(iter(states.values())), get_params)
         tags = self.sharing_tags(context.abstract_params()) if callable(self.elementwise) else None
-        for key, array_state in array_states.items():
+        for key, state in states.items():
             if tags and tags[context.layout.leaf_indices[key][0]]:
-                self._check_shapes(
-                    {x.shape for x in jax.tree.leaves(array_state)}, params[key].shape
-                )
-        counters = self._scalars(init) if self.elementwise is True else {}
-        slots = dict.fromkeys(name for name in slot_names_of(form) if name not in counters)
-        node = Node(None, slots, counters, form=form, evaluate=self.evaluate)
-        node = node.with_array_states(array_states).with_counters(counters)
+                shapes = {x.shape for x in jax.tree.leaves(state)}
+                self._check_elementwise_shapes(shapes, params[key].shape)
+        counters = self._initial_scalar_slots(init) if self.elementwise is True else {}
+        names = [name for name in array_states.slot_names_of(form) if name not in counters]
+        node = Node(None, dict.fromkeys(names), counters, form=form, evaluate=self.evaluate)
+        node = node.with_array_states(states).with_counters(counters)
         if self.template.maker.bare:  # Its leaves and its state may be anything.
             return node
         return shard_gram_matrices(node, params, self.template.maker.roles.by_name)
 
-    def _check_order(self, array_state: Slots, get_params: Any) -> None:
-        """`set_params` and `eval_params` take the slot "params" for the weights."""
-        marks = dict.fromkeys(to_entries(self.names, array_state), 0)  # One leaf for each slot.
-        position = find_form([to_array_state(self.names, marks, array_state)], get_params)
-        if position is not None and (name := list(marks)[position]) != "params":
+    def _warn_if_slots_are_misordered(self, state: Slots, get_params: Any) -> None:
+        """Warns if the author's `get_params` returns another slot than the one named "params".
+
+        `set_params` and `eval_params` take that slot for the weights, so they would be wrong.
+        """
+        one_leaf_per_slot = dict.fromkeys(array_states.to_entries(self.slot_names, state), 0)
+        dummy_state = array_states.to_array_state(self.slot_names, one_leaf_per_slot, state)
+        position = array_states.find_form([dummy_state], get_params)
+        if position is not None and (name := list(one_leaf_per_slot)[position]) != "params":
             warnings.warn(
                 f"the get_params of {self.template.maker.name} returns the slot {name!r} and not "
-                f'"params": give the slots {self.names} in the order of the state',
+                f'"params": give the slots {self.slot_names} in the order of the state',
                 stacklevel=1,
             )
 
-    def _scalars(self, init: Any) -> dict[str, Array]:
-        """The slots of an elementwise rule that hold one number for all elements."""
-        probe = np.zeros(2, jax.dtypes.canonicalize_dtype(float))
-        scalars = []
-        for name, entry in to_entries(self.names, jax.eval_shape(init, probe)).items():
-            shapes = {x.shape for x in jax.tree.leaves(entry)}
-            if self.names and shapes == {()}:
-                scalars.append(name)
-            else:
-                self._check_shapes(shapes, probe.shape)
-        entries = to_entries(self.names, init(jnp.asarray(probe))) if scalars else {}
-        return {name: as_strongly_typed(entries[name]) for name in scalars}
+    def _initial_scalar_slots(self, init: Any) -> dict[str, Array]:
+        """Returns the initial values of those slots of an elementwise rule that are scalars.
 
-    def _check_shapes(self, shapes: set[Any], weights: tuple[int, ...]) -> None:
-        if shapes - {weights}:
+        They become the node's counters. They are found by calling `init` on a vector, since the
+        real weights may be scalars themselves. All other slots must have that vector's shape.
+        """
+        probe = np.zeros(2, jax.dtypes.canonicalize_dtype(float))
+        abstract_entries = array_states.to_entries(self.slot_names, jax.eval_shape(init, probe))
+        scalar_names = []
+        for name, entry in abstract_entries.items():
+            shapes = {x.shape for x in jax.tree.leaves(entry)}
+            if self.slot_names and shapes == {()}:
+                scalar_names.append(name)
+            else:
+                self._check_elementwise_shapes(shapes, probe.shape)
+        if not scalar_names:
+            return {}
+        entries = array_states.to_entries(self.slot_names, init(jnp.asarray(probe)))
+        return {name: as_strongly_typed(entries[name]) for name in scalar_names}
+
+    def _check_elementwise_shapes(self, shapes: set[Any], weights_shape: tuple[int, ...]) -> None:
+        """Refuses an elementwise rule whose state has arrays of another shape than the weights."""
+        if shapes - {weights_shape}:
             raise TypeError(
                 f"where {self.template.maker.name} is elementwise, each array in its state must "
                 "have the parameter's shape or, with elementwise=True, be a scalar in a named slot"
             )
 
     def _check_node(self, context: StageContext, node: Node) -> None:
-        if node.slot_order != self.names:
+        """Refuses a node that this rule cannot update.
+
+        That is one with other slots, or one in which a leaf that the rule does not treat
+        elementwise shares a buffer or has a `rows(...)` gradient.
+        """
+        if node.slot_order != self.slot_names:
             raise TypeError(f"{node.maker_name} was given a state made by another rule of its name")
         layout = context.layout
         keys = [k for k in node.buffer_keys if len(layout.leaf_indices[k]) > 1 or k in context.rows]
         tags = self.sharing_tags(context.abstract_params()) if keys else []
-        if mixed := [(key, n) for key in keys for n in layout.leaf_indices[key] if not tags[n]]:
-            key, n = mixed[0]
+        not_elementwise = [
+            (key, n) for key in keys for n in layout.leaf_indices[key] if not tags[n]
+        ]
+        if not_elementwise:
+            key, n = not_elementwise[0]
             if key in context.rows:
                 raise TypeError(
-                    f"{node.maker_name} cannot take the rows(...) of {layout.paths[n]}, which it does "
-                    "not treat elementwise: give it an elementwise rule, or a dense gradient"
+                    f"{node.maker_name} cannot take the rows(...) of {layout.paths[n]}, which it "
+                    "does not treat elementwise: give it an elementwise rule, or a dense gradient"
                 )
             raise TypeError(
-                f"{layout.paths[n]} shares a buffer in this state, but {node.maker_name} does not treat "
-                "it elementwise: use pack_optimizer_state(unpack_optimizer_state(state), "
+                f"{layout.paths[n]} shares a buffer in this state, but {node.maker_name} does not "
+                "treat it elementwise: use pack_optimizer_state(unpack_optimizer_state(state), "
                 "like=opt_init(params))"
             )
 
     def update(self, context: StageContext, grads: Buffers, node: Node) -> Node:
+        """Returns the node after the author's `update` has run on each of its buffers."""
         self._check_node(context, node)
-        array_states = node.array_states()
+        states = node.array_states()
         if self.template.maker.bare:
-            update = self.template.bare_functions[1]
-            if any(leaf.dtype for leaf in context.layout.leaves):  # It is inside a wrapper.
-                grads = widen_tree(grads)
-            new = {key: update(context.step, g, array_states.get(key)) for key, g in grads.items()}
-            return node.with_array_states(
-                {k: check_structure(c, array_states.get(k)) for k, c in new.items()}
-            )
+            return node.with_array_states(self._update_bare(context, grads, states))
 
-        def run(context: StageContext, grads: Buffers, array_states: Buffers) -> Buffers:
-            return self._update_array_states(context, node, grads, array_states)
+        def run(context: StageContext, grads: Buffers, states: Buffers) -> Buffers:
+            return self._update_array_states(context, node, grads, states)
 
-        grads = {key: grads[key] for key in array_states}
-        if self.elementwise is True:
-            return node.with_array_states(run(context, grads, array_states))
+        grads = {key: grads[key] for key in states}
+        if self.elementwise is True:  # Elementwise arithmetic needs no help on an explicit mesh.
+            return node.with_array_states(run(context, grads, states))
         return node.with_array_states(
-            run_automatically_if_sharded(
-                run, context, grads, array_states, deals=bool(self.together)
-            )
+            run_automatically_if_sharded(run, context, grads, states, deals=bool(self.together))
         )
 
+    def _update_bare(self, context: StageContext, grads: Buffers, states: Buffers) -> Buffers:
+        """Returns a bare rule's new array states. It calls its own schedules, so gets the step."""
+        update = self.template.bare_functions[1]
+        if any(leaf.dtype for leaf in context.layout.leaves):  # It is inside a wrapper.
+            grads = widen_tree(grads)
+        new_states = {key: update(context.step, g, states.get(key)) for key, g in grads.items()}
+        return {
+            key: array_states.check_structure(new, states.get(key))
+            for key, new in new_states.items()
+        }
+
     def _update_array_states(
-        self, context: StageContext, node: Node, grads: Buffers, array_states: Buffers
+        self, context: StageContext, node: Node, grads: Buffers, states: Buffers
     ) -> Buffers:
+        """Returns each buffer's array state after the author's `update`.
+
+        The maker is called for each buffer, with that buffer's arguments. Its `update` gets the age
+        for `i`, and arrays in float32 at least. The results are cast back to the stored dtypes.
+        """
         arguments = MakerArguments(self.template, context)
 
         def update_all(calls: dict[str, Any]) -> Buffers:
-            old, new = {}, {}
-            for key, (static, own, g, array_state) in calls.items():
+            """Updates several buffers side by side, so that they can meet in `together`."""
+            old_states, results = {}, {}
+            for key, (static, traced, g, state) in calls.items():
                 g = widen_tree(g)
-                init, update, _ = self._functions(arguments, static.values | own, g, context.age)
-                old[key] = self._as_made(node, array_state, jax.eval_shape(init, g))
-                new[key] = update(context.age, g, widen_tree(old[key]))
-            new = self._finished(context.age, new)
+                init, update, _ = self._functions(arguments, static.values | traced, g, context.age)
+                old_states[key] = self._as_made(node, state, jax.eval_shape(init, g))
+                results[key] = update(context.age, g, widen_tree(old_states[key]))
+            new_states = self._finished(context.age, results)
             return {
-                k: match_dtypes(check_structure(new[k], x), x, context.step) for k, x in old.items()
+                key: match_dtypes(
+                    array_states.check_structure(new_states[key], old), old, context.step
+                )
+                for key, old in old_states.items()
             }
 
         def update_one(*call: Any) -> Slots:
+            """Updates one buffer, from `(static arguments, traced arguments, gradient, state)`."""
             return update_all({"": call})[""]
 
         calls = {
-            key: (*static_and_traced(arguments, arguments.for_buffer(key)), grads[key], array_state)
-            for key, array_state in array_states.items()
+            key: (*static_and_traced(arguments, arguments.for_buffer(key)), grads[key], state)
+            for key, state in states.items()
         }
-        traced = jax.jit(update_one, static_argnums=0)  # Once a shape, however many have it.
+        # With this inner `jit`, the rule is traced once for each shape, and not for each buffer.
+        jitted_update = jax.jit(update_one, static_argnums=0)
         is_eager = not any(map(is_traced, grads.values()))
         if node.counters and calls:
             check_scalar_slots(update_one, *next(iter(calls.values())), node, len(calls) > 1)
         if not is_eager and (key := self._buffer_to_check(context, grads)):
-            jaxpr = traced.trace(*calls[key]).jaxpr
+            jaxpr = jitted_update.trace(*calls[key]).jaxpr
             warn_unless_elementwise(self.template.maker.name, jaxpr, grads[key].size)
         if self.together or is_eager:
             return update_all(calls)
-        return {key: traced(*call) for key, call in calls.items()}
+        return {key: jitted_update(*call) for key, call in calls.items()}
 
     def _buffer_to_check(self, context: StageContext, grads: Buffers) -> str | None:
-        """Returns the key of a buffer of several elements that the rule has called elementwise."""
+        """Returns the key of a buffer on which to test the promise of `elementwise`, if any.
+
+        It is the first that has several elements, and that the rule claims to treat elementwise.
+        """
         for key, g in grads.items():
-            if g.size > 1 and (
-                self.elementwise is True or len(context.layout.leaf_indices[key]) > 1
-            ):
+            is_shared = len(context.layout.leaf_indices[key]) > 1
+            if g.size > 1 and (self.elementwise is True or is_shared):
                 return key
         return None
 
-    def _as_made(self, node: Node, array_state: Slots, made: Slots) -> Slots:
-        """The cell in the kind of tuple that `init` makes."""
-        if self.names:
-            array_state = to_array_state(self.names, to_entries(self.names, array_state), made)
-        if jax.tree.structure(array_state) != jax.tree.structure(made):
-            raise TypeError(f"{node.maker_name} was given a state made with other arguments")
-        return array_state
+    def _as_made(self, node: Node, state: Slots, like: Slots) -> Slots:
+        """Returns an array state in the container that the author's `init` makes, as `like` is.
 
-    def _finished(self, i: Step, updates: Buffers) -> Buffers:
-        """The new cells. Updates that are generators meet, where they yield, in `together`."""
-        array_states, name = dict(updates), self.template.maker.name
-        works: Buffers = {}
-        for key, update in updates.items():
-            if inspect.isgenerator(update):
-                done, value = _resume(update, None)
-                (array_states if done else works)[key] = value
-        if works:
+        A node gives named slots back as a plain tuple, but the author may expect a `NamedTuple` or
+        a list. This raises if the structures still differ after that.
+        """
+        if self.slot_names:
+            entries = array_states.to_entries(self.slot_names, state)
+            state = array_states.to_array_state(self.slot_names, entries, like)
+        if jax.tree.structure(state) != jax.tree.structure(like):
+            raise TypeError(f"{node.maker_name} was given a state made with other arguments")
+        return state
+
+    def _finished(self, i: Step, results: Buffers) -> Buffers:
+        """Returns the new array states, from what the author's `update` returned for each buffer.
+
+        An `update` that has a `yield` returns a generator. Each generator is run up to its `yield`,
+        `together` is called once on all the yielded values, and each is resumed with its answer.
+        """
+        new_states, name = dict(results), self.template.maker.name
+        yielded: Buffers = {}
+        for key, result in results.items():
+            if inspect.isgenerator(result):
+                has_returned, value = _resume(result, None)
+                if has_returned:
+                    new_states[key] = value
+                else:
+                    yielded[key] = value
+        if yielded:
             if self.together is None:
                 raise TypeError(f"the update of {name} yields, so @optimizer needs together=")
-            results = self.together(i, works)
-            for key in works:
-                done, array_states[key] = _resume(updates[key], results[key])
-                if not done:
+            answers = self.together(i, yielded)
+            for key in yielded:
+                has_returned, new_states[key] = _resume(results[key], answers[key])
+                if not has_returned:
                     raise TypeError(f"the update of {name} may yield only once")
-        return array_states
+        return new_states
 
     def params(self, context: StageContext, node: Node) -> Buffers:
-        arguments, weights, made = MakerArguments(self.template, context), {}, None
-        for key, array_state in node.array_states().items():
+        """Returns what the author's `get_params` gives for each buffer."""
+        arguments = MakerArguments(self.template, context)
+        weights: Buffers = {}
+        like = None  # It shows only the type of container, so the first buffer's does for all.
+        for key, state in node.array_states().items():
             init, _, get_params = self._functions(arguments, arguments.for_buffer(key))
             if node.slot_order:
-                made = made or [jax.eval_shape(init, node.slots["params"][key])]
-                array_state = to_array_state(
-                    node.slot_order, to_entries(node.slot_order, array_state), made[0]
-                )
-            weights[key] = get_params(array_state)
+                if not weights:
+                    like = jax.eval_shape(init, node.slots["params"][key])
+                entries = array_states.to_entries(node.slot_order, state)
+                state = array_states.to_array_state(node.slot_order, entries, like)
+            weights[key] = get_params(state)
         return weights
 
 
 def static_and_traced(
-    arguments: MakerArguments, own: dict[str, Any]
+    arguments: MakerArguments, buffer_values: dict[str, Any]
 ) -> tuple[StaticValues, dict[str, Any]]:
-    """Returns a buffer's own arguments as `jit` takes them: the static ones, and the traced."""
+    """Returns one buffer's arguments in two parts for `jit`: the static ones, and the traced.
+
+    The static ones are the options that are not arrays, since a maker may branch on those.
+    """
     static = {
         name: value
-        for name, value in own.items()
+        for name, value in buffer_values.items()
         if isinstance(arguments.kind(name), LeafOption) and not hasattr(value, "dtype")
     }
-    return StaticValues(static), {name: x for name, x in own.items() if name not in static}
+    traced = {name: value for name, value in buffer_values.items() if name not in static}
+    return StaticValues(static), traced
 
 
 def _resume(generator: Any, sent: Any) -> tuple[bool, Any]:
-    """Whether the generator has ended, and what it returned or yielded."""
+    """Sends a value to a generator. Returns whether it ended, and what it returned or yielded."""
     try:
         return False, generator.send(sent)
     except StopIteration as end:
@@ -275,7 +339,7 @@ def _resume(generator: Any, sent: Any) -> tuple[bool, Any]:
 
 @contextlib.contextmanager
 def note_leaf_on_error(template: Recipe, context: StageContext, key: str) -> Iterator[None]:
-    """Tells, below an error from an author's function, which leaf it was given."""
+    """Adds a note to any error in its block, which names the rule and the buffer's first leaf."""
     try:
         yield
     except Exception as error:

@@ -1,4 +1,4 @@
-"""The trees that a wrapper's or a whole-tree rule's functions see."""
+"""Shows buffers to a wrapper or a whole-tree rule as the pytrees that its functions expect."""
 
 import dataclasses
 from typing import Any
@@ -17,65 +17,80 @@ from .._recipes.stage import StageContext
 
 @dataclasses.dataclass
 class TreeView:
-    """Converts between buffers and the trees that a maker's functions see.
+    """Converts between buffers and the pytrees that a maker's functions see.
 
-    Elementwise functions see the dict of buffers itself. All others see the user's tree,
-    with None for the leaves that are not theirs, so no reduction meets a shared buffer.
+    Elementwise functions see the dict of buffers itself, which is faster. All others see the user's
+    pytree, with None for the leaves of other groups, so that a reduction over one array never mixes
+    the leaves of a shared buffer.
     """
 
     context: StageContext
-    keys: list[str]
+    keys: list[str]  # The buffers that the functions see.
     elementwise: bool
-    # The gradients as they came, and as the functions see them.
-    passed: tuple[Buffers, Buffers] = ({}, {})
-    absent: tuple[str, ...] = ()  # Frozen buffers with no gradient, which are not shown.
+    # In a wrapper's update, the gradients as its stage got them, and as its functions see them.
+    original_grads: Buffers = dataclasses.field(default_factory=dict)
+    widened_grads: Buffers = dataclasses.field(default_factory=dict)
+    hidden_keys: tuple[str, ...] = ()  # Frozen buffers with no gradient, which are not shown.
 
     def to_tree(self, buffers: Buffers) -> Any:
+        """Returns buffers as the pytree that the maker's functions see."""
         return buffers if self.elementwise else self.context.layout.tree(buffers)
 
     def to_buffers(self, tree: Any, what: str) -> Buffers:
+        """Returns the buffers of a pytree from the maker's functions, after checking its shapes.
+
+        `what` names the pytree in errors.
+        """
         layout = self.context.layout
         if self.elementwise:
             if not isinstance(tree, dict) or not tree.keys() <= set(self.keys):
                 raise TypeError(f"{what} must be a tree like the gradients, got {describe(tree)}")
             for key, value in tree.items():
                 shapes = layout.shapes(key)
-                flat = (sum(layout.sizes(key)),)
-                _check_ending(f"{what} of {key}", value, shapes[0] if len(shapes) == 1 else flat)
+                flat_shape = (sum(layout.sizes(key)),)
+                buffer_shape = shapes[0] if len(shapes) == 1 else flat_shape
+                _check_trailing_shape(f"{what} of {key}", value, buffer_shape)
             return tree
         try:
             values = layout.tree_def.flatten_up_to(tree)
         except ValueError as error:
             raise TypeError(f"{what} must be a tree like the gradients: {error}") from None
         for path, leaf, value in zip(layout.paths, layout.leaves, values, strict=True):
-            _check_ending(f"{what} of {path}", value, leaf.shape)
+            _check_trailing_shape(f"{what} of {path}", value, leaf.shape)
         return layout.join(values)
 
     def call_maker(self, template: Recipe, /, **wrapped: Any) -> Any:
-        """Returns the maker's functions. An argument that may differ between leaves is a tree.
+        """Calls the maker once for the whole tree, and returns its functions.
 
-        `wrapped` holds a wrapper's `Inner`, under the name of its argument.
+        An argument whose kind lets it differ between leaves is passed as a pytree like the
+        gradients, even if the user gave one number. `wrapped` holds a wrapper's `Inner`, under the
+        name of its argument.
         """
         arguments, layout = MakerArguments(template, self.context), self.context.layout
-        merged = arguments.combined_with(arguments.for_tree(self.keys))
+        values = arguments.combined_with(arguments.for_tree(self.keys))
+        # A leaf of the pytrees that the maker sees is known by a buffer's key or a leaf's position.
         if self.elementwise:
-            own: dict[Any, Any] = {key: arguments.for_buffer(key) for key in self.keys}
+            by_leaf: dict[Any, Any] = {key: arguments.for_buffer(key) for key in self.keys}
         else:
-            own = {n: arguments.for_leaf(n) for key in self.keys for n in layout.leaf_indices[key]}
-        own = {place: arguments.combined_with(x) if x else merged for place, x in own.items()}
+            indices = [n for key in self.keys for n in layout.leaf_indices[key]]
+            by_leaf = {n: arguments.for_leaf(n) for n in indices}
+        by_leaf = {leaf: arguments.combined_with(x) if x else values for leaf, x in by_leaf.items()}
         for name, kind in template.maker.kinds.items():
-            varies = isinstance(kind, Hyperparam) and kind.varies_by != "step"
+            is_per_leaf = isinstance(kind, LeafOption) or (
+                isinstance(kind, Hyperparam) and kind.varies_by != "step"
+            )
             if isinstance(kind, WithContext):
-                merged = merged | {name: (merged[name], self.context)}
-            elif (varies or isinstance(kind, LeafOption)) and template.arguments[name] is not None:
-                tree = {place: values[name] for place, values in own.items()}
+                values = values | {name: (values[name], self.context)}
+            elif is_per_leaf and template.arguments[name] is not None:
+                tree = {leaf: leaf_values[name] for leaf, leaf_values in by_leaf.items()}
                 if not self.elementwise:
                     tree = layout.tree_def.unflatten(map(tree.get, range(len(layout.leaves))))
-                merged = merged | {name: tree}
-        return arguments.call_maker(merged | wrapped)
+                values = values | {name: tree}
+        return arguments.call_maker(values | wrapped)
 
 
-def _check_ending(what: str, value: Any, shape: tuple[int, ...]) -> None:
+def _check_trailing_shape(what: str, value: Any, shape: tuple[int, ...]) -> None:
+    """Refuses a pytree unless each of its arrays has this shape, perhaps after leading axes."""
     for x in jax.tree.leaves(value):
         if not shape_ends_with(x, shape):
             raise TypeError(

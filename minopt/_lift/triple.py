@@ -1,4 +1,9 @@
-"""The three functions that users hold."""
+"""The three functions that users hold: `opt_init`, `opt_update` and `get_params`.
+
+They are the methods of a `Triple`, and `Optimizer` is the tuple of them. `opt_update` is
+`Triple.update`. In plain Python, it checks the step and calls the schedules. Then it passes their
+values, with the gradient and the state, to `boundary.update`, which `_new_program` has jitted.
+"""
 
 import functools
 from collections.abc import Callable, Hashable
@@ -49,38 +54,49 @@ class Optimizer(NamedTuple):
 
 
 def _has_bare_rule(recipe: Recipe) -> bool:
-    """Then nothing is compiled: a bare rule may be any Python code."""
+    """Returns whether a recipe is, or wraps, a bare rule. That may be any Python, so no `jit`."""
     return recipe.maker.bare or any(map(_has_bare_rule, recipe.inner.values()))
 
 
 class _Program(NamedTuple):
-    """A template's update and `get_params`. Their compiled code lives as long as they do."""
+    """A template's jitted update and `get_params`. JAX keeps their code as long as they live."""
 
     update: Callable[..., OptimizerState]
     params: Callable[..., Params]
 
 
-def _pooling(template: Recipe, get_params: Callable[..., Params]) -> Callable[..., Params]:
-    """`get_params`, which outside any trace compiles no result for each of very many leaves."""
+def _with_pooled_split(
+    template: Recipe, get_params: Callable[..., Params]
+) -> Callable[..., Params]:
+    """Returns a `get_params` that compiles quickly even for thousands of small leaves.
+
+    XLA takes milliseconds to compile each result of a program. So if there are that many leaves,
+    and no trace is under way, the jitted function returns them joined in a few pools, which
+    `_state/pools.py` cuts up. In any other case the given `get_params` is called.
+    """
 
     @jax.jit
     def get_pools(inputs: list[Any], state: OptimizerState) -> tuple[list[Any], Any]:
         layout = layout_and_root(state)[0]
-        rest, pooled = layout.pool(boundary.weights(template, inputs, state))
-        return layout.split(rest), pooled
+        unpooled, pools = layout.pool(boundary.weight_buffers(template, inputs, state))
+        return layout.split(unpooled), pools
 
-    def either(inputs: list[Any], state: OptimizerState) -> Params:
+    def get_params_through_pools(inputs: list[Any], state: OptimizerState) -> Params:
         layout, root = layout_and_root(state)
         if layout.pooled_keys and not any(map(is_traced, jax.tree.leaves(root))):
-            values, pooled = get_pools(inputs, state)
-            if not any(map(is_traced, pooled.values())):  # Else a trace closes over the state.
-                return layout.tree_def.unflatten(layout.fill(values, pooled))
+            leaves, pools = get_pools(inputs, state)
+            # The pools are tracers if a traced function has closed over a concrete state.
+            if not any(map(is_traced, pools.values())):
+                return layout.tree_def.unflatten(layout.fill(leaves, pools))
         return get_params(inputs, state)
 
-    return either
+    return get_params_through_pools
 
 
 def _new_program(template: Recipe) -> _Program:
+    """Returns `boundary.update` and `boundary.params` for a template, jitted if they can be."""
+
+    # These two have the names that users know, since profiles and JAX's errors show them.
     def opt_update(inputs: list[Any], i: Step, grads: Updates, *rest: Any) -> OptimizerState:
         return boundary.update(template, inputs, i, grads, *rest)
 
@@ -88,8 +104,9 @@ def _new_program(template: Recipe) -> _Program:
         return boundary.params(template, inputs, state)
 
     if not _has_bare_rule(template):
-        return _Program(jax.jit(opt_update), _pooling(template, jax.jit(get_params)))
-    # jit returns arrays of their own, which outlive a donation. Without it, they are copied.
+        return _Program(jax.jit(opt_update), _with_pooled_split(template, jax.jit(get_params)))
+    # `jit` returns new arrays, which stay valid if its arguments are donated later. Without `jit`,
+    # a result may be one of the arguments, so it is copied.
     return _Program(
         lambda inputs, i, grads, *rest: copy_aliased(opt_update(inputs, i, grads, *rest), grads),
         lambda inputs, state: copy_aliased(get_params(inputs, state), state),
@@ -97,18 +114,21 @@ def _new_program(template: Recipe) -> _Program:
 
 
 @functools.lru_cache(maxsize=16)
-def _recent(key: Hashable) -> list[_Program]:
-    """A place for the program of this key, kept until others have taken its turn."""
+def _program_cache_entry(key: Hashable) -> list[_Program]:
+    """Returns the entry for a template's `cache_key` in an LRU cache of compiled programs.
+
+    The entry is a list, which is empty until the caller puts the program into it.
+    """
     return []
 
 
 class Triple:
-    """Owns the three functions of one recipe."""
+    """Holds a recipe and its compiled code. Its `init`, `update` and `params` are the triple."""
 
     def __init__(self, recipe: Recipe) -> None:
         self.recipe = recipe
         self.split_recipe = SplitRecipe(recipe)
-        _ = self.split_recipe.template.built  # Bad arguments fail here.
+        _ = self.split_recipe.template.built  # Bad arguments fail here, not at the first step.
         self._checked = boundary.is_checked(recipe)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -116,18 +136,18 @@ class Triple:
 
     @functools.cached_property
     def _program(self) -> _Program:
-        """Shared with the recent triples that have an equal template of plain data."""
+        """The jitted functions. Recent triples share them if their templates have equal keys."""
         try:
             key = cache_key(self.split_recipe.template)
         except LookupError:
             return _new_program(self.split_recipe.template)
-        holder = _recent(key)
-        if not holder:
-            holder.append(_new_program(self.split_recipe.template))
-        return holder[0]
+        entry = _program_cache_entry(key)
+        if not entry:
+            entry.append(_new_program(self.split_recipe.template))
+        return entry[0]
 
     def init(self, x0_tree: Params) -> OptimizerState:
-        """The state at the start, for any pytree of parameters."""
+        """Returns the initial state for any pytree of parameters."""
         split, checked = self.split_recipe, self._checked
         state = boundary.init(split.template, split.inputs_for_init, split.adjustables, x0_tree)
         return boundary.match_varying_axes(split, state) if checked else state
@@ -135,31 +155,33 @@ class Triple:
     def update(
         self, i: Step, grad_tree: Updates, opt_state: OptimizerState, **given: Any
     ) -> OptimizerState:
-        """The state after step `i`, counted from 0. The old state stays usable.
+        """Returns the state after step `i`, counted from 0. The old state stays usable.
 
         The keywords are the values of the optimizer's `given` hyperparameters.
         """
         if given or self.split_recipe.givens:
-            given = _checked_given(self.split_recipe.givens, given)
+            given = _check_and_cast_given(self.split_recipe.givens, given)
         i = as_step(i) if self._checked else i
         layout, root = self.open(opt_state)
         inputs = self.split_recipe.inputs(i, root.inner)
-        if self._checked and type(i) is int and i >= 2**31:
+        if self._checked and type(i) is int and i >= 2**31:  # `jit` would refuse it as an int32.
             i = float(i)
         try:
             return self._program.update(inputs, i, grad_tree, make_state(layout, root), given)
         except TypeError:
-            if self._checked:  # jit refuses a leaf that is no array before we can name it.
+            # `jit` refuses a leaf that is not an array before our checks can run. So run them now,
+            # for an error that names the leaf.
+            if self._checked:
                 gradient_leaves(layout, grad_tree)
             raise
 
     def params(self, opt_state: OptimizerState) -> Params:
-        """The live parameters, in the structure and dtypes that `opt_init` was given."""
-        return self._program.params(
-            self.split_recipe.constant_inputs, make_state(*self.open(opt_state))
-        )
+        """Returns the current parameters, in the structure and dtypes that `opt_init` was given."""
+        state = make_state(*self.open(opt_state))
+        return self._program.params(self.split_recipe.constant_inputs, state)
 
     def open(self, state: OptimizerState) -> tuple[Any, Any]:
+        """Returns a state's layout and root node, after checking that it has every adjustable."""
         layout, root = layout_and_root(state)
         for name in self.split_recipe.adjustables:
             if name not in root.counters:
@@ -170,7 +192,8 @@ class Triple:
         return layout, root
 
 
-def _checked_given(names: list[str], given: dict[str, Any]) -> dict[str, Any]:
+def _check_and_cast_given(names: list[str], given: dict[str, Any]) -> dict[str, Any]:
+    """Returns the keywords of `opt_update` as float scalars, if they are exactly `names`."""
     if unknown := [name for name in given if name not in names]:
         raise TypeError(f"opt_update got the keyword {unknown[0]!r}, but takes only {names}")
     if missing := [name for name in names if name not in given]:
@@ -183,12 +206,16 @@ def _checked_given(names: list[str], given: dict[str, Any]) -> dict[str, Any]:
 
 
 def accepted_keywords(update: UpdateFn, /, **offered: Any) -> dict[str, Any]:
-    """Those of these keywords that the update of any triple, minopt's or not, is to be given."""
+    """Returns those of the `offered` keywords that `update` takes as `given` values.
+
+    A training loop can so offer its loss to any triple. One that minopt did not make takes none.
+    """
     owner = getattr(update, "__self__", None)
     names = owner.split_recipe.givens if isinstance(owner, Triple) else ()
     return {name: value for name, value in offered.items() if name in names}
 
 
 def make_triple(recipe: Recipe) -> Optimizer:
+    """Returns the `(opt_init, opt_update, get_params)` of a recipe."""
     triple = Triple(recipe)
     return Optimizer(triple.init, triple.update, triple.params)

@@ -1,4 +1,8 @@
-"""Lifts functions on whole trees to a stage: wrappers, and rules that see every leaf."""
+"""Lifts functions on whole pytrees to a stage: wrappers, and rules with `whole_tree=True`.
+
+Both keep *entries*, which are slots and counters by name. The stage shows a node's entries to the
+author's functions as pytrees, through a `TreeView`, and stores what they return in a new node.
+"""
 
 import dataclasses
 from collections.abc import Callable
@@ -22,19 +26,21 @@ WrapperPair = tuple[Callable[..., tuple[State, Own]], Callable[..., tuple[State,
 
 
 @dataclasses.dataclass
-class _OnTrees:
-    """What wrappers and whole-tree rules have in common: entries that are slots or counters."""
+class _TreeStage:
+    """The base of `Wrapper` and `TreeRule`. It converts between a node and an author's entries."""
 
     template: Recipe
     slots: SlotNames
     elementwise: bool
-    evaluate: SlotNames = ()
+    evaluate: SlotNames = ()  # The slots whose sum is the weights to evaluate with.
 
-    def _show(self, view: TreeView, node: Node) -> dict[str, Any]:
+    def _entries_as_trees(self, view: TreeView, node: Node) -> dict[str, Any]:
+        """Returns a node's counters, and its slots as pytrees in float32 at least."""
         slots = {name: view.to_tree(widen_tree(buffers)) for name, buffers in node.slots.items()}
         return slots | node.counters
 
-    def _take(self, view: TreeView, entries: Any) -> Node:
+    def _node_from_entries(self, view: TreeView, entries: Any) -> Node:
+        """Returns a node with an author's entries. Those not declared as slots are counters."""
         if not isinstance(entries, dict) or not entries.keys() >= set(self.slots):
             raise TypeError(
                 f"{self.template.maker.name} must return a dict with its slots {self.slots}, "
@@ -47,27 +53,36 @@ class _OnTrees:
                 raise TypeError(f"{name!r} is a tree like the parameters: name it in slots")
         return Node(None, slots, counters, evaluate=self.evaluate)
 
-    def _store(self, view: TreeView, entries: Any, node: Node) -> dict[str, Any]:
-        new = check_structure(self._take(view, entries).entries, node.entries)
-        return match_dtypes(new, node.entries, view.context.step)
+    def _store_entries(self, view: TreeView, entries: Any, node: Node) -> Node:
+        """Returns `node` with an update's entries, which must keep its structure and shapes.
+
+        They are cast to the dtypes that `node` has.
+        """
+        new = check_structure(self._node_from_entries(view, entries).entries, node.entries)
+        return node.with_entries(match_dtypes(new, node.entries, view.context.step))
 
 
 @dataclasses.dataclass
-class Wrapper(_OnTrees):
-    """A wrapper with its arguments."""
+class Wrapper(_TreeStage):
+    """Runs the `(init, update)` of a `@wrapper` around the stage of the optimizer inside it."""
 
     def stage(self) -> Stage:
+        """Returns this wrapper as a stage. Its weights and sharing tags are the inner stage's."""
         inner = self.template.inner[""].built
         return inner._replace(
-            init=self.init, update=self.update, params=lambda s, node: inner.params(s, node.inner)
+            init=self.init,
+            update=self.update,
+            params=lambda context, node: inner.params(context, node.inner),
         )
 
     def _functions(self, view: TreeView) -> Any:
-        first = next(iter(self.template.arguments))
+        """Calls the maker with an `Inner` as its first argument, and returns `(init, update)`."""
+        first_argument = next(iter(self.template.arguments))
         inner = Inner(self.template, view)
-        return view.call_maker(self.template, **{first: inner})
+        return view.call_maker(self.template, **{first_argument: inner})
 
-    def _pair(self, result: Any) -> tuple[Node, Any]:
+    def _check_result(self, result: Any) -> tuple[Node, Any]:
+        """Returns what an author's function returned, if that is `(inner state, entries)`."""
         if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[0], Node)):
             raise TypeError(
                 f"the functions of {self.template.maker.name} must return the inner state and "
@@ -76,36 +91,43 @@ class Wrapper(_OnTrees):
         return result
 
     def init(self, context: StageContext, params: Buffers) -> Node:
+        """Returns a node with the entries from the author's `init`, around the inner node."""
         view = TreeView(context, list(params), self.elementwise)
-        inner, own = self._pair(self._functions(view)[0](view.to_tree(params)))
-        node = as_strongly_typed(self._take(view, own))
+        init = self._functions(view)[0]
+        inner_node, entries = self._check_result(init(view.to_tree(params)))
+        node = as_strongly_typed(self._node_from_entries(view, entries))
         if (clock := self.template.maker.roles.clock) and clock not in node.counters:
             raise ValueError(f"the clock {clock!r} is none of the counters {list(node.counters)}")
-        return node.replace(inner=inner)
+        return node.replace(inner=inner_node)
 
     def update(self, context: StageContext, grads: Buffers, node: Node) -> Node:
+        """Returns the node after the author's `update`, which itself calls `inner.update`."""
         if clock := self.template.maker.roles.clock:
             context = context._replace(step=node.counters[clock])
-        wide, kept = widen_tree(grads), node.buffer_keys
-        # With no gradient, a frozen leaf has zeros, unless the wrapper can do without it.
+        widened, keys_with_slots = widen_tree(grads), node.buffer_keys
+        # A frozen buffer with no gradient is hidden from a sparse wrapper that has no slot for it.
+        # Any other wrapper sees zeros.
         for key in (key for key, g in grads.items() if g is None):
-            if key in kept or not self.template.maker.roles.sparse:
-                wide[key] = jnp.zeros_like(widen(context.fixed_weights[key]))
+            if key in keys_with_slots or not self.template.maker.roles.sparse:
+                widened[key] = jnp.zeros_like(widen(context.fixed_weights[key]))
             else:
-                del wide[key]
-        absent = tuple(key for key in grads if key not in wide)
-        keys = [key for key in grads if key in wide]
-        view = TreeView(context, keys, self.elementwise, (grads, wide), absent)
+                del widened[key]
+        hidden_keys = tuple(key for key in grads if key not in widened)
+        shown_keys = [key for key in grads if key in widened]
+        view = TreeView(context, shown_keys, self.elementwise, grads, widened, hidden_keys)
         update = self._functions(view)[1]
-        inner, own = self._pair(
-            update(context.age, view.to_tree(wide), node.inner, self._show(view, node))
-        )
-        return node.with_entries(self._store(view, own, node)).replace(inner=inner)
+        grad_tree, entries = view.to_tree(widened), self._entries_as_trees(view, node)
+        result = update(context.age, grad_tree, node.inner, entries)
+        inner_node, new_entries = self._check_result(result)
+        return self._store_entries(view, new_entries, node).replace(inner=inner_node)
 
 
 @dataclasses.dataclass
-class TreeRule(_OnTrees):
-    """A rule on whole trees, with its arguments."""
+class TreeRule(_TreeStage):
+    """Runs a rule whose `(init, update, get_params)` take whole pytrees in place of arrays.
+
+    The author's state is a tuple of the slots and then the counters.
+    """
 
     counters: SlotNames = ()
     needs_gradients: bool = True
@@ -116,54 +138,68 @@ class TreeRule(_OnTrees):
         return (*self.slots, *self.counters)
 
     def stage(self) -> Stage:
+        """Returns this rule as a stage. Any leaves may share a buffer: the view can split them."""
         return Stage(
             self.init, self.update, self.params, same_tag_for_all(True), self.needs_gradients
         )
 
     def init(self, context: StageContext, params: Buffers) -> Node:
-        view, names = (
-            TreeView(context, list(params), self.elementwise),
-            (*self.slots, *self.counters),
-        )
-        shown = view.to_tree(params)
-        array_state = view.call_maker(self.template)[0](shown)
-        return as_strongly_typed(self._take(view, _entries(names, array_state, shown))).replace(
-            form=names
-        )
+        """Returns a node with the state from the author's `init`."""
+        view = TreeView(context, list(params), self.elementwise)
+        param_tree = view.to_tree(params)
+        init = view.call_maker(self.template)[0]
+        entries = _entries_by_name(self.entry_names, init(param_tree), param_tree)
+        node = as_strongly_typed(self._node_from_entries(view, entries))
+        return node.replace(form=self.entry_names)
 
-    def _open(self, context: StageContext, node: Node) -> tuple[TreeView, Any, Any]:
+    def _view_functions_and_state(
+        self, context: StageContext, node: Node
+    ) -> tuple[TreeView, Any, Any]:
+        """Returns a view of the node's buffers, the author's functions, and the state they take.
+
+        The author's `init` is traced to learn which container they keep their state in.
+        """
         if node.slot_order != self.entry_names:
             raise TypeError(f"{node.maker_name} was given a state made by another rule of its name")
         view = TreeView(context, list(node.slots["params"]), self.elementwise)
         functions = view.call_maker(self.template)
-        entries = self._show(view, node)
-        made = jax.eval_shape(functions[0], entries["params"])
-        like = None if _is_alone(self.entry_names, made, entries["params"]) else made
+        entries = self._entries_as_trees(view, node)
+        fresh_state = jax.eval_shape(functions[0], entries["params"])
+        is_unwrapped = _is_unwrapped_entry(self.entry_names, fresh_state, entries["params"])
+        like = None if is_unwrapped else fresh_state
         return view, functions, to_array_state(self.entry_names, entries, like)
 
     def update(self, context: StageContext, grads: Buffers, node: Node) -> Node:
+        """Returns the node after the author's `update`."""
         if not self.needs_gradients and any(
-            g is not context.gradients[k] for k, g in grads.items()
+            g is not context.gradients[key] for key, g in grads.items()
         ):
             raise TypeError(
                 f"{node.maker_name} finds its own gradients, so no wrapper can change them"
             )
-        view, (_, update, _), array_state = self._open(context, node)
-        shown = view.to_tree(widen_tree(grads))
-        entries = _entries(self.entry_names, update(context.age, shown, array_state), shown)
-        return node.with_entries(self._store(view, entries, node))
+        view, (_, update, _), state = self._view_functions_and_state(context, node)
+        grad_tree = view.to_tree(widen_tree(grads))
+        new_state = update(context.age, grad_tree, state)
+        entries = _entries_by_name(self.entry_names, new_state, grad_tree)
+        return self._store_entries(view, entries, node)
 
     def params(self, context: StageContext, node: Node) -> Buffers:
-        view, (_, _, get_params), array_state = self._open(context, node)
-        return view.to_buffers(get_params(array_state), "the weights")
+        """Returns the buffers of what the author's `get_params` gives."""
+        view, (_, _, get_params), state = self._view_functions_and_state(context, node)
+        return view.to_buffers(get_params(state), "the weights")
 
 
-def _is_alone(names: SlotNames, array_state: Any, like: Any) -> bool:
-    """Whether the cell is a rule's only entry, not a tuple of it. The tree may be a tuple too."""
-    could_hold = isinstance(array_state, tuple | list) and len(array_state) == 1
-    is_tree = jax.tree.structure(array_state) == jax.tree.structure(like)
-    return len(names) == 1 and (is_tree or not could_hold)
+def _is_unwrapped_entry(names: SlotNames, state: Any, like: Any) -> bool:
+    """Returns whether a rule with one entry has the state `params`, and not `(params,)`.
+
+    The parameters may be a tuple of one themselves, so the state is compared with `like`, which has
+    their structure.
+    """
+    is_tuple_of_one = isinstance(state, tuple | list) and len(state) == 1
+    is_like_params = jax.tree.structure(state) == jax.tree.structure(like)
+    return len(names) == 1 and (is_like_params or not is_tuple_of_one)
 
 
-def _entries(names: SlotNames, array_state: Any, like: Any) -> dict[str, Any]:
-    return to_entries(names, (array_state,) if _is_alone(names, array_state, like) else array_state)
+def _entries_by_name(names: SlotNames, state: Any, like: Any) -> dict[str, Any]:
+    """Returns a whole-tree rule's state as a dict. `like` has the parameters' structure."""
+    return to_entries(names, (state,) if _is_unwrapped_entry(names, state, like) else state)

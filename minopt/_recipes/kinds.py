@@ -1,4 +1,27 @@
-"""What a hyperparameter may be, and the kinds of argument that makers declare."""
+"""The kinds of argument that a maker can declare, and the values that a hyperparameter can take.
+
+A kind says what a user may pass for an argument, and what the maker gets in its place:
+
+    Kind          a constant, such as a flag       the same value, after its check
+    Hyperparam    a number, schedule or product    its value at this step, for this leaf
+    LeafOption    a Python value for each leaf     this leaf's value
+    RandomSeed    an integer                       a new PRNG key
+    WithContext   a constant                       that, and the `StageContext`
+    Wrapped       a triple                         an `Inner`, or a template for a maker of stages
+
+`Kind` and `Wrapped` are in `recipe.py`, which needs them. To add a kind:
+
+1. If it only needs a new check, an instance such as `Kind(check=...)` is enough: go to step 4.
+   Otherwise subclass `Kind` here. Its `accept` checks what the user passes, and returns the form
+   that is stored in recipes, pickles and configs.
+2. By default, arrays in the argument become inputs of the compiled update, and the rest is static.
+   For anything else, define a placeholder in `template.py`, make it in a new branch of
+   `SplitRecipe._split`, and add its type to `cache_key`.
+3. Compute what the maker gets in `MakerArguments`, in `arguments.py`. If that differs between
+   leaves, `TreeView.call_maker` in `_lift/trees.py` must make a tree of it for wrappers.
+4. Export `Annotated[type, TheKind()]` from `kit/__init__.py`, and add its name to those at the top
+   of `annotations.py`.
+"""
 
 import dataclasses
 import math
@@ -18,24 +41,25 @@ from .recipe import Kind, RecipeValue, same_value
 
 
 class Factors(NamedTuple):
-    """Any hyperparameter, as a product."""
+    """The value of any hyperparameter, written as a product, with its factors sorted by type."""
 
     numbers: tuple[Scalar, ...] = ()
     schedules: tuple[Callable[[Step], Scalar], ...] = ()
-    adjustables: tuple[tuple[str, Scalar], ...] = ()  # Each name with its first value.
-    trees: tuple[Any, ...] = ()
-    givens: tuple[str, ...] = ()
+    adjustables: tuple[tuple[str, Scalar], ...] = ()  # Each is a name and an initial value.
+    trees: tuple[Any, ...] = ()  # What was passed to `per_leaf`.
+    givens: tuple[str, ...] = ()  # The names of keywords of `opt_update`.
 
 
 class Product(RecipeValue):
-    """What `per_leaf`, `adjustable`, `given` and `product` make."""
+    """What `per_leaf`, `adjustable`, `given` and `product` return. It holds their `Factors`."""
 
     def __call__(self, i: Step) -> Scalar:
-        """Numbers and schedules multiply to a schedule, which can be nested or plotted."""
+        """Returns the value at step `i`. A product of numbers and schedules is a schedule too."""
         self.require_schedule()
         return math.prod([*self._built.numbers, *(f(i) for f in self._built.schedules)])
 
     def require_schedule(self) -> None:
+        """Raises if the value depends on anything but the step."""
         if self._built.adjustables or self._built.trees or self._built.givens:
             raise TypeError(
                 f"{self!r} is no function of the step. Give it to a rule directly or in a "
@@ -44,49 +68,56 @@ class Product(RecipeValue):
 
 
 def factors_of(value: Any) -> Factors:
+    """Returns the factors of a `Product`. A number or a schedule is its own only factor."""
     if isinstance(value, Product):
         return value._built
-    return Factors(schedules=(value,)) if callable(value) else Factors((value,))
+    return Factors(schedules=(value,)) if callable(value) else Factors(numbers=(value,))
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Hyperparam(Kind):
-    """A real number that may change from step to step, and perhaps from leaf to leaf."""
+    """The kind of a real number that may change from step to step, and perhaps between leaves."""
 
     check: Callable[..., Any] = checks.check_number
-    varies_by: Literal["step", "leaf", "element"] | None = None  # None is the decorator's choice.
-    # Even a Python number is an input of the compiled update, so a new one compiles nothing.
-    # Other numbers are static, so that `1 - b2` is computed in double precision.
+    # As in `Argument`. None leaves it to the decorator: see `declared_kinds`.
+    varies_by: Literal["step", "leaf", "element"] | None = None
+    # If True, even a Python number is an input of the compiled update, so a new one compiles
+    # nothing. Otherwise it is static, so that Python computes `1 - b2` in double precision.
     always_input: bool = False
-    as_schedule: bool = False  # The maker gets a function of the step, unless it is a number.
+    as_schedule: bool = False  # If the user passes a function, the maker gets one too.
     apart: bool = False  # The maker gets `(common factor, this leaf's factor)`.
-    reported: bool = True
+    reported: bool = True  # `minopt.hyperparams` lists it.
 
     def accept(self, name: str, value: Any) -> Any:
+        """Returns `value` unchanged, after checking those of its factors that are known now."""
         numbers, schedules, adjustables, trees, givens = factors = factors_of(value)
         if trees and self.varies_by == "step":
             raise TypeError(f"{name} is one value for the whole tree, so it cannot be per_leaf")
-        # Only a whole product has a range, so a factor alone need not be in it.
-        check = self.check if sum(map(len, factors)) == 1 else checks.check_number
-        for number in (*numbers, *(first for _, first in adjustables)):
-            check(**{name: number})
+        # The kind's range holds for the whole product, so one factor of several may be outside it.
+        is_single_factor = sum(map(len, factors)) == 1
+        check_factor = self.check if is_single_factor else checks.check_number
+        for number in (*numbers, *(initial for _, initial in adjustables)):
+            check_factor(**{name: number})
         if not (schedules or adjustables or trees or givens) and len(numbers) > 1:
             self.check(**{name: math.prod(numbers)})
         for tree in trees:
             for entry in [] if is_function(tree) else jax.tree.leaves(tree):
-                check_entry(check, name, as_numbers(entry))
+                check_entry(check_factor, name, bools_as_floats(entry))
         return value
 
 
-def as_numbers(entry: Any) -> Any:
-    """A `per_leaf` entry with 0 and 1 in place of booleans."""
+def bools_as_floats(entry: Any) -> Any:
+    """Returns a `per_leaf` entry with 0.0 and 1.0 in place of booleans, so a mask can be one."""
     if type(entry) is bool:
         return float(entry)
     return entry.astype("float32") if getattr(entry, "dtype", None) == np.bool_ else entry
 
 
 def check_entry(check: Callable[..., Any], name: str, entry: Any) -> None:
-    """Checks the range of a number, or of all the numbers in an array."""
+    """Applies a range check to a number, or to the smallest and largest numbers of an array.
+
+    A tracer, or an array that is partly on other hosts, has only its type checked.
+    """
     if not is_real(entry):
         raise TypeError(f"{name} must hold numbers or arrays, got {describe(entry)}")
     if not is_traced(entry) and np.size(entry) and getattr(entry, "is_fully_addressable", True):
@@ -96,29 +127,37 @@ def check_entry(check: Callable[..., Any], name: str, entry: Any) -> None:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class LeafOption(Kind):
-    """A Python value for each leaf: a tree, a prefix, or a function that gives one."""
+    """The kind of a Python value for each leaf, such as a mask or a string of axes.
 
-    # From the argument's name, one entry and its leaf's shape to what the maker gets. A
-    # maker of stages, which reads the whole argument itself, has None.
+    The user passes a pytree like the parameters, a prefix of one, or a function that returns one.
+    """
+
+    # `entry(name, value, shape)` checks one leaf's value, and returns what the maker gets. It is
+    # None for a maker of stages, which reads the whole argument itself.
     entry: Any = None
     # Where the leaves of a shared buffer differ, a mask becomes an array. Any other option must
-    # stay a Python value, so those leaves are updated apart.
+    # stay a Python value, so those leaves are updated separately: see `_lift/options.py`.
     is_mask: bool = False
 
     def accept(self, name: str, value: Any) -> Any:
+        """Returns the argument with Python scalars for its leaves, or a function unchanged.
+
+        The entries are checked later, by `entry`, when the parameters' shapes are known.
+        """
         if isinstance(value, RecipeValue):
             raise TypeError(f"{name} takes a tree, a prefix or a function as it is, not {value!r}")
         try:
             self.check(**{name: value})
-        except Exception as error:  # Earlier releases never called it, so this cannot refuse.
+        except Exception as error:  # Earlier releases never ran this check, so it may only warn.
             warnings.warn(f"the check of {name} failed: {error}", stacklevel=1)
         return value if is_function(value) else jax.tree.map(checks.as_python_scalar, value)
 
 
 class StaticValues:
-    """Options by name, as a key or a static argument of `jit`. They need not be hashable.
+    """Wraps a dict of options so that it can be a dict's key or a static argument of `jit`.
 
-    Unlike in a dict, 1, 1.0 and True differ, since a maker can tell them apart.
+    The options need not be hashable. Unlike in Python, 1, 1.0 and True are unequal here, since a
+    maker can tell them apart.
     """
 
     def __init__(self, values: dict[Any, Any]) -> None:
@@ -138,17 +177,24 @@ MASK = LeafOption(entry=lambda name, entry, shape: checks.as_flag(**{name: entry
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class RandomSeed(Kind):
-    """An integer, for which the maker gets a PRNG key."""
+    """The kind of an integer seed, in whose place the maker gets a new PRNG key at each step."""
 
     check: Callable[..., Any] = checks.as_seed
 
 
 class WithContext(Kind):
-    """The maker gets `(argument, scope)`, as for a function that takes the user's whole tree."""
+    """The kind of an argument that a whole-tree maker gets as `(argument, StageContext)`.
+
+    `lbfgs` needs the context to turn its buffers into the pytree that the user's loss takes.
+    """
 
 
 def guess_kind(name: str, value: Any) -> Kind:
-    """The kind of an argument of a user's rule that declares no hyperparameters."""
+    """Returns a kind for an argument that a user's rule has not declared.
+
+    It is a hyperparameter if its name is that of a step size, or if its value is one of minopt's
+    schedules or products. Anything else is a constant.
+    """
     is_step_size = name.endswith(("step_size", "learning_rate")) or name == "lr"
     if isinstance(value, RecipeValue) or (is_step_size and (callable(value) or is_real(value))):
         check = checks.check_number if callable(value) else Kind.check

@@ -1,4 +1,9 @@
-"""What made a triple or a schedule. Equality, pickles, configs and jit all read this."""
+"""Records which maker, with which arguments, made a triple or a schedule.
+
+What a user calls as `adam` is `Maker.public`. It checks the arguments, stores them in a `Recipe`,
+and returns a triple that holds the recipe. Equality, `repr`, pickles, configs and the sharing of
+compiled code all work from the recipe, since closures allow none of them.
+"""
 
 import dataclasses
 import functools
@@ -14,39 +19,45 @@ from .._base.checks import describe, signature_of
 from .._state.host import PICKLE_VERSION, check_pickle_version, picklable
 from .._state.roles import Roles
 
-# minopt's own makers and skip tests, by the names that configs store. `__init__` fills it in.
+# minopt's own makers and skip tests, by their names in configs. `minopt/__init__.py` fills it in.
 BUILT_IN: dict[str, Callable[..., Any]] = {}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Kind:
-    """What a maker declares about an argument. This plain kind never changes in a run."""
+    """What a maker declares about one of its arguments.
 
-    # Called as `check(name=value)`. It may return the form in which the value is kept.
+    This base class is the kind of a constant. `kinds.py` has the others, and says how to add one.
+    """
+
+    # It is called as `check(name=value)`, and may return a converted value to store.
     check: Callable[..., Any] = lambda **_: None
-    optional: bool = False  # None is allowed, as it is wherever it is the default.
-    added: bool = False  # Newer than its maker, so not stored while it is None.
+    optional: bool = False  # None is allowed. It always is if it is the argument's default.
+    added: bool = False  # The argument is newer than its maker, so it is not stored while None.
 
     def accept(self, name: str, value: Any) -> Any:
-        kept = self.check(**{name: value})
-        return value if kept is None else kept
+        """Checks what the user passed, and returns the value that the recipe is to hold."""
+        converted = self.check(**{name: value})
+        return value if converted is None else converted
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Wrapped(Kind):
-    """A triple, or triples by label, which the recipe keeps as recipes."""
+    """The kind of an argument that is a triple or, with `by_label`, a dict of triples."""
 
     by_label: bool = False
 
     def accept(self, name: str, value: Any) -> Any:
+        """Returns the triple's recipe, or a dict of recipes that is sorted by label."""
         if not self.by_label:
-            return _required_recipe(name, value)
+            return _require_recipe(name, value)
         if not isinstance(value, Mapping) or not value:
             raise TypeError(f"{name} must map labels to triples, got {describe(value)}")
-        return {k: _required_recipe(f"{name}[{k!r}]", value[k]) for k in sorted(value, key=str)}
+        return {k: _require_recipe(f"{name}[{k!r}]", value[k]) for k in sorted(value, key=str)}
 
 
-def _required_recipe(name: str, triple: Any) -> "Recipe":
+def _require_recipe(name: str, triple: Any) -> "Recipe":
+    """Returns the recipe of the argument `name`, or raises if that is not a minopt triple."""
     if recipe := recipe_of(triple):
         return recipe
     if hasattr(triple, "_maker"):
@@ -60,19 +71,21 @@ def _required_recipe(name: str, triple: Any) -> "Recipe":
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Maker:
-    """A function such as `adam` or `cosine_decay`, and how to treat what it makes."""
+    """A function such as `adam` or `cosine_decay`, with all that its decorator declared."""
 
-    function: Callable[..., Any]  # As its author wrote it.
-    build: Callable[["Recipe"], Any]  # Gives the stage, or a schedule's formula.
-    present: Callable[["Recipe"], Any]  # Gives what the user gets.
-    kinds: Mapping[str, Kind] = dataclasses.field(default_factory=dict)
-    guess_kind: Callable[[str, Any], Kind] = lambda name, value: Kind()  # For all the others.
-    returns: str = "Optimizer"  # For `help`.
-    bare: bool = False  # Neither compiled nor given other arguments than the user's.
-    prepare: Callable[[dict[str, Any]], dict[str, Any]] = dict  # Folds arguments together.
+    function: Callable[..., Any]  # The function as its author wrote it.
+    build: Callable[["Recipe"], Any]  # Returns the stage, a schedule's formula, or `Factors`.
+    to_public_value: Callable[["Recipe"], Any]  # Returns what the user gets, such as a triple.
+    kinds: Mapping[str, Kind] = dataclasses.field(default_factory=dict)  # By argument name.
+    guess_kind: Callable[[str, Any], Kind] = lambda name, value: Kind()  # For undeclared arguments.
+    returns: str = "Optimizer"  # The return annotation that `help` shows.
+    # A bare rule works as in JAX's module: nothing is compiled, checked or cast, and the maker gets
+    # the user's arguments unchanged.
+    bare: bool = False
+    prepare: Callable[[dict[str, Any]], dict[str, Any]] = dict  # Rewrites arguments for a template.
     roles: Roles = Roles()
-    pure: bool = False  # It reads nothing but its arguments, so equal recipes compile alike.
-    has_node: bool = True
+    pure: bool = False  # It reads nothing but its arguments, so equal templates can share code.
+    has_node: bool = True  # False for a wrapper that adds no node to the state, such as `unfused`.
 
     def __post_init__(self) -> None:
         if unknown := [name for name in self.kinds if name not in self.signature.parameters]:
@@ -80,72 +93,82 @@ class Maker:
 
     @property
     def name(self) -> str:
+        """The function's name, or its class's name if it is a callable object."""
         return getattr(self.function, "__name__", type(self.function).__name__)
 
     @functools.cached_property
     def signature(self) -> inspect.Signature:
+        """The signature of the author's function."""
         return signature_of(self.function)
 
     @functools.cached_property
     def public(self) -> Any:
-        """The function that users call."""
+        """The function that users call. It binds their arguments and passes them to `make`."""
 
         @functools.wraps(self.function)
         def make(*args: Any, **kwargs: Any) -> Any:
             try:
-                self.signature.bind_partial(*args, **kwargs)  # Names an unknown keyword first.
+                # A misspelled keyword should be reported as unknown, and not as a missing one.
+                self.signature.bind_partial(*args, **kwargs)
                 bound = self.signature.bind(*args, **kwargs)
             except TypeError as error:
-                valid = inspect.Signature([p.replace(default=p.empty) for p in shown])
-                raise TypeError(f"{self.name}{valid}: {error}") from None
+                names_only = inspect.Signature([p.replace(default=p.empty) for p in unannotated])
+                raise TypeError(f"{self.name}{names_only}: {error}") from None
             return self.make(bound.arguments)
 
         # The annotations tell what the author's function gets, which is not what users pass.
-        shown = [p.replace(annotation=p.empty) for p in self.signature.parameters.values()]
-        signature = inspect.Signature(shown, return_annotation=self.returns)
+        unannotated = [p.replace(annotation=p.empty) for p in self.signature.parameters.values()]
+        signature = inspect.Signature(unannotated, return_annotation=self.returns)
         vars(make).update(_maker=self, __signature__=signature)
         make.__annotations__ = {}
         return make
 
     def make(self, arguments: dict[str, Any]) -> Any:
+        """Returns the triple or value for these arguments, after adding defaults and checking."""
         bound = inspect.BoundArguments(self.signature, arguments)
         bound.apply_defaults()
         accepted = {name: self.accept(name, x) for name, x in bound.arguments.items()}
-        return self.present(Recipe(self, accepted))
+        return self.to_public_value(Recipe(self, accepted))
 
     def kind(self, name: str, value: Any) -> Kind:
+        """Returns an argument's declared kind, or else one guessed from its name and value."""
         return self.kinds.get(name) or self.guess_kind(name, value)
 
     def accept(self, name: str, value: Any) -> Any:
-        """The argument, checked, in the one form that comparisons, pickles and configs see."""
+        """Checks an argument, and returns the form that comparisons, pickles and configs see."""
         kind, default = self.kind(name, value), self.signature.parameters[name].default
         if self.bare or (value is None and (kind.optional or default is None)):
             return value
         value = value.item() if isinstance(value, np.generic) else value
-        return kind.accept(name, value if isinstance(kind, Wrapped) else _copied(value))
+        return kind.accept(name, value if isinstance(kind, Wrapped) else _copy_containers(value))
 
 
-def _copied(value: Any) -> Any:
-    """A copy of the containers, so that editing the caller's changes nothing here."""
-    if type(value) is dict:  # JAX would sort the keys, which not all allow.
-        return {key: _copied(entry) for key, entry in value.items()}
+def _copy_containers(value: Any) -> Any:
+    """Copies an argument's containers and NumPy arrays, so the caller cannot change a recipe."""
+    if type(value) is dict:  # `jax.tree.map` would sort the keys, and not all keys can be sorted.
+        return {key: _copy_containers(entry) for key, entry in value.items()}
     if type(value) is functools.partial:
-        return functools.partial(value.func, *_copied(value.args), **_copied(value.keywords))
+        args, keywords = _copy_containers(value.args), _copy_containers(value.keywords)
+        return functools.partial(value.func, *args, **keywords)
     if jax.tree_util.all_leaves([value]):
         return value.copy() if isinstance(value, np.ndarray) else value
-    return jax.tree.map(_copied, value, is_leaf=lambda entry: entry is not value)
+    # Map over the direct children only, so that a dict further down is copied as above.
+    return jax.tree.map(_copy_containers, value, is_leaf=lambda entry: entry is not value)
 
 
 @dataclasses.dataclass(eq=False, repr=False)
 class Recipe:
-    """A maker and its arguments. A triple among them appears as its own recipe."""
+    """A maker and its arguments. A triple among the arguments appears as its own recipe.
+
+    A template is a `Recipe` too, with placeholders among its arguments: see `template.py`.
+    """
 
     maker: Maker
     arguments: dict[str, Any]
 
-    def call(self, **changes: Any) -> Any:
-        """Calls the maker's own function."""
-        arguments: Any = self.arguments | changes
+    def call(self, **overrides: Any) -> Any:
+        """Calls the author's function with the recipe's arguments, or `overrides` where given."""
+        arguments: Any = self.arguments | overrides
         bound = inspect.BoundArguments(self.maker.signature, arguments)
         return self.maker.function(*bound.args, **bound.kwargs)
 
@@ -156,21 +179,28 @@ class Recipe:
 
     @functools.cached_property
     def built(self) -> Any:
+        """What `maker.build` makes of this recipe. For an optimizer's template, it is the stage."""
         return self.maker.build(self)
 
     @property
     def inner(self) -> dict[str, "Recipe"]:
-        """The recipes that this one wraps, labelled as its node's children are."""
+        """The recipes that this one wraps, under the labels that `Node.children` uses.
+
+        A single wrapped triple has the label "". A dict of triples keeps its labels, and triples in
+        several arguments are labelled by those arguments' names.
+        """
         kinds = {n: kind for n, kind in self.maker.kinds.items() if isinstance(kind, Wrapped)}
-        groups = {name: self.arguments[name] for name in kinds if self.arguments[name] is not None}
-        if len(groups) != 1:  # Several are labelled by their arguments' names.
-            return groups
-        [(name, only)] = groups.items()
-        return {str(label): x for label, x in only.items()} if kinds[name].by_label else {"": only}
+        wrapped = {name: self.arguments[name] for name in kinds if self.arguments[name] is not None}
+        if len(wrapped) != 1:
+            return wrapped
+        [(name, value)] = wrapped.items()
+        if kinds[name].by_label:
+            return {str(label): recipe for label, recipe in value.items()}
+        return {"": value}
 
     @property
     def stored(self) -> dict[str, Any]:
-        """The arguments that a pickle or a config holds."""
+        """The arguments that a pickle or a config holds: all but `added` ones that are None."""
         pairs = self.arguments.items()
         return {n: x for n, x in pairs if x is not None or not self.maker.kind(n, x).added}
 
@@ -182,7 +212,7 @@ class Recipe:
         )
 
     def __hash__(self) -> int:
-        return hash(self.maker)  # Arguments may be arrays or tracers.
+        return hash(self.maker)  # The arguments may be arrays or tracers, which have no hash.
 
     def __repr__(self) -> str:
         arguments = ", ".join(f"{name}={x!r}" for name, x in self.stored.items())
@@ -197,18 +227,24 @@ class Recipe:
 
 
 def load_recipe(version: int, maker: Any, arguments: dict[str, Any]) -> Recipe:
+    """Unpickles a recipe by calling its maker again. Old pickles hold a built-in maker's name."""
     check_pickle_version(version)
-    function: Any = BUILT_IN[maker] if isinstance(maker, str) else maker  # Once stored by name.
-    made = function._maker.make(arguments)
-    return recipe_of(made) or made._recipe
+    function: Any = BUILT_IN[maker] if isinstance(maker, str) else maker
+    triple_or_value = function._maker.make(arguments)
+    return recipe_of(triple_or_value) or triple_or_value._recipe
 
 
 def load_made(recipe: Recipe) -> Any:
-    return recipe.maker.present(recipe)
+    """Unpickles a triple, a schedule or a product from its recipe."""
+    return recipe.maker.to_public_value(recipe)
 
 
 def recipe_of(triple: Any) -> Recipe | None:
-    """The recipe of a minopt triple, even one that was unpacked and put in a new tuple."""
+    """Returns the recipe of a minopt triple, a recipe itself, or None for anything else.
+
+    The three functions are bound methods of the `Triple` that holds the recipe. So it is found even
+    if the user has unpacked them and put them in a new tuple, provided that none was replaced.
+    """
     if isinstance(triple, Recipe):
         return triple
     if not isinstance(triple, tuple | list) or len(triple) != 3:
@@ -220,22 +256,26 @@ def recipe_of(triple: Any) -> Recipe | None:
 
 
 def same_value(a: Any, b: Any) -> bool:
+    """Returns whether two arguments are equal, looking inside pytrees, arrays and partials.
+
+    A tracer has no value to compare, so it is equal only to itself.
+    """
     if a is b or is_traced(a) or is_traced(b):
         return a is b
     if type(a) is type(b) is dict:
         return a.keys() == b.keys() and all(same_value(a[key], b[key]) for key in a)
     if isinstance(a, functools.partial) and isinstance(b, functools.partial):
         return same_value((a.func, a.args, a.keywords), (b.func, b.args, b.keywords))
-    (mine, my_structure), (theirs, structure) = jax.tree.flatten(a), jax.tree.flatten(b)
+    (a_leaves, a_structure), (b_leaves, b_structure) = jax.tree.flatten(a), jax.tree.flatten(b)
     if not jax.tree_util.all_leaves([a, b]):
-        return my_structure == structure and all(map(same_value, mine, theirs))
+        return a_structure == b_structure and all(map(same_value, a_leaves, b_leaves))
     if isinstance(a, np.ndarray | jax.Array) or isinstance(b, np.ndarray | jax.Array):
         return bool(np.array_equal(a, b))
     return bool(a == b)
 
 
 class RecipeValue:
-    """A schedule or another value for a hyperparameter. It is what its recipe is."""
+    """A schedule or a `Product`. It compares, hashes, prints and pickles by its recipe."""
 
     def __init__(self, recipe: Recipe) -> None:
         self._recipe = recipe

@@ -1,4 +1,8 @@
-"""The protocol that wrappers compose: an optimizer on buffers, below the pytree boundary."""
+"""Defines the stage: an optimizer on buffers, which is what wrappers compose.
+
+Every rule and wrapper is lifted to a stage. `_lift/boundary.py` converts between the user's pytrees
+and buffers once, around the outermost stage.
+"""
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -11,36 +15,41 @@ from .._state.node import Node
 
 
 class RowSelection(NamedTuple):
-    """The rows of a buffer that a gradient names. A stage sees only those, in their order."""
+    """The rows of a buffer that a `rows(...)` gradient names.
 
-    path: str
-    is_named: Any  # False for padding. It broadcasts against what the stage sees.
-    ids: Any = None  # None for a shared buffer, which is small, and is seen whole.
-    table: Any = None  # All the weights.
+    If the buffer is a single leaf, a stage sees only those rows, sorted by id and then padded. A
+    shared buffer is small, so a stage sees all of it, and `ids` and `table` are None.
+    """
+
+    path: str  # The path of the leaf, for errors.
+    # False for padding and for rows that were not named. It broadcasts against what the stage sees.
+    is_named: Any
+    ids: Any = None  # The index in the leaf of each row that the stage sees.
+    table: Any = None  # The leaf's weights, with all their rows.
 
 
 class StageContext(NamedTuple):
-    """What a stage may know besides its own buffers."""
+    """What a stage may know besides its own buffers and node."""
 
     layout: Layout
-    fixed_weights: Buffers  # The weights that no rule moves: integers, keys, frozen leaves.
-    inputs: Sequence[Any]  # What the template's placeholders stand for at this step.
-    adjustable: dict[str, Any]
-    step: Step = None  # What schedules read.
-    age: Step = None  # What bias correction reads: less than `step` after a restart.
-    gradients: Any = None  # As the user gave them, before any wrapper. Only an update has them.
-    given: Mapping[str, Any] = {}  # The update's keywords.
-    rows: Mapping[str, RowSelection] = {}
+    fixed_weights: Buffers  # The weights that no rule moves: integers, keys and frozen leaves.
+    inputs: Sequence[Any]  # What the template's `InputPlaceholder`s stand for at this step.
+    adjustable: dict[str, Any]  # The current value of each adjustable, by name.
+    step: Step = None  # The time that schedules read.
+    age: Step = None  # The time that bias correction reads: less than `step` after a restart.
+    gradients: Any = None  # Their buffers before any wrapper changed them. None outside an update.
+    given: Mapping[str, Any] = {}  # The keywords of `opt_update`.
+    rows: Mapping[str, RowSelection] = {}  # By the key of each buffer that has a sparse gradient.
     # Inside `shard_map`, the mesh axes along which each buffer's weights differ.
     shard_axes: Mapping[str, frozenset[Any]] = {}
 
     def shape_of(self, n: int) -> tuple[int, ...]:
-        """A leaf's true shape, though the layout may have only some of its rows."""
+        """Returns the full shape of the `n`th leaf, even if the layout has only some rows."""
         selection = self.rows.get(self.layout.paths[n])
         return selection.table.shape if selection else self.layout.leaves[n].shape
 
     def abstract_params(self) -> Params:
-        """The shapes and dtypes of the user's parameter tree."""
+        """Returns the user's parameter pytree with a `ShapeDtypeStruct` for each leaf."""
         layout = self.layout
         return layout.tree_def.unflatten(
             jax.ShapeDtypeStruct(
@@ -51,19 +60,23 @@ class StageContext(NamedTuple):
 
 
 class Stage(NamedTuple):
-    """`init` and `update` get every float buffer. Weights are float32 at least.
+    """An optimizer that works on dicts of buffers, and keeps its state in a `Node`.
 
-    A gradient is widened only where it is used: a branch would store the wide copy. That of a
-    frozen buffer may be None.
+    `init` gets the weights of every floating-point buffer, in float32 at least, and `update` gets
+    their gradients. A gradient may still be in half precision, and is widened only where it is
+    used, since XLA would store a wide copy that is passed into a `cond`. The gradient of a frozen
+    buffer may be None.
     """
 
     init: Callable[[StageContext, Buffers], Node]
     update: Callable[[StageContext, Buffers, Node], Node]
-    params: Callable[[StageContext, Node], Buffers]  # The weights that this stage moves.
-    sharing_tags: Callable[[Params], list[Hashable]]  # Leaves share only if equal and not None.
-    needs_gradients: bool = True
-    array_rule: Any = None  # The rule on one array that it lifts, if it does.
+    params: Callable[[StageContext, Node], Buffers]  # Returns the weights that this stage trains.
+    # Returns a tag for each leaf. Only leaves with equal tags other than None may share a buffer.
+    sharing_tags: Callable[[Params], list[Hashable]]
+    needs_gradients: bool = True  # False if it computes its own, as `lbfgs` does.
+    array_rule: Any = None  # The `ArrayRule` that it runs, if any. `per_matrix` lifts that anew.
 
 
 def same_tag_for_all(tag: Hashable) -> Callable[[Params], list[Hashable]]:
+    """Returns a `sharing_tags` that gives every leaf this tag. With None, no leaves share."""
     return lambda params: [tag] * len(jax.tree.leaves(params))

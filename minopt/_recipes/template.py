@@ -1,6 +1,12 @@
 """Splits a recipe into a static template and the inputs of its compiled update.
 
-Schedules are read out here, so they may be any Python function, and compile nothing.
+The template is the recipe with a placeholder for each value that must not be compiled in. For
+`adam(cosine_decay(0.1, 100), b1=0.8)` it is, in effect, `adam(<input 0>, b1=0.8)`. Before each
+update, `SplitRecipe.inputs` calls the schedule, outside minopt's `jit`, and its value becomes input
+0. So a schedule may be any Python function, and a new one compiles nothing. Inside `jit`,
+`arguments.py` puts the inputs in place of the placeholders.
+
+`SplitRecipe._split` decides what each kind of argument becomes in the template.
 """
 
 import contextlib
@@ -23,60 +29,71 @@ from .._state.node import Node
 from .kinds import Hyperparam, LeafOption, RandomSeed, factors_of
 from .recipe import BUILT_IN, Recipe, Wrapped
 
-STAND_IN_VALUE = 0.5  # Stands for a schedule's value where nothing uses it. It is in every range.
+# Takes the place of a schedule's value where that is not used. It is positive and a fraction, so it
+# is in the range of every kind of hyperparameter in the kit.
+STAND_IN_VALUE = 0.5
 
 
 @dataclasses.dataclass(frozen=True)
 class InputPlaceholder:
-    """Stands in a template for the input at this position."""
+    """Stands in a template for the input at this position in the list of inputs."""
 
     index: int
 
 
 class HyperparamPlaceholder(NamedTuple):
-    """Stands in a template for a hyperparameter that is no static number."""
+    """Stands in a template for a hyperparameter that is not a static number.
 
-    common: InputPlaceholder | float  # The product of its numbers and schedules.
-    adjustables: tuple[str, ...]
-    trees: tuple[Any, ...]
-    givens: tuple[str, ...]
-    schedule: Any  # What the user passed, if the maker is to get a schedule.
+    Its value is the product of `common`, the adjustables, the trees and the givens.
+    """
+
+    common: InputPlaceholder | float  # The product of its numbers and schedules, or 1.0 if none.
+    adjustables: tuple[str, ...]  # The names of values in the state.
+    trees: tuple[Any, ...]  # What was passed to `per_leaf`, with placeholders for arrays.
+    givens: tuple[str, ...]  # The names of keywords of `opt_update`.
+    schedule: Any  # The user's function if the maker is to call it itself, and otherwise None.
 
 
 class SeedPlaceholder(NamedTuple):
     """Stands in a template for a seed."""
 
     seed: InputPlaceholder
-    place: int  # How many seeds come before it in the recipe.
-    replica_axes: tuple[Any, ...]  # The `axis_name` of each wrapper around it, as `all_reduce`'s.
+    ordinal: (
+        int  # How many seeds come before it in the recipe, so that equal seeds give other keys.
+    )
+    # The `axis_name` of each wrapper around it, such as `all_reduce`. The devices along those axes
+    # hold replicas, so they must get the same key.
+    replica_axes: tuple[Any, ...]
 
 
 def given_names(template: Recipe) -> list[str]:
-    """The names that each update of this template must be given."""
-    own = [
-        name
-        for x in template.arguments.values()
-        if isinstance(x, HyperparamPlaceholder)
-        for name in x.givens
-    ]
-    return sorted({*own, *(name for x in template.inner.values() for name in given_names(x))})
+    """Returns the sorted names of all `given` values in a template and in those that it wraps."""
+    names: set[str] = set()
+    for value in template.arguments.values():
+        if isinstance(value, HyperparamPlaceholder):
+            names.update(value.givens)
+    for inner in template.inner.values():
+        names.update(given_names(inner))
+    return sorted(names)
 
 
-# The labels that lead to a node and the name of its counter, or None for the step `i`.
+# Says which time a schedule reads. None is the `i` of `opt_update`. Inside a wrapper with a clock,
+# such as `accumulate`, it is the labels that lead to that wrapper's node, and its counter's name.
 Clock = tuple[tuple[str, ...], str] | None
 
 
-class _Reader(NamedTuple):
-    """Computes one input from its schedules."""
+class _ScheduledInput(NamedTuple):
+    """An input of the compiled update that is a product of schedules, and perhaps a constant."""
 
-    name: str
+    name: str  # The argument's name, for errors.
     check: Any
-    scale: Scalar
+    scale: Scalar  # The product of the constant factors, or None if there are none.
     schedules: tuple[Any, ...]
     clock: Clock
-    as_schedule: bool  # The maker calls the schedule itself in `init`.
+    as_schedule: bool  # The maker gets the schedule, so `init` calls it itself if it needs it.
 
-    def read(self, step: Step) -> Scalar:
+    def value_at(self, step: Step) -> Scalar:
+        """Returns the product at this step. Its range is checked unless it is a JAX array."""
         value = self.scale
         for schedule in self.schedules:
             factor = schedule(step)
@@ -84,64 +101,79 @@ class _Reader(NamedTuple):
                 factor = as_scalar(f"the value of the schedule {self.name}", factor)
             value = factor if value is None else value * factor
         if type(value) is not float and isinstance(value, jax.Array):
-            return value  # Looking at one would wait for the device.
+            return value  # To check it, we would have to wait for the device.
         self.check(**{self.name: value})
         return float(value)
 
 
-def _time(clock: Clock, i: Step, node: Node) -> Step:
+def _read_clock(clock: Clock, i: Step, node: Node) -> Step:
+    """Returns the step at which to call a schedule: `i`, or the wrapper's counter in `node`."""
     if clock is None:
         return i
-    for label in clock[0]:
+    labels, counter_name = clock
+    for label in labels:
         node = node.children.get(label, node)
-    # Another optimizer's state may lack the counter; the update then says so.
-    count = node.counters.get(clock[1], 0)
+    # Another optimizer's state may lack the counter. The update then raises a better error.
+    count = node.counters.get(counter_name, 0)
     return count if is_traced(count) else int(count)  # A Python int cannot overflow.
 
 
 class SplitRecipe:
-    """A recipe's template, and all that it takes to compute the inputs."""
+    """A recipe, split into its static template and what it takes to compute the inputs."""
 
     def __init__(self, recipe: Recipe) -> None:
-        self.constant_inputs: list[Any] = []  # The inputs, with no schedule read.
-        self.adjustables: dict[str, Scalar] = {}
-        self._readers: dict[int, _Reader] = {}
-        self._seeds = 0
-        self.template = self._split(recipe, (), None, ())
+        # All the inputs, with NaN for those that come from schedules. `get_params` uses these.
+        self.constant_inputs: list[Any] = []
+        self.adjustables: dict[str, Scalar] = {}  # The initial value of each, by name.
+        self._scheduled: dict[int, _ScheduledInput] = {}  # By position among the inputs.
+        self._seed_count = 0
+        self.template = self._split(recipe, path=(), clock=None, replica_axes=())
         self.givens = given_names(self.template)
 
     def inputs(self, i: Step, node: Node) -> list[Any]:
-        """The inputs of the update that follows this node."""
+        """Returns the inputs for the update of `node` at step `i`. This calls the schedules."""
         inputs = self.constant_inputs.copy()
-        for index, reader in self._readers.items():
-            inputs[index] = reader.read(_time(reader.clock, i, node))
+        for index, scheduled in self._scheduled.items():
+            inputs[index] = scheduled.value_at(_read_clock(scheduled.clock, i, node))
         return inputs
 
     def stand_in_inputs(self) -> list[Any]:
         """Returns the inputs with a harmless number in place of each schedule's value."""
         return [
-            STAND_IN_VALUE if n in self._readers else value
+            STAND_IN_VALUE if n in self._scheduled else value
             for n, value in enumerate(self.constant_inputs)
         ]
 
     def inputs_for_init(self, init: Callable[[list[Any]], Any]) -> list[Any]:
-        """The inputs of `init`. A schedule need not be defined at 0 unless `init` uses it."""
+        """Returns the inputs to call `init` with.
 
-        def filled(values: dict[int, Any]) -> list[Any]:
-            return [values.get(n, value) for n, value in enumerate(self.stand_in_inputs())]
+        A schedule such as `1 / i` is not defined at step 0. So `init` is traced first, and the
+        schedules are called at 0 only if its result depends on them. Otherwise it gets stand-ins.
+        """
 
-        scheduled = {
-            n: STAND_IN_VALUE for n, reader in self._readers.items() if not reader.as_schedule
-        }
-        # An `init` that cannot be traced may use them in Python. If it is at fault, it fails again.
+        def inputs_with(overrides: dict[int, Any]) -> list[Any]:
+            return [overrides.get(n, value) for n, value in enumerate(self.stand_in_inputs())]
+
+        stand_ins = {n: STAND_IN_VALUE for n, x in self._scheduled.items() if not x.as_schedule}
+        # If `init` cannot be traced, it may be using the values in Python, so it gets the real
+        # ones. If it has a fault of its own, that is raised when it is called with them.
         with contextlib.suppress(Exception):
-            if not scheduled or not workarounds.depends_on(lambda x: init(filled(x)), scheduled):
-                return filled({})
-        return filled({n: self._readers[n].read(0) for n in scheduled})
+            if not stand_ins or not workarounds.depends_on(
+                lambda values: init(inputs_with(values)), stand_ins
+            ):
+                return inputs_with({})
+        return inputs_with({n: self._scheduled[n].value_at(0) for n in stand_ins})
 
     def _split(
         self, recipe: Recipe, path: tuple[str, ...], clock: Clock, replica_axes: tuple[Any, ...]
     ) -> Recipe:
+        """Returns the template of a recipe and of all that it wraps, and records their inputs.
+
+        Args:
+            path: the labels that lead from the outermost node to this recipe's node.
+            clock: the clock of the nearest wrapper around it that has one.
+            replica_axes: the `axis_name` of each wrapper around it.
+        """
         maker, arguments = recipe.maker, {}
         if maker.bare:
             return recipe
@@ -151,7 +183,7 @@ class SplitRecipe:
         split_inner = functools.partial(self._split, clock=clock, replica_axes=replica_axes)
         for name, value in maker.prepare(recipe.arguments).items():
             kind = maker.kind(name, value)
-            if value is not None and value is not recipe.arguments[name]:
+            if value is not None and value is not recipe.arguments[name]:  # `prepare` changed it.
                 value = maker.accept(name, value)
             if isinstance(kind, Wrapped) and kind.by_label:
                 value = {k: split_inner(x, (*path, str(k))) for k, x in value.items()}
@@ -159,55 +191,65 @@ class SplitRecipe:
                 label = name if name in recipe.inner else ""
                 value = split_inner(value, (*path, label) if maker.has_node else path)
             elif isinstance(kind, Hyperparam) and value is not None:
-                value = self._hyperparam(name, kind, value, clock)
+                value = self._split_hyperparam(name, kind, value, clock)
             elif isinstance(kind, RandomSeed) and value is not None:
-                seed = self._input(value if is_traced(value) else np.uint32(value))
-                value, self._seeds = (
-                    SeedPlaceholder(seed, self._seeds, replica_axes),
-                    self._seeds + 1,
-                )
-            elif not isinstance(kind, LeafOption):
-                value = jax.tree.map(self._if_array, value)
+                seed = self._add_input(value if is_traced(value) else np.uint32(value))
+                value = SeedPlaceholder(seed, self._seed_count, replica_axes)
+                self._seed_count += 1
+            elif not isinstance(kind, LeafOption):  # An option stays static, arrays and all.
+                value = jax.tree.map(self._add_input_if_array, value)
             arguments[name] = value
         return Recipe(maker, arguments)
 
-    def _if_array(self, value: Any) -> Any:
-        return self._input(value) if isinstance(value, jax.Array | np.ndarray) else value
-
-    def _input(self, value: Any) -> InputPlaceholder:
+    def _add_input(self, value: Any) -> InputPlaceholder:
+        """Appends a value to the inputs, and returns the placeholder that stands for it."""
         self.constant_inputs.append(value)
         return InputPlaceholder(len(self.constant_inputs) - 1)
 
-    def _hyperparam(self, name: str, kind: Hyperparam, value: Any, clock: Clock) -> Any:
+    def _add_input_if_array(self, value: Any) -> Any:
+        """Makes an array an input and returns its placeholder. Anything else stays static."""
+        return self._add_input(value) if isinstance(value, jax.Array | np.ndarray) else value
+
+    def _split_hyperparam(self, name: str, kind: Hyperparam, value: Any, clock: Clock) -> Any:
+        """Returns a hyperparameter's form in the template: a static number or a placeholder.
+
+        It also records the hyperparameter's inputs, schedules and adjustables.
+        """
         if isinstance(value, int | float) and not kind.always_input:
             return value
         numbers, schedules, adjustables, trees, givens = factors_of(value)
-        for label, first in adjustables:
-            known = self.adjustables.setdefault(label, first)
-            if known is not first and (is_traced(known) or is_traced(first) or known != first):
-                raise ValueError(f"the adjustable {label!r} starts at both {known} and {first}")
+        for label, initial in adjustables:
+            known = self.adjustables.setdefault(label, initial)
+            if known is not initial and (
+                is_traced(known) or is_traced(initial) or known != initial
+            ):
+                raise ValueError(f"the adjustable {label!r} starts at both {known} and {initial}")
         scale = functools.reduce(operator.mul, numbers) if numbers else None
         common: InputPlaceholder | float = 1.0
         if schedules:
-            # `get_params` has no step, so there a rule must not trust the value.
-            common = self._input(math.nan)
+            # `inputs` overwrites the NaN. `get_params` has no step, so there a rule gets the NaN.
+            common = self._add_input(math.nan)
+            # The kind's range holds only for the whole product.
             check = check_number if adjustables or trees or givens else kind.check
-            reader = _Reader(name, check, scale, schedules, clock, kind.as_schedule)
-            self._readers[common.index] = reader
+            self._scheduled[common.index] = _ScheduledInput(
+                name, check, scale, schedules, clock, kind.as_schedule
+            )
         elif numbers:
-            common = self._input(float(scale) if isinstance(scale, int) else scale)
-        trees = tuple(t if is_function(t) else jax.tree.map(self._if_array, t) for t in trees)
-        schedule = value if kind.as_schedule and callable(value) else None
-        return HyperparamPlaceholder(
-            common, tuple(label for label, _ in adjustables), trees, givens, schedule
+            common = self._add_input(float(scale) if isinstance(scale, int) else scale)
+        trees = tuple(
+            tree if is_function(tree) else jax.tree.map(self._add_input_if_array, tree)
+            for tree in trees
         )
+        adjustable_names = tuple(label for label, _ in adjustables)
+        schedule = value if kind.as_schedule and callable(value) else None
+        return HyperparamPlaceholder(common, adjustable_names, trees, givens, schedule)
 
 
 def cache_key(value: Any) -> Any:
-    """Equal for templates that compile alike, provided that they hold only plain data.
+    """Returns a hashable key for a template. Templates with equal keys can share compiled code.
 
-    A function, an object or a maker that is not pure may read something that changes, so it
-    raises a `LookupError`.
+    It raises `LookupError` if the template holds anything but plain data, since a user's function
+    or object, or a maker that is not `pure`, may read something that changes between traces.
     """
     if value is None or type(value) in (bool, int, float, str, InputPlaceholder):
         return type(value), value
@@ -219,6 +261,6 @@ def cache_key(value: Any) -> Any:
         return functools.partial, cache_key((value.func, value.args, value.keywords))
     if isinstance(value, Recipe) and value.maker.pure:
         return value.maker, cache_key(value.arguments)
-    if BUILT_IN.get(getattr(value, "__name__", "")) is value:  # A config holds it by name alone.
+    if BUILT_IN.get(getattr(value, "__name__", "")) is value:  # minopt's own functions are pure.
         return value
     raise LookupError
