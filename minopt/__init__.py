@@ -162,6 +162,6 @@ __all__ = [
 _public = {name: globals()[name] for name in __all__}
 _BUILT_IN.update({name: value for name, value in _public.items() if hasattr(value, "_maker")})
 _BUILT_IN.update(skip_not_finite=skip_not_finite, skip_large_updates=skip_large_updates)
-_released.keep_paths(_public)
+_released.install_old_modules(_public)
 for _namespace in (vars(kit.ops), vars(kit), vars(meta), globals()):
-    _released.publish(_namespace)
+    _released.set_public_module(_namespace)

@@ -36,7 +36,7 @@ _OLD_MODULES = (
 _PICKLED_PRIVATE_OBJECTS = (Triple, load_join_point, load_key, load_made, load_recipe, load_state)
 
 
-def keep_paths(public: Mapping[str, Any]) -> None:
+def install_old_modules(public: Mapping[str, Any]) -> None:
     """Makes every old module path resolve the `public` names, and the private ones in pickles.
 
     Each of those modules gets a `__getattr__`. One that is gone is first put in `sys.modules` as an
@@ -55,7 +55,7 @@ def keep_paths(public: Mapping[str, Any]) -> None:
         vars(module)["__getattr__"] = module_getattr
 
 
-def publish(namespace: Mapping[str, Any]) -> None:
+def set_public_module(namespace: Mapping[str, Any]) -> None:
     """Sets the `__module__` of each function in a public module's `__all__` to that module.
 
     New pickles then name the public module, so the function's definition is free to move.

@@ -13,7 +13,7 @@ import numpy as np
 from .types import Array
 
 
-def as_letters(name: str, axes: Any, shape: tuple[int, ...], required: str = "io") -> str:
+def as_axis_letters(name: str, axes: Any, shape: tuple[int, ...], required: str = "io") -> str:
     """Returns one leaf's string of axis letters after checking it, or "" if `axes` is None.
 
     It must have a letter for each axis of `shape`, and contain every letter of `required`.

@@ -132,7 +132,7 @@ def weight_buffers(template: Recipe, inputs: list[Any], state: OptimizerState) -
         return layout.join(divided.split(divided_weights))
     with jax.numpy_dtype_promotion("standard"):
         trained = template.built.params(context, root.inner) if layout.leaves else {}
-    return layout.narrow(root.slots["params"] | trained)
+    return layout.to_user_dtypes(root.slots["params"] | trained)
 
 
 def params(template: Recipe, inputs: list[Any], state: OptimizerState) -> Params:

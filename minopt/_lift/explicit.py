@@ -20,7 +20,7 @@ from .._state.grams import is_gram
 from .._state.node import Node, read_params
 
 # The fields of a `StageContext` that a rule reads and that may hold tracers.
-_TRACED_FIELDS = ("inputs", "adjustable", "step", "age", "given")
+_TRACED_FIELDS = ("inputs", "adjustables", "step", "age", "given")
 
 
 def run_automatically_if_sharded(
@@ -28,17 +28,18 @@ def run_automatically_if_sharded(
     context: StageContext,
     grads: Buffers,
     array_states: Buffers,
-    deals: bool,
+    spreads_matrices: bool,
 ) -> Buffers:
     """Returns `run(context, grads, array_states)`, with automatic mesh axes if it needs them.
 
-    It needs them if an array of the state is explicitly sharded. If the rule `deals` its matrices
-    out among the devices, it needs them on any explicit mesh, even if all arrays are replicated.
+    It needs them if an array of the state is explicitly sharded. If the rule `spreads_matrices` its
+    matrices out among the devices, it needs them on any explicit mesh, even if all arrays are
+    replicated.
     """
     arrays = jax.tree.leaves(array_states)
     mesh = mesh_of(arrays)
     is_sharded = any(map(is_explicitly_sharded, arrays))
-    if is_sharded or (deals and mesh is not None and mesh.explicit_axes):
+    if is_sharded or (spreads_matrices and mesh is not None and mesh.explicit_axes):
         specs = jax.tree.map(spec_of, array_states)
         return run_with_automatic_axes(run, context, specs, grads, array_states)
     return run(context, grads, array_states)

@@ -60,7 +60,7 @@ def gradient_buffers(
     values, buffers, selections = gradient_leaves(layout, grads), {}, {}
     for key, indices in layout.leaf_indices.items():
         weights = all_weights[key]
-        layout.check(key, weights)
+        layout.check_buffer_length(key, weights)
         for n in indices:
             if values[n] is None and key in trained and required:
                 raise TypeError(
@@ -79,9 +79,9 @@ def gradient_buffers(
             buffers[key], selections[key] = rows.select(leaf_grads[0], weights, key)
         elif len(indices) == 1:
             buffers[key] = leaf_grads[0]
-        else:  # A shared buffer. `rows.join` takes dense gradients as well as sparse ones.
+        else:  # A shared buffer. Its leaves may have dense gradients and sparse ones.
             dtype = compute_dtype(weights.dtype)
-            buffers[key], is_named = rows.join(leaf_grads, layout.shapes(key), dtype)
+            buffers[key], is_named = rows.join_gradients(leaf_grads, layout.shapes(key), dtype)
             if is_named is not None:
                 path = next(layout.paths[n] for n in indices if is_rows(values[n]))
                 selections[key] = RowSelection(path, is_named)
@@ -94,7 +94,7 @@ def check_and_cast_leaves(
     """Returns a new value for each parameter, checked and cast as a gradient would be."""
     values = as_arrays(values, lambda: layout.paths, what)
     for key, indices in layout.leaf_indices.items():
-        layout.check(key, weights[key])
+        layout.check_buffer_length(key, weights[key])
         for n in indices:
             values[n] = _check_and_cast(layout, key, n, weights[key], values[n], what)
     return values

@@ -47,7 +47,7 @@ class Inner:
     def _to_float_buffers(self, tree: Any, what: str) -> Buffers:
         """Returns a wrapper's pytree as buffers, in the dtypes that rules compute in."""
         buffers, layout = self._view.to_buffers(tree, what), self._context.layout
-        return {k: cast(x, compute_dtype(layout.leaf(k).dtype)) for k, x in buffers.items()}
+        return {k: cast(x, compute_dtype(layout.first_leaf(k).dtype)) for k, x in buffers.items()}
 
     def init(self, params: Any) -> State:
         """Returns a fresh state of the inner optimizer for these weights."""
@@ -144,13 +144,13 @@ class Inner:
         Frozen weights stay as they are, and so do other points, such as `lookahead`'s slow copy.
         """
         _check_is_state(state)
-        nodes.require_params(state)
+        nodes.require_findable_weights(state)
         return move_params(state, self._view.to_buffers(params, "the weights"), self._context.step)
 
     def shift(self, state: State, change: Any) -> State:
         """Returns the state with `change` added to its weights, as `set_params` would set them."""
         _check_is_state(state)
-        nodes.require_params(state)
+        nodes.require_findable_weights(state)
         weights, change = nodes.read_params(state), self._view.to_buffers(change, "the change")
         new = {key: widen(x) + change[key] for key, x in weights.items() if key in change}
         return move_params(state, new, self._context.step)
@@ -163,7 +163,7 @@ class Inner:
         as they are.
         """
         _check_is_state(state)
-        nodes.require_params(state)
+        nodes.require_findable_weights(state)
         if nodes.read_params(state) and not self._stage.needs_gradients:
             raise TypeError(
                 f"{self._name} cannot move the weights of {nodes.optimizer_name(state)}, whose "
@@ -192,7 +192,7 @@ class Inner:
             key: x for key, x in self._context.fixed_weights.items() if not is_inexact(x.dtype)
         }
         layout = self._context.layout
-        return layout.tree(layout.narrow(integers | self._weight_buffers(state)))
+        return layout.tree(layout.to_user_dtypes(integers | self._weight_buffers(state)))
 
     def norm(self, state: State) -> Array:
         """Returns the L2 norm of all the weights, even those that a sparse wrapper cannot see."""

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import jax
 
 from .._base.arrays import as_strongly_typed, is_explicitly_sharded, match_dtypes, widen_tree
-from .._base.axes import as_letters
+from .._base.axes import as_axis_letters
 from .._base.matrices import map_matrices
 from .._base.paths import python_values_per_leaf
 from .._base.types import Array, Buffers, Params, Slots
@@ -85,7 +85,9 @@ def _check_letters(context: StageContext, params: Buffers, letters: list[Any]) -
     """Raises an error that names the leaf, if one in these buffers has letters that do not fit."""
     layout = context.layout
     for n in (n for key in params for n in layout.leaf_indices[key]):
-        as_letters(f"axes of {layout.paths[n]}", letters[n], layout.leaves[n].shape, required="o")
+        as_axis_letters(
+            f"axes of {layout.paths[n]}", letters[n], layout.leaves[n].shape, required="o"
+        )
 
 
 @dataclasses.dataclass(kw_only=True)
@@ -195,12 +197,14 @@ class MatrixRule(ArrayRule):
         ) -> Slots:
             g = widen_tree(g)
             update = self._functions(arguments, traced | options.values, g, i)[1]
-            new = self._finished(i, {"": update(i, g, widen_tree(state))})[""]
+            new = self._run_generators(i, {"": update(i, g, widen_tree(state))})[""]
             return match_dtypes(check_structure(new, state), state, context.step)
 
         leaves, stacks = self._stacked_leaves(context, arguments, states), {}
         for key, leaf in leaves.items():
-            state = leaf.state_to_stack(self._as_made(node, states[key], leaf.matrix_state))
+            state = leaf.state_to_stack(
+                self._in_authors_container(node, states[key], leaf.matrix_state)
+            )
             options, traced = static_and_traced(arguments, leaf.arguments)
             stacks[key] = state, leaf.to_stack(grads[key]), traced, options
         stack_axes = {key: len(leaf.stack_shape) for key, leaf in leaves.items()}
@@ -217,7 +221,7 @@ class MatrixRule(ArrayRule):
             return self._functions(arguments, matrix_arguments)[2](state)
 
         for key, leaf in self._stacked_leaves(context, arguments, lettered).items():
-            state = self._as_made(node, lettered[key], leaf.matrix_state)
+            state = self._in_authors_container(node, lettered[key], leaf.matrix_state)
             get_params = self._functions(arguments, arguments.for_buffer(key))[2]
             if find_form([state], get_params) is None:  # It computes the weights from the state.
                 stack = leaf.vmap_over_stack(matrix_weights, leaf.state_to_stack(state))

@@ -67,7 +67,9 @@ def select(rows: Rows, table: Array, path: str) -> tuple[Array, RowSelection]:
     return summed.values, RowSelection(path, named, summed.ids, table)
 
 
-def join(grads: list[Any], shapes: tuple[flat.Shape, ...], dtype: Any) -> tuple[Array, Any]:
+def join_gradients(
+    grads: list[Any], shapes: tuple[flat.Shape, ...], dtype: Any
+) -> tuple[Array, Any]:
     """Returns a shared buffer's gradient, and a mask of the named elements or None for all.
 
     These leaves are small, so their rows are written into a dense gradient, and not gathered.

@@ -188,7 +188,9 @@ class ArrayRule:
         if self.elementwise is True:  # Elementwise arithmetic needs no help on an explicit mesh.
             return node.with_array_states(run(context, grads, states))
         return node.with_array_states(
-            run_automatically_if_sharded(run, context, grads, states, deals=bool(self.together))
+            run_automatically_if_sharded(
+                run, context, grads, states, spreads_matrices=bool(self.together)
+            )
         )
 
     def _update_bare(self, context: StageContext, grads: Buffers, states: Buffers) -> Buffers:
@@ -218,9 +220,9 @@ class ArrayRule:
             for key, (static, traced, g, state) in calls.items():
                 g = widen_tree(g)
                 init, update, _ = self._functions(arguments, static.values | traced, g, context.age)
-                old_states[key] = self._as_made(node, state, jax.eval_shape(init, g))
+                old_states[key] = self._in_authors_container(node, state, jax.eval_shape(init, g))
                 results[key] = update(context.age, g, widen_tree(old_states[key]))
-            new_states = self._finished(context.age, results)
+            new_states = self._run_generators(context.age, results)
             return {
                 key: match_dtypes(
                     array_states.check_structure(new_states[key], old), old, context.step
@@ -259,7 +261,7 @@ class ArrayRule:
                 return key
         return None
 
-    def _as_made(self, node: Node, state: Slots, like: Slots) -> Slots:
+    def _in_authors_container(self, node: Node, state: Slots, like: Slots) -> Slots:
         """Returns an array state in the container that the author's `init` makes, as `like` is.
 
         A node gives named slots back as a plain tuple, but the author may expect a `NamedTuple` or
@@ -272,7 +274,7 @@ class ArrayRule:
             raise TypeError(f"{node.maker_name} was given a state made with other arguments")
         return state
 
-    def _finished(self, i: Step, results: Buffers) -> Buffers:
+    def _run_generators(self, i: Step, results: Buffers) -> Buffers:
         """Returns the new array states, from what the author's `update` returned for each buffer.
 
         An `update` that has a `yield` returns a generator. Each generator is run up to its `yield`,

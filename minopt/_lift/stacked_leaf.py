@@ -34,7 +34,7 @@ class StackedLeaf:
     def __init__(
         self, context: StageContext, arguments: MakerArguments, key: str, letters: str
     ) -> None:
-        leaf, stack_axes = context.layout.leaf(key), letters.count("b")
+        leaf, stack_axes = context.layout.first_leaf(key), letters.count("b")
         shape = matrices_shape(leaf.shape, letters)
         self.letters, self.shape = letters, leaf.shape
         self.stack_shape, self.matrix_shape = shape[:stack_axes], shape[stack_axes:]

@@ -78,7 +78,7 @@ def _with_pooled_split(
     @jax.jit
     def get_pools(inputs: list[Any], state: OptimizerState) -> tuple[list[Any], Any]:
         layout = layout_and_root(state)[0]
-        unpooled, pools = layout.pool(boundary.weight_buffers(template, inputs, state))
+        unpooled, pools = layout.make_pools(boundary.weight_buffers(template, inputs, state))
         return layout.split(unpooled), pools
 
     def get_params_through_pools(inputs: list[Any], state: OptimizerState) -> Params:
@@ -87,7 +87,7 @@ def _with_pooled_split(
             leaves, pools = get_pools(inputs, state)
             # The pools are tracers if a traced function has closed over a concrete state.
             if not any(map(is_traced, pools.values())):
-                return layout.tree_def.unflatten(layout.fill(leaves, pools))
+                return layout.tree_def.unflatten(layout.split_pools_into(leaves, pools))
         return get_params(inputs, state)
 
     return get_params_through_pools
@@ -162,7 +162,7 @@ class Triple:
         if given or self.split_recipe.givens:
             given = _check_and_cast_given(self.split_recipe.givens, given)
         i = as_step(i) if self._checked else i
-        layout, root = self.open(opt_state)
+        layout, root = self.checked_layout_and_root(opt_state)
         inputs = self.split_recipe.inputs(i, root.inner)
         if self._checked and type(i) is int and i >= 2**31:  # `jit` would refuse it as an int32.
             i = float(i)
@@ -177,10 +177,10 @@ class Triple:
 
     def params(self, opt_state: OptimizerState) -> Params:
         """Returns the current parameters, in the structure and dtypes that `opt_init` was given."""
-        state = make_state(*self.open(opt_state))
+        state = make_state(*self.checked_layout_and_root(opt_state))
         return self._program.params(self.split_recipe.constant_inputs, state)
 
-    def open(self, state: OptimizerState) -> tuple[Any, Any]:
+    def checked_layout_and_root(self, state: OptimizerState) -> tuple[Any, Any]:
         """Returns a state's layout and root node, after checking that it has every adjustable."""
         layout, root = layout_and_root(state)
         for name in self.split_recipe.adjustables:

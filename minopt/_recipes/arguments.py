@@ -46,7 +46,7 @@ class MakerArguments:
         for name, value in template.arguments.items():
             kind = self.kind(name)
             if isinstance(value, HyperparamPlaceholder):
-                factors = [context.adjustable[label] for label in value.adjustables]
+                factors = [context.adjustables[label] for label in value.adjustables]
                 factors += [context.given.get(label, math.nan) for label in value.givens]
                 self.common[name] = math.prod(factors, start=self._fill_inputs(value.common))
                 if value.trees and context.layout.leaves:
@@ -180,7 +180,7 @@ class MakerArguments:
             elif are_python_scalars:
                 buffer_values[name] = np.repeat(entries, list(map(math.prod, shapes)))
             else:
-                dtype = real_dtype(compute_dtype(layout.leaf(key).dtype))
+                dtype = real_dtype(compute_dtype(layout.first_leaf(key).dtype))
                 arrays = [jnp.asarray(entry, dtype) for entry in entries]
                 buffer_values[name] = flat.join(list(map(jnp.broadcast_to, arrays, shapes)), shapes)
         return buffer_values

@@ -199,7 +199,7 @@ class Recipe:
         return {"": value}
 
     @property
-    def stored(self) -> dict[str, Any]:
+    def stored_arguments(self) -> dict[str, Any]:
         """The arguments that a pickle or a config holds: all but `added` ones that are None."""
         pairs = self.arguments.items()
         return {n: x for n, x in pairs if x is not None or not self.maker.kind(n, x).added}
@@ -215,13 +215,13 @@ class Recipe:
         return hash(self.maker)  # The arguments may be arrays or tracers, which have no hash.
 
     def __repr__(self) -> str:
-        arguments = ", ".join(f"{name}={x!r}" for name, x in self.stored.items())
+        arguments = ", ".join(f"{name}={x!r}" for name, x in self.stored_arguments.items())
         return f"{self.maker.name}({arguments})"
 
     def __reduce__(self) -> tuple[Any, ...]:
         stored = {
             name: x if isinstance(self.maker.kinds.get(name), Wrapped) else picklable(x)
-            for name, x in self.stored.items()
+            for name, x in self.stored_arguments.items()
         }
         return load_recipe, (PICKLE_VERSION, self.maker.public, stored)
 

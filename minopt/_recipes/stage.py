@@ -34,7 +34,7 @@ class StageContext(NamedTuple):
     layout: Layout
     fixed_weights: Buffers  # The weights that no rule moves: integers, keys and frozen leaves.
     inputs: Sequence[Any]  # What the template's `InputPlaceholder`s stand for at this step.
-    adjustable: dict[str, Any]  # The current value of each adjustable, by name.
+    adjustables: dict[str, Any]  # The current value of each adjustable, by name.
     step: Step = None  # The time that schedules read.
     age: Step = None  # The time that bias correction reads: less than `step` after a restart.
     gradients: Any = None  # Their buffers before any wrapper changed them. None outside an update.

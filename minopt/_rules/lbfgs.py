@@ -263,7 +263,7 @@ def _advance(value_and_grad: ValueAndGrad, state: LbfgsState) -> LbfgsState:
     return after._replace(**counters)
 
 
-def descend(
+def iterate_until(
     value_and_grad: ValueAndGrad, state: LbfgsState, finished: Callable[[LbfgsState], Array]
 ) -> LbfgsState:
     """Returns the state after iterating until `finished(state)`, or until the run stalls.
@@ -317,7 +317,9 @@ def _refuse_derivative(primals: Any, tangents: Any) -> Any:
     raise TypeError("L-BFGS is not differentiable: apply jax.lax.stop_gradient to its inputs")
 
 
-def on_buffers(loss_fn: Callable[[Params], Any], layout: Layout, fixed: Buffers) -> ValueAndGrad:
+def value_and_grad_on_buffers(
+    loss_fn: Callable[[Params], Any], layout: Layout, fixed: Buffers
+) -> ValueAndGrad:
     """Returns a function from the trainable buffers to the loss and its gradient, as buffers.
 
     `loss_fn` takes the user's pytree, which is put together from those buffers and the `fixed`
@@ -372,7 +374,7 @@ def lbfgs(
         # After `set_params`, or inside `lookahead`, the loss that is kept is another point's.
         state = state._replace(evaluated=state.evaluated & _trees_equal(state.params, state.point))
         state = _clear_history(state, _was_step_undone(state))
-        value_and_grad = on_buffers(function, context.layout, context.fixed_weights)
-        return descend(value_and_grad, state, lambda new: new.steps != state.steps)
+        value_and_grad = value_and_grad_on_buffers(function, context.layout, context.fixed_weights)
+        return iterate_until(value_and_grad, state, lambda new: new.steps != state.steps)
 
     return partial(start, history=history), update, first_slot

@@ -17,7 +17,7 @@ from .._state.host import collector_paused, require_addressable
 from .._state.node import optimizer_name
 from .._state.state import OptimizerState, layout_and_root, make_state
 from . import archive, atomic, manifest
-from .entries import checkpoint_entries, entry_types, evaluated_slots, frozen_part
+from .entries import checkpoint_entries, entry_types, evaluated_slots, frozen_weights_only
 from .manifest import Manifest
 from .restore import build_state, describe_differences, expected_entries
 
@@ -56,7 +56,7 @@ def save(path: Path, state: OptimizerState, step: Step, *, frozen: bool = True) 
     if not as_flag(frozen=frozen):
         stored = make_state(layout, root.with_slots({"params": {}}))
         checksums = {
-            name: archive.checksum(x) for name, x in checkpoint_entries(frozen_part(state))
+            name: archive.checksum(x) for name, x in checkpoint_entries(frozen_weights_only(state))
         }
     contents = Manifest(
         step, optimizer_name(root.inner), entry_types(state), checksums, evaluated_slots(root)

@@ -78,7 +78,7 @@ def _encode(value: Any, where: str, depth: int, custom_seen: dict[str, Any]) -> 
     recipe: Recipe | None = value._recipe if isinstance(value, RecipeValue) else recipe_of(value)
     if recipe:
         return _encode_function(recipe.maker.public, where, custom_seen) | {
-            "args": encode_arguments(recipe.stored)
+            "args": encode_arguments(recipe.stored_arguments)
         }
     if isinstance(value, np.generic):
         value = value.item()
@@ -160,8 +160,8 @@ def _check_keys(what: str, given: Any, valid: Any) -> None:
     if not isinstance(given, Mapping):
         raise TypeError(f"expected a dict of {what}s in the config, got {describe(given)}")
     for key in given:
-        if not isinstance(key, str) or (valid is not None and key not in valid):
-            raise ValueError(f"unknown {what} {key!r}; the valid ones are {', '.join(valid or ())}")
+        if not isinstance(key, str) or key not in valid:
+            raise ValueError(f"unknown {what} {key!r}; the valid ones are {', '.join(valid)}")
 
 
 def _look_up_function(entry: Any, custom: Mapping[str, Any]) -> Any:

@@ -81,7 +81,7 @@ def stored_arrays(layout: Layout, root: Node) -> list[StoredArray]:
         for key, value in buffers.items():
             group = layout.leaf_indices[key]
             for array in jax.tree.leaves(value):
-                layout.check(key, array)
+                layout.check_buffer_length(key, array)
             shapes = layout.shapes(key) if len(group) > 1 else None
             described[key] = describe_arrays(
                 value, [label(layout, n) + slot_path for n in group], shapes
@@ -125,7 +125,7 @@ def checkpoint_entries(state: OptimizerState) -> Iterator[tuple[str, np.ndarray]
         yield from zip(stored.names, stored.pieces(), strict=True)
 
 
-def frozen_part(state: OptimizerState) -> OptimizerState:
+def frozen_weights_only(state: OptimizerState) -> OptimizerState:
     """Returns a state whose only entries are the weights in `state` that no rule moves."""
     layout, root = layout_and_root(state)
     return make_state(layout, Node(slots={"params": root.slots["params"]}))

@@ -14,7 +14,7 @@ from .._base.arrays import is_key, is_traced
 from .._state import flat
 from .._state.state import OptimizerState, layout_and_root, make_state
 from .archive import checksum
-from .entries import StoredArray, entry_types, frozen_part, label, stored_arrays
+from .entries import StoredArray, entry_types, frozen_weights_only, label, stored_arrays
 from .manifest import Type
 
 
@@ -32,7 +32,7 @@ def expected_entries(
     frozen, evaluated, optional = root.slots["params"], {}, set()
     for key, x in frozen.items():
         names = [label(layout, n) + "/evaluated" for n in layout.leaf_indices[key]]
-        if layout.leaf(key).dtype and any(name in stored_names for name in names):
+        if layout.first_leaf(key).dtype and any(name in stored_names for name in names):
             evaluated[key] = x
             optional.update(names)
     slots = {"params": frozen} | ({"evaluated": evaluated} if evaluated else {})
@@ -95,7 +95,7 @@ def build_state(
     weights that have only `checksums` are checked against those, and copied from `like`.
     """
     if checksums:
-        frozen = frozen_part(like)
+        frozen = frozen_weights_only(like)
         if not_frozen := checksums.keys() - entry_types(frozen).keys():
             raise ValueError(f"it leaves out {min(not_frozen)}, which is no frozen leaf")
         for source in stored_arrays(*layout_and_root(frozen)):

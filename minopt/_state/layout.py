@@ -83,7 +83,7 @@ class Layout:
         self.tree_def = tree_def
         self.leaves = tuple(Leaf(*leaf[:2], numbers.get(leaf.group)) for leaf in leaves)
         self._hash = hash((tree_def, self.leaves))
-        self._pool_programs: dict[tuple[str, ...], list[pools.Rounds]] = {}
+        self._pool_programs: dict[tuple[str, ...], list[pools.SliceProgram]] = {}
 
     def __hash__(self) -> int:
         return self._hash
@@ -121,7 +121,7 @@ class Layout:
 
         return {buffer_key(group): group for group in groups.values()}
 
-    def leaf(self, key: str) -> Leaf:
+    def first_leaf(self, key: str) -> Leaf:
         """Returns the description of a buffer's first leaf. The others have the same dtype."""
         return self.leaves[self.leaf_indices[key][0]]
 
@@ -133,7 +133,7 @@ class Layout:
         """Returns the shape of each leaf in a buffer."""
         return tuple(self.leaves[n].shape for n in self.leaf_indices[key])
 
-    def check(self, key: str, array: Any) -> None:
+    def check_buffer_length(self, key: str, array: Any) -> None:
         """Raises if `array` is for a shared buffer, but its last axis has another length.
 
         That happens when a user indexes or maps a state along an axis of its parameters.
@@ -167,7 +167,7 @@ class Layout:
         """Returns a value for each leaf, or None if its buffer is absent. This inverts `join`."""
         pooled: Pools = {}
         if self.pooled_keys and not any(map(is_traced, jax.tree.leaves(buffers))):
-            buffers, pooled = self.pool(buffers)
+            buffers, pooled = self.make_pools(buffers)
         values: list[Any] = [None] * len(self.leaves)
         for key, value in buffers.items():
             group = self.leaf_indices[key]
@@ -176,11 +176,11 @@ class Layout:
                 continue
             arrays, structure = jax.tree.flatten(value)
             for array in arrays:
-                self.check(key, array)
+                self.check_buffer_length(key, array)
             columns = [flat.split(array, self.shapes(key)) for array in arrays]
             for row, n in enumerate(group):
                 values[n] = structure.unflatten([column[row] for column in columns])
-        return self.fill(values, pooled)
+        return self.split_pools_into(values, pooled)
 
     @cached_property
     def pooled_keys(self) -> list[str]:
@@ -195,25 +195,26 @@ class Layout:
             if len(group) > 1 and sum(self.sizes(key)) <= pools.MEAN_SIZE_LIMIT * len(group)
         ]
         num_leaves = sum(len(self.leaf_indices[key]) for key in keys)
-        return keys if num_leaves > pools.LEAST_LEAVES else []
+        return keys if num_leaves > pools.MIN_LEAVES else []
 
-    def pool(self, buffers: Buffers) -> tuple[Buffers, Pools]:
+    def make_pools(self, buffers: Buffers) -> tuple[Buffers, Pools]:
         """Returns the buffers that are not pooled, and the others concatenated into pools.
 
-        There is one pool for each dtype, batch shape and sharding. `fill` splits the pools.
+        There is one pool for each dtype, batch shape and sharding. `split_pools_into` splits the
+        pools.
         """
         unpooled = dict(buffers)
         groups: dict[Hashable, dict[str, Array]] = {}
         for key in self.pooled_keys:
             if isinstance(x := unpooled.get(key), jax.Array):
-                self.check(key, x)
+                self.check_buffer_length(key, x)
                 array_type = x.dtype, x.shape[:-1], None if is_traced(x) else x.sharding
                 groups.setdefault(array_type, {})[key] = unpooled.pop(key)
         return unpooled, {
             tuple(group): jnp.concatenate(list(group.values()), -1) for group in groups.values()
         }
 
-    def fill(self, values: list[Any], pooled: Pools) -> list[Any]:
+    def split_pools_into(self, values: list[Any], pooled: Pools) -> list[Any]:
         """Writes each leaf of the pools into the list `values` at its index, and returns it."""
         for keys, pool in pooled.items():
             if keys not in self._pool_programs:
@@ -226,9 +227,9 @@ class Layout:
         """Returns the buffers split into a pytree with the structure of the parameters."""
         return self.tree_def.unflatten(self.split(buffers))
 
-    def narrow(self, buffers: Buffers) -> Buffers:
+    def to_user_dtypes(self, buffers: Buffers) -> Buffers:
         """Returns buffers of weights cast back to the dtypes in which the user gave them."""
         return {
-            key: x.astype(dtype) if (dtype := self.leaf(key).dtype) else x
+            key: x.astype(dtype) if (dtype := self.first_leaf(key).dtype) else x
             for key, x in buffers.items()
         }

@@ -233,7 +233,7 @@ def write_params(root: Node, params: Buffers) -> Node:
     return map_nodes(write, root)
 
 
-def require_params(root: Node) -> None:
+def require_findable_weights(root: Node) -> None:
     """Raises if any rule in `root` has weights that only its own `get_params` can find."""
     for node in root.walk():
         if node.is_opaque:

@@ -19,14 +19,14 @@ from . import flat
 
 # Pools are used only above this many leaves. Up to here, a plain split compiles in two seconds, and
 # then runs a little faster.
-LEAST_LEAVES = 1024
+MIN_LEAVES = 1024
 # The largest mean size of a pooled buffer's leaves. The pool is one more copy, which up to this
 # size costs little beside making an array for each leaf.
 MEAN_SIZE_LIMIT = 1024
 _LEAVES_PER_CALL = 256  # A call's overhead is about that of a few leaves.
 
 
-class Rounds(NamedTuple):
+class SliceProgram(NamedTuple):
     """One compiled program that slices leaves out of a pool, with the offsets for each call."""
 
     shapes: tuple[flat.Shape, ...]  # Of the results of each call.
@@ -34,7 +34,7 @@ class Rounds(NamedTuple):
     leaves: list[list[int]]  # `leaves[call][result]` is the index of a leaf.
 
 
-def plan(shapes: Mapping[int, flat.Shape]) -> list[Rounds]:
+def plan(shapes: Mapping[int, flat.Shape]) -> list[SliceProgram]:
     """Returns programs that together slice out every leaf of a pool, given the shapes by index.
 
     All calls of a program return the same shapes, so it takes an equal share of each shape's leaves
@@ -54,13 +54,15 @@ def plan(shapes: Mapping[int, flat.Shape]) -> list[Rounds]:
             rows = np.array(
                 [[remaining[s].pop() for s in call_shapes] for _ in range(num_calls)], np.int32
             )
-            programs.append(Rounds(call_shapes, rows[..., 1].copy(), rows[..., 0].tolist()))
+            programs.append(SliceProgram(call_shapes, rows[..., 1].copy(), rows[..., 0].tolist()))
         num_calls = max(num_calls // 8, 1)
     return programs
 
 
 @functools.partial(jax.jit, static_argnums=3)
-def _cut(pool: Array, starts: Array, call: Array, shapes: tuple[flat.Shape, ...]) -> list[Array]:
+def _slice_leaves(
+    pool: Array, starts: Array, call: Array, shapes: tuple[flat.Shape, ...]
+) -> list[Array]:
     """Returns the arrays of these shapes that begin at the offsets `starts[call]` in the pool."""
     # This is `starts[call]`, written as arithmetic. XLA's CPU backend runs a program that has next
     # to no arithmetic synchronously, so the caller would wait for each call.
@@ -69,9 +71,9 @@ def _cut(pool: Array, starts: Array, call: Array, shapes: tuple[flat.Shape, ...]
     return [flat.piece(pool, *pair) for pair in zip(offsets, shapes, strict=True)]
 
 
-def fill(values: list[Any], pool: Array, programs: list[Rounds]) -> None:
+def fill(values: list[Any], pool: Array, programs: list[SliceProgram]) -> None:
     """Runs the programs, and writes each leaf of the pool into `values` at that leaf's index."""
     for shapes, starts, leaves in programs:
         for call, positions in enumerate(leaves):
-            for n, x in zip(positions, _cut(pool, starts, call, shapes), strict=True):
+            for n, x in zip(positions, _slice_leaves(pool, starts, call, shapes), strict=True):
                 values[n] = x

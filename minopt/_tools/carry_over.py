@@ -15,12 +15,12 @@ from .._base.arrays import cast, is_key, is_narrow
 from .._base.coding import decode_tree, encode, is_coded
 from .._base.rounding import NEAREST
 from .._base.types import Buffers
-from .._state.node import Node, map_nodes, read_params, require_params
+from .._state.node import Node, map_nodes, read_params, require_findable_weights
 from .._state.state import OptimizerState, layout_and_root, make_state
 from .continuing import LeafPair, embed
 from .matching import rename_paths
 from .node_views import NodeView, continued_counters, leaves_joining_late, node_views
-from .slots import eval_params, match_placement
+from .slots import eval_params, match_shardings
 
 
 def _leaf_pairs(
@@ -83,7 +83,7 @@ def _evaluated_of_frozen_leaves(
     frozen = {
         key: x
         for key, x in root.slots["params"].items()
-        if layout.leaf(key).dtype
+        if layout.first_leaf(key).dtype
         and key not in still_kept
         and any(layout.paths[n] in paths for n in layout.leaf_indices[key])
     }
@@ -134,7 +134,7 @@ def carry_over(
     """
     (old_layout, old_root), (layout, like_root) = layout_and_root(old), layout_and_root(like)
     if old_root.inner.maker_name is None:
-        require_params(old_root)
+        require_findable_weights(old_root)
     if any(isinstance(x, jax.ShapeDtypeStruct) for x in jax.tree.leaves(like_root)):
         raise TypeError("like must hold values, as opt_init(params) does, not only shapes")
     old_root, root = decode_tree(old_root), decode_tree(like_root)
@@ -178,7 +178,7 @@ def carry_over(
     adjustables = {n: embed(old_root.counters.get(n, x), x) for n, x in root.counters.items()}
     inner = map_nodes(lambda node: new_nodes[id(node)], root.inner)
     new_root = _encode_to_nearest(root.replace(inner=inner, counters=adjustables), like_root)
-    new_root = match_placement(new_root, like_root, (old, like))
+    new_root = match_shardings(new_root, like_root, (old, like))
     if frozen := _evaluated_of_frozen_leaves(old, old_paths, like, pairs):
         new_root = new_root.replace(slots=new_root.slots | {"evaluated": frozen})
     return make_state(layout, new_root)

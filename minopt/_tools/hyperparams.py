@@ -91,7 +91,7 @@ def hyperparams(opt: Optimizer, i: Step, state: OptimizerState) -> dict[str, Any
     if recipe_of(opt) is None:
         raise TypeError(f"expected a triple made by minopt, got {describe(opt)}")
     triple = opt[0].__self__  # type: ignore[attr-defined]
-    layout, root = triple.open(state)
+    layout, root = triple.checked_layout_and_root(state)
     inputs = triple.split_recipe.inputs(as_step(i), root.inner)
     context = StageContext(
         layout, root.slots["params"], inputs, jax.tree.map(jnp.copy, root.counters)

@@ -80,9 +80,9 @@ def minimize(
         buffers = layout.join(leaves)
         weights = {key: widen(x) for key, x in buffers.items() if is_inexact(x.dtype)}
         fixed = {key: x for key, x in buffers.items() if key not in weights}
-        value_and_grad = lbfgs.on_buffers(loss_fn, layout, fixed)
-        final = lbfgs.descend(value_and_grad, lbfgs.start(weights, int(history)), finished)
-        final_params = layout.tree(layout.narrow(fixed | final.params))
+        value_and_grad = lbfgs.value_and_grad_on_buffers(loss_fn, layout, fixed)
+        final = lbfgs.iterate_until(value_and_grad, lbfgs.start(weights, int(history)), finished)
+        final_params = layout.tree(layout.to_user_dtypes(fixed | final.params))
         return Minimum(final_params, final.loss, final.steps, final.evaluations, converged(final))
 
     return run(leaves)

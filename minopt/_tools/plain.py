@@ -13,7 +13,7 @@ from .._base.arrays import is_narrow, shapes_and_dtypes
 from .._base.coding import Coded, is_coded
 from .._base.types import Buffers, Params
 from .._state.layout import Layout
-from .._state.node import Node, named_entries, read_params, require_params
+from .._state.node import Node, named_entries, read_params, require_findable_weights
 from .._state.state import OptimizerState, layout_and_root, make_state
 
 
@@ -32,7 +32,7 @@ def _slots_by_leaf(layout: Layout, root: Node) -> dict[str, list[Any]]:
     for public, node, name in named_entries(root.inner, "slots"):
         merged[public] = merged.get(public, {}) | node.slots[name]
     weights = merged.pop("params", {})
-    masters = {k: x for k, x in weights.items() if _is_master_copy(x, layout.leaf(k).dtype)}
+    masters = {k: x for k, x in weights.items() if _is_master_copy(x, layout.first_leaf(k).dtype)}
     merged |= {"master": masters} if masters else {}
     by_leaf = {}
     for name, buffers in merged.items():
@@ -79,7 +79,7 @@ def to_optax_dicts(state: OptimizerState, params: Params) -> dict[str, Any]:
     `params` only gives the trees their structure and their boxes.
     """
     layout, root = layout_and_root(state)
-    require_params(root)
+    require_findable_weights(root)
     entries = named_entries(root.inner, "counters")
     counters = {public: node.counters[name] for public, node, name in entries}
     slots = {

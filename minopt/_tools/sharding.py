@@ -12,7 +12,7 @@ from .._base.coding import Coded, is_coded
 from .._base.paths import broadcast_prefix
 from .._state.grams import gram_sharding, is_gram
 from .._state.layout import Layout
-from .._state.node import Node, map_nodes, read_params, require_params
+from .._state.node import Node, map_nodes, read_params, require_findable_weights
 from .._state.state import OptimizerState, layout_and_root, make_state
 
 
@@ -101,7 +101,7 @@ def state_shardings(
     """
     layout, root = layout_and_root(state)
     if slots is not None:
-        require_params(root)
+        require_findable_weights(root)
     no_defaults = [None] * len(layout.leaves)
     for_weights = _shardings_per_leaf("param_shardings", param_shardings, layout, no_defaults)
     for_slots = _shardings_per_leaf("slots", slots, layout, for_weights)

@@ -15,7 +15,7 @@ from .._base.paths import flatten_like_params
 from .._base.types import Buffers, Params
 from .._lift.gradients import check_and_cast_leaves
 from .._state.layout import Layout
-from .._state.node import Node, named_entries, read_params, require_params, write_params
+from .._state.node import Node, named_entries, read_params, require_findable_weights, write_params
 from .._state.points import move_params, write_slots
 from .._state.state import OptimizerState, layout_and_root, make_state
 
@@ -62,7 +62,7 @@ def _require_slot(root: Node, name: str) -> Buffers:
     """Returns the buffers of the slot with this public name, or raises if there is none."""
     slots = _slots_by_name(root)
     if name not in slots:
-        require_params(root)
+        require_findable_weights(root)
         raise ValueError(f"no slot is named {name!r}; this state has {tuple(slots)}")
     return slots[name]
 
@@ -77,7 +77,7 @@ def get_slot(state: OptimizerState, name: str) -> Params:
     return _copy_as_tree(layout, decode_tree(_require_slot(root, name)), root)
 
 
-def match_placement(tree: Any, like: Any, given: Any) -> Any:
+def match_shardings(tree: Any, like: Any, given: Any) -> Any:
     """Returns `tree` with the shardings of `like`, and sharing no array with the pytree `given`.
 
     A leaf is moved only outside `jit`, and only if the leaf of `like` is committed to its devices.
@@ -122,7 +122,7 @@ def set_slot(state: OptimizerState, name: str, tree: Params) -> OptimizerState:
         for public_name, node, node_slot in _named_slots(root)
         if public_name == name
     }
-    return make_state(layout, match_placement(write_slots(root, changes), root, given))
+    return make_state(layout, match_shardings(write_slots(root, changes), root, given))
 
 
 def _conform_slot_value(what: str, value: Any, like: Any) -> Any:
@@ -158,7 +158,7 @@ def eval_params(state: OptimizerState) -> Params:
     5.0
     """
     layout, root = layout_and_root(state)
-    require_params(root)
+    require_findable_weights(root)
     weights = read_params(root) | root.slots.get("evaluated", {})
     for node in reversed(list(root.walk())):
         if node.evaluate:
@@ -166,7 +166,7 @@ def eval_params(state: OptimizerState) -> Params:
             for key in terms[0]:
                 summands = (term[key].astype(weights[key].dtype) for term in terms)
                 weights[key] = functools.reduce(operator.add, summands)
-    return _copy_as_tree(layout, layout.narrow(weights), root)
+    return _copy_as_tree(layout, layout.to_user_dtypes(weights), root)
 
 
 def set_params(state: OptimizerState, params: Params) -> OptimizerState:
@@ -181,7 +181,7 @@ def set_params(state: OptimizerState, params: Params) -> OptimizerState:
     [0. 3.]
     """
     layout, root = layout_and_root(state)
-    require_params(root)
+    require_findable_weights(root)
     old = read_params(root)
     given = flatten_like_params(layout.tree_def, params, "params")
     if any(leaf.shape is None for leaf in layout.leaves):  # A bare rule checks nothing.
@@ -190,7 +190,7 @@ def set_params(state: OptimizerState, params: Params) -> OptimizerState:
         )
     new = layout.join(check_and_cast_leaves(layout, old, given, "the new value of"))
     for key, x in old.items():
-        dtype = layout.leaf(key).dtype
+        dtype = layout.first_leaf(key).dtype
         if dtype and arrays.is_narrow(dtype) and x.dtype != dtype:
             wide = arrays.cast(new[key], x.dtype)
             is_unchanged = arrays.cast(x.astype(dtype), x.dtype) == wide

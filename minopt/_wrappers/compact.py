@@ -70,7 +70,7 @@ def _compress(
     """
 
     def compress_array(node: Node, name: str, key: str, x: Any, for_scales: Any) -> Any:
-        leaf = layout.leaf(key)
+        leaf = layout.first_leaf(key)
         is_weight = name == "params" or node.role(name) == "point"
         bits = (weight_bits if leaf.dtype == "bfloat16" else 32) if is_weight else moment_bits
         is_large = np.prod(leaf.shape) > SHARE_LIMIT and len(layout.leaf_indices[key]) == 1

@@ -55,7 +55,9 @@ def partition(optimizers: Triples, labels: Annotated[Any, LeafOption()]) -> Stag
     def init(context: StageContext, params: Buffers) -> Node:
         check_labels(context, params)
         node = stage.init(context, params)
-        float_keys = [key for key in context.layout.leaf_indices if context.layout.leaf(key).dtype]
+        float_keys = [
+            key for key in context.layout.leaf_indices if context.layout.first_leaf(key).dtype
+        ]
         sees_every_leaf = params and len(params) == len(float_keys)
         if sees_every_leaf and not stage.params(context, node):
             warnings.warn(

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Annotated, Any, TypeAlias, TypeVar
 
 from .._base import checks as _checks
-from .._base.axes import as_letters as _as_letters
+from .._base.axes import as_axis_letters as _as_axis_letters
 from .._base.types import Array, ArrayTriple, Params, Slots, State, Step
 from .._hyperparams import product
 from .._lift.decorators import optimizer, wrapper
@@ -36,7 +36,7 @@ DType: TypeAlias = Annotated[Any, _Kind(check=_checks.as_dtype_name, optional=Tr
 Function: TypeAlias = Annotated[Callable[..., Any], _Kind(check=_checks.check_callable)]
 Mask: TypeAlias = Annotated[Any, _kinds.MASK]  # The maker gets this leaf's booleans, or None.
 # The maker gets this leaf's letters, "" if it has None, or None if no axes were given.
-Axes: TypeAlias = Annotated[Any, _kinds.LeafOption(entry=_as_letters, added=True)]
+Axes: TypeAlias = Annotated[Any, _kinds.LeafOption(entry=_as_axis_letters, added=True)]
 Seed: TypeAlias = Annotated[Any, _kinds.RandomSeed()]  # An integer. The maker gets a new PRNG key.
 
 _T = TypeVar("_T")

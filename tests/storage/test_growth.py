@@ -24,13 +24,13 @@ def numbered(shapes, dtype="float32"):
 
 @pytest.fixture
 def small_pools(monkeypatch):
-    monkeypatch.setattr(pools, "LEAST_LEAVES", 8)
+    monkeypatch.setattr(pools, "MIN_LEAVES", 8)
     monkeypatch.setattr(pools, "_ROUND", 4)
 
 
 def test_get_params_of_many_leaves_compiles_few_results_and_only_once(compilations, monkeypatch):
-    params, programs, cut = numbered([(2, 2), (3,), ()] * 700), set(), pools._cut
-    monkeypatch.setattr(pools, "_cut", lambda *args: programs.add(args[-1]) or cut(*args))
+    params, programs, cut = numbered([(2, 2), (3,), ()] * 700), set(), pools._slice_leaves
+    monkeypatch.setattr(pools, "_slice_leaves", lambda *args: programs.add(args[-1]) or cut(*args))
     state = SGD.init_fn(params)
     assert_same_bits(SGD.params_fn(state), params)
     assert 0 < sum(map(len, programs)) < 300
@@ -73,7 +73,7 @@ def test_a_traced_get_params_uses_no_pool(monkeypatch):
         return traced, jax.jit(lambda: SGD.params_fn(state)).lower().as_text()
 
     before = programs()
-    monkeypatch.setattr(pools, "LEAST_LEAVES", 8)
+    monkeypatch.setattr(pools, "MIN_LEAVES", 8)
     assert list(map(str, programs())) == list(map(str, before))
 
 
