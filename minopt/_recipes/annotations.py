@@ -20,7 +20,17 @@ from .recipe import Kind
 # The kit's names for kinds. Errors list them, and they tell whether an annotation that cannot be
 # evaluated was meant as a kind.
 _HYPERPARAM_KIND_NAMES = ("Rate", "Number", "Fraction", "NonNegative", "Positive")
-_OTHER_KIND_NAMES = ("Flag", "Count", "DType", "Mask", "Seed", "Function", "Fixed", "PerLeaf")
+_OTHER_KIND_NAMES = (
+    "Flag",
+    "Count",
+    "DType",
+    "Mask",
+    "Axes",
+    "Seed",
+    "Function",
+    "Fixed",
+    "PerLeaf",
+)
 _KIND_NAMES = _HYPERPARAM_KIND_NAMES + _OTHER_KIND_NAMES
 _VARIES_BY = ("nothing", "step", "leaf", "element")
 

@@ -46,6 +46,7 @@ class _ReadOnly(_Packed):
         )
 
     __setitem__ = __delitem__ = append = extend = insert = pop = clear = _refuse
+    remove = reverse = sort = _refuse
 
 
 for _list_type in (_Packed, _ReadOnly):

@@ -63,6 +63,8 @@ def test_an_annotation_that_cannot_be_found_is_never_silently_a_kind_less():
     source = "@minopt.optimizer(slots=('params',))\ndef rule(size: {}): return descent(size)"
     with pytest.raises(TypeError, match="size of rule.*kit.Rate.*Import the kit"):
         defined(source.format("kit.Rate"))
+    with pytest.raises(TypeError, match="size of rule.*kit.Axes.*Import the kit"):
+        defined(source.format("kit.Axes"))
     with pytest.raises(TypeError, match="no 'Rat'; it has .*Rate"):
         defined(source.format("kit.Rat"), kit=kit)
     with pytest.warns(UserWarning, match="size of rule.*declares nothing"):
