@@ -32,17 +32,20 @@ from ._schedules import (
     polynomial_decay,
     warmup,
 )
+from ._selection import by_path
 from ._serialization.checkpoint import load, save
 from ._serialization.config import from_config, get_config
 from ._serialization.params import load_params
 from ._serialization.state_dict import load_state_dict, state_dict
 from ._state.state import JoinPoint, OptimizerState, pack_optimizer_state, unpack_optimizer_state
 from ._tools.carry_over import carry_over
+from ._tools.clocks import set_step
 from ._tools.counters import counters, has_updated
 from ._tools.hyperparams import adjust, hyperparams
 from ._tools.minimize import minimize
 from ._tools.sharding import state_shardings
 from ._tools.slots import eval_params, get_slot, set_params, set_slot, slot_names
+from ._tools.summary import summary
 from ._tools.training import make_step
 from ._wrappers.accumulate import accumulate
 from ._wrappers.compact import compact
@@ -86,6 +89,7 @@ __all__ = [
     "adjustable",
     "all_reduce",
     "average_params",
+    "by_path",
     "carry_over",
     "clip_grads",
     "clipped",
@@ -144,6 +148,7 @@ __all__ = [
     "schedule_free_adamw",
     "set_params",
     "set_slot",
+    "set_step",
     "sgd",
     "skip_large_updates",
     "skip_not_finite",
@@ -152,6 +157,7 @@ __all__ = [
     "soap",
     "state_dict",
     "state_shardings",
+    "summary",
     "trace",
     "unfused",
     "unpack_optimizer_state",
@@ -163,5 +169,5 @@ _public = {name: globals()[name] for name in __all__}
 _BUILT_IN.update({name: value for name, value in _public.items() if hasattr(value, "_maker")})
 _BUILT_IN.update(skip_not_finite=skip_not_finite, skip_large_updates=skip_large_updates)
 _released.install_old_modules(_public)
-for _namespace in (vars(kit.ops), vars(kit), vars(meta), globals()):
+for _namespace in (vars(kit.ops), vars(kit), vars(meta), vars(interop), globals()):
     _released.set_public_module(_namespace)

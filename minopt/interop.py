@@ -12,29 +12,31 @@ from jax.example_libraries import optimizers
 from . import Optimizer, OptimizerState, Params, State, Step, Updates, set_params, unfused
 from ._base.arrays import widen
 from ._base.leaves import is_rows
+from ._base.paths import is_box
 from ._lift.triple import accepted_keywords
-from ._tools.boxes import accepting_flax_variables
-from ._tools.plain import from_optax_dicts, is_box, to_optax_dicts
+from ._lift.variables import accepting_variables, with_boxes_of
+from ._recipes.recipe import recipe_of
+from ._tools.bridging import get_state, set_state
+from ._tools.plain import from_optax_dicts, to_optax_dicts
 
-__all__ = ["from_optax", "to_numpyro", "to_optax"]
+__all__ = ["from_optax", "get_state", "set_state", "to_numpyro", "to_optax"]
 
 
 class _OptaxState(NamedTuple):
+    """The state of `to_optax` without `like_params`. Pickles name this class."""
+
     step: jax.Array
     state: OptimizerState
 
 
-def _boxed_like(state: OptimizerState, tree: Any) -> Any:
-    """Flax NNX gives `init` its arrays inside Variables, but `update` the arrays alone."""
-    leaves, structure = jax.tree.flatten_with_path(tree, is_leaf=is_rows)
-    if structure == state.tree_def or len(leaves) != state.tree_def.num_leaves:
-        return tree
-    boxed = state.tree_def.unflatten(x for _, x in leaves)
-    pairs = zip(leaves, jax.tree.leaves_with_path(boxed, is_leaf=is_rows), strict=True)
-    return boxed if all(full[: len(path)] == path for (path, _), (full, _) in pairs) else tree
+def _for_flax(opt: Optimizer) -> Optimizer:
+    """Returns the triple with masks and labels that fit parameters in NNX's Variables too."""
+    recipe = recipe_of(opt)
+    return opt if recipe is None else accepting_variables(recipe)
 
 
 def _difference(new: jax.Array, old: jax.Array) -> jax.Array:
+    """Returns the update that `optax.apply_updates` must add to the weights `old`, to get `new`."""
     # `apply_updates` adds something to every leaf, and a leaf may be an integer.
     if not jnp.issubdtype(new.dtype, jnp.inexact):
         return jnp.zeros_like(new)
@@ -46,7 +48,11 @@ def _difference(new: jax.Array, old: jax.Array) -> jax.Array:
 def _step(
     opt: Optimizer, i: Step, grads: Updates, state: OptimizerState, params: Params, extra: Any
 ) -> tuple[Updates, OptimizerState]:
-    """One update as optax has it: the changes to `params`, which replace the state's own."""
+    """Runs one update on `params`, and returns optax's `updates` and the new state.
+
+    `params` replace the state's own weights, if they are not None. `extra` holds the keywords of
+    optax's `update`, which supply the `given` values.
+    """
     _, opt_update, get_params = opt
     structure = jax.tree.structure(grads if params is None else params, is_leaf=is_rows)
     if structure.num_leaves != state.tree_def.num_leaves:  # None stands for frozen leaves.
@@ -55,15 +61,19 @@ def _step(
     if params is None:
         params = get_params(state)
     else:
-        state = set_params(state, _boxed_like(state, params))
+        state = set_params(state, with_boxes_of(state.tree_def, params))
     state = opt_update(
-        i, _boxed_like(state, grads), state, **accepted_keywords(opt_update, **loss | extra)
+        i,
+        with_boxes_of(state.tree_def, grads),
+        state,
+        **accepted_keywords(opt_update, **loss | extra),
     )
     changes = map(_difference, jax.tree.leaves(get_params(state)), jax.tree.leaves(params))
     return structure.unflatten(changes), state
 
 
 def _is_annotated(box: Any) -> bool:
+    """Returns whether this is one of Flax's boxes, and has a sharding annotation."""
     metadata = box.get_metadata() if hasattr(box, "get_metadata") else {}
     # NNX has used each of these.
     names = ("optimizer_sharding", "out_sharding", "sharding_names", "sharding")
@@ -71,7 +81,8 @@ def _is_annotated(box: Any) -> bool:
 
 
 def _with_own_state(opt: Optimizer, increment: Any) -> tuple[Any, Any]:
-    opt = accepting_flax_variables(opt)
+    """Returns optax's `init` and `update`, for a state that holds the triple's own."""
+    opt = _for_flax(opt)
 
     def init(params: Params) -> _OptaxState:
         if any(map(_is_annotated, jax.tree.leaves(params, is_leaf=is_box))):
@@ -91,14 +102,18 @@ def _with_own_state(opt: Optimizer, increment: Any) -> tuple[Any, Any]:
 
 @functools.lru_cache(maxsize=64)
 def _last_slots(description: str) -> list[str]:
-    """A place for the names of the slots that an optimizer of this description last made."""
+    """Returns the list of the slots that an optimizer with this `repr` last made, to read or fill.
+
+    This is an LRU cache, which equal transformations share.
+    """
     return []
 
 
 def _like_params(opt: Optimizer, increment: Any) -> tuple[Any, Any]:
+    """Returns optax's `init` and `update`, for a state of dicts of trees like the parameters."""
     # A mask's function that is made again differs only in its address.
     shared = _last_slots(re.sub(r" at 0x\w+", "", repr(opt)))
-    opt, names = unfused(accepting_flax_variables(opt)), shared
+    opt, names = unfused(_for_flax(opt)), shared
 
     def init(params: Params) -> dict[str, Any]:
         nonlocal names
@@ -126,7 +141,8 @@ def _like_params(opt: Optimizer, increment: Any) -> tuple[Any, Any]:
 def to_optax(opt: Optimizer, *, like_params: bool = False) -> Any:
     """The triple `opt` as an `optax.GradientTransformation`. It must come last in a chain.
 
-    Its update's extra keywords supply `given` values, with optax's `value` for `"loss"`.
+    `get_state` converts its state for minopt's own functions, such as `eval_params` and `save`. Its
+    update's extra keywords supply `given` values, with optax's `value` for `"loss"`.
 
     Args:
         like_params: makes the state a dict of `step`, `counters` and `slots`, each slot a tree

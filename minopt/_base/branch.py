@@ -180,7 +180,9 @@ def _run_conditionally_jvp(phases: Phases, on_gpu: Any, primals: Any, tangents: 
     """Differentiates `_run_conditionally` as a single `lax.cond`, on every platform.
 
     The GPU's while loop has no derivative in reverse mode. Nor has a `cond` inside a custom JVP
-    rule, once `vmap` has batched its predicate, so the predicate is unbatched first.
+    rule, once `vmap` has batched its predicate, so the predicate is unbatched first. The `cond`
+    then runs if the predicate holds for any example. The other examples keep their old values, and
+    take no derivative through the phases.
     """
     holds_anywhere, holds_here = workarounds.unbatch_predicate(primals[0])
     values, tree_def = jax.tree.flatten(primals[1:])

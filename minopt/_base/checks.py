@@ -25,6 +25,8 @@ def describe(value: Any) -> str:
         return f"an array of type {value.dtype}{list(value.shape)}"
     if value is None or isinstance(value, int | float | complex | str | np.generic):
         return repr(value)
+    if hasattr(value, "_recipe"):  # A schedule or its like, which prints as the call that made it.
+        return repr(value)
     return f"a value of type {type(value).__name__}"
 
 
@@ -182,6 +184,16 @@ def as_step(i: Step) -> Step:
     if not is_traced(i) and not float(i) >= 0:
         raise ValueError(f"the step i must be 0 or more, got {i}")
     return i
+
+
+def as_whole_step(step: Step) -> Step:
+    """Returns a step that is to be stored as an int32, as a Python int or as a tracer."""
+    step = as_scalar("step", step)
+    if is_traced(step):
+        return step
+    if not (0 <= (step := as_python_scalar(step)) < 2**31 and step % 1 == 0):
+        raise ValueError(f"step must be a whole number in [0, 2³¹), got {step}")
+    return int(step)
 
 
 def require_step(i: Step) -> None:

@@ -71,7 +71,7 @@ def as_arrays(values: list[Any], paths: Any, what: str) -> list[Any]:
 
 
 def _needs_no_conversion(x: Any) -> bool:
-    """Returns whether `x` is a JAX array, or the `float0` gradient of an integer, which is none."""
+    """Returns whether `x` is a JAX array, or the `float0` NumPy gradient of an integer."""
     return isinstance(x, jax.Array) or getattr(x, "dtype", None) == jax.dtypes.float0
 
 

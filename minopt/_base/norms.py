@@ -11,7 +11,7 @@ from . import workarounds
 from .arrays import is_inexact, is_key, real_dtype, sqrt, square, widen
 from .checks import check_nonnegative
 from .leaves import as_arrays, is_rows
-from .paths import leaf_paths
+from .paths import leaf_names
 from .types import Array, AxisName, Scalar, Updates
 
 
@@ -191,7 +191,7 @@ def _flatten_dense(tree: Any) -> tuple[list[Any], Any]:
     values, tree_def = jax.tree.flatten(tree, is_leaf=is_rows)
     if sparse := [n for n, value in enumerate(values) if is_rows(value)]:
         raise TypeError(
-            f"{leaf_paths(tree_def)[sparse[0]]} is rows(...), whose repeats and padding only the "
+            f"{leaf_names(tree_def)[sparse[0]]} is rows(...), whose repeats and padding only the "
             "optimizer can tell: use the wrappers clipped, monitored or guarded"
         )
     return values, tree_def
@@ -215,7 +215,7 @@ def squared_norm(tree: Any) -> Array:
 def _flatten_to_arrays(tree: Any) -> tuple[list[Array], Any]:
     """Returns the leaves of `tree` as JAX arrays, and its structure. Errors name the leaf."""
     values, tree_def = _flatten_dense(tree)
-    return as_arrays(values, lambda: leaf_paths(tree_def), "the leaf"), tree_def
+    return as_arrays(values, lambda: leaf_names(tree_def), "the leaf"), tree_def
 
 
 def l2_norm(tree: Any, axis_name: AxisName = None) -> Array:

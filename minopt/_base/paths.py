@@ -36,6 +36,37 @@ def leaf_paths(tree_def: PyTreeDef) -> list[str]:
     return [f"{name}#{n}" if repeats[name] > 1 else name for n, name in enumerate(names)]
 
 
+def leaf_name(path: str) -> str:
+    """Returns what a message calls the leaf at this path. Parameters that are one array are `.`."""
+    return "params" if path == "." else path
+
+
+def leaf_names(tree_def: PyTreeDef) -> list[str]:
+    """Returns what a message calls each leaf."""
+    return list(map(leaf_name, leaf_paths(tree_def)))
+
+
+def is_box(value: Any) -> bool:
+    """Returns whether this is one of Flax's boxes, which hold an array and its sharding."""
+    return hasattr(value, "unbox") or hasattr(value, "get_metadata")
+
+
+def unboxed(tree: Any, is_box: Callable[[Any], bool] = is_box) -> Any:
+    """Returns the pytree with the content of each of Flax's boxes in that box's place."""
+
+    def content(x: Any) -> Any:
+        return jax.tree.leaves(x, is_leaf=lambda child: child is not x)[0] if is_box(x) else x
+
+    return jax.tree.map(content, tree, is_leaf=is_box)
+
+
+def simple_paths(tree_def: PyTreeDef) -> list[str]:
+    """Returns the path of each leaf as `by_path` spells it, such as `encoder/layers/0/kernel`."""
+    tree = unboxed(tree_def.unflatten(range(tree_def.num_leaves)))
+    paths = (path for path, _ in jax.tree.leaves_with_path(tree))
+    return [jax.tree_util.keystr(path, simple=True, separator="/") for path in paths]
+
+
 def flatten_like_params(tree_def: PyTreeDef, tree: Any, what: str) -> list[Any]:
     """Returns the leaves of `tree`, which must have the parameters' structure, `tree_def`.
 
@@ -44,7 +75,7 @@ def flatten_like_params(tree_def: PyTreeDef, tree: Any, what: str) -> list[Any]:
     leaves, given = jax.tree.flatten(tree)
     if given == tree_def:
         return leaves
-    expected, actual = leaf_paths(tree_def), leaf_paths(given)
+    expected, actual = leaf_names(tree_def), leaf_names(given)
     in_both = set(expected) & set(actual)
     problems = [f"{path} is missing" for path in expected if path not in in_both][:1]
     problems += [f"{path} is no parameter" for path in actual if path not in in_both][:1]

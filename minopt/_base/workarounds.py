@@ -219,6 +219,7 @@ def unbatch_predicate(predicate: Array) -> tuple[Array, Array]:
 
 @unbatch_predicate.def_vmap
 def _unbatch_predicate_vmap(size: int, is_batched: Any, predicates: Array) -> Any:
+    """Reduces a batch of predicates to one that is unbatched, and passes the batch on beside it."""
     return (unbatch_predicate(predicates.any())[0], predicates), (False, True)
 
 

@@ -6,12 +6,14 @@ and a gradient then goes this way, from `opt_update` to the arithmetic of a rule
 1. `Triple.update` in `triple.py` calls the schedules, and then the jitted update.
 2. `update` in `boundary.py` has `gradients.py` check the gradient and join its leaves into buffers.
    It calls the outermost stage, through `rows.py` if the gradient names only some rows.
-3. For each wrapper, outermost first, `Wrapper.update` in `wrapper.py` calls the author's `update`.
-   That calls `Inner.update` in `inner.py`, which calls the next stage.
+3. Each stage's `update` is wrapped by `with_name_and_roles` in `makers.py`, which first checks that
+   the node is its own. For each wrapper, outermost first, `Wrapper.update` in `wrapper.py` then
+   calls the author's `update`. That calls `Inner.update` in `inner.py`, which calls the next stage.
 4. `ArrayRule.update` in `rule.py` calls the author's `adam` with this step's arguments, and runs
    the `update` that it returns on each buffer.
 
 The other modules serve those. `trees.py` shows buffers to a wrapper as pytrees, `groups.py` and
 `matrices.py` divide leaves among stages, `options.py` separates leaves whose options differ,
-`explicit.py` handles explicit meshes, and `promises.py` checks that a rule is elementwise.
+`explicit.py` handles explicit meshes, `variables.py` the Variables of Flax NNX, and `promises.py`
+checks that a rule is elementwise.
 """

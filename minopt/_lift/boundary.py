@@ -18,7 +18,7 @@ from .._base import workarounds
 from .._base.arrays import cast, copy_aliased, is_inexact, widen
 from .._base.leaves import as_arrays, is_rows
 from .._base.owners import mesh_of
-from .._base.paths import flatten_like_params, leaf_paths
+from .._base.paths import flatten_like_params, leaf_names
 from .._base.types import Buffers, Params, Step, Updates
 from .._recipes.recipe import Recipe
 from .._recipes.stage import StageContext, same_tag_for_all
@@ -48,7 +48,7 @@ def init(
     stage, checked = template.built, is_checked(template)
     leaves, tree_def = jax.tree.flatten(params)
     if checked:
-        leaves = as_arrays(leaves, lambda: leaf_paths(tree_def), "the parameter")
+        leaves = as_arrays(leaves, lambda: leaf_names(tree_def), "the parameter")
         sharing_tags = stage.sharing_tags if share_buffers else same_tag_for_all(None)
         stored_layout = plan_layout(tree_def, leaves, sharing_tags(tree_def.unflatten(leaves)))
         by_path = dict(zip(stored_layout.paths, leaves, strict=True))
@@ -207,8 +207,9 @@ def _bare_gradient_leaves(node: Node, layout: Layout, grads: Updates) -> list[An
     """Returns the gradient's leaves for a bare rule, which may be anything but `rows(...)`."""
     for path, value in jax.tree.leaves_with_path(grads, is_leaf=is_rows):
         if is_rows(value):
+            name = jax.tree_util.keystr(path) or "params"
             raise TypeError(
-                f"{node.maker_name} cannot take the rows(...) of {jax.tree_util.keystr(path)}: "
+                f"{node.maker_name} cannot take the rows(...) of {name}: "
                 "only a rule with elementwise=True can"
             )
     return flatten_like_params(layout.tree_def, grads, "the gradients")

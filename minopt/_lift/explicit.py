@@ -32,8 +32,8 @@ def run_automatically_if_sharded(
 ) -> Buffers:
     """Returns `run(context, grads, array_states)`, with automatic mesh axes if it needs them.
 
-    It needs them if an array of the state is explicitly sharded. If the rule `spreads_matrices` its
-    matrices out among the devices, it needs them on any explicit mesh, even if all arrays are
+    It needs them if an array of the state is explicitly sharded. If the rule `spreads_matrices`
+    over the devices, it needs them on any explicit mesh, even if all arrays are
     replicated.
     """
     arrays = jax.tree.leaves(array_states)

@@ -13,7 +13,7 @@ import numpy as np
 
 from .._base.arrays import cast, compute_dtype, is_explicitly_sharded, is_inexact
 from .._base.leaves import Rows, as_arrays, is_rows
-from .._base.paths import flatten_like_params
+from .._base.paths import flatten_like_params, leaf_name
 from .._base.types import Array, Buffers, Updates
 from .._recipes.stage import RowSelection, StageContext
 from .._state.layout import Layout
@@ -42,7 +42,7 @@ def gradient_leaves(layout: Layout, grads: Updates) -> list[Any]:
     for n, value in enumerate(values):
         arrays, structure = jax.tree.flatten(value)  # A `Rows` has two, and None has none.
         if not all(isinstance(x, jax.Array) for x in arrays):
-            paths = [layout.paths[n]] * len(arrays)
+            paths = [layout.names[n]] * len(arrays)
             values[n] = structure.unflatten(as_arrays(arrays, paths.copy, "the gradient of"))
     return values
 
@@ -64,7 +64,7 @@ def gradient_buffers(
         for n in indices:
             if values[n] is None and key in trained and required:
                 raise TypeError(
-                    f"the gradient of {layout.paths[n]} is missing: None is only for a frozen leaf"
+                    f"the gradient of {layout.names[n]} is missing: None is only for a frozen leaf"
                 )
             if is_rows(values[n]):
                 values[n] = _check_and_cast_rows(layout, n, weights, values[n])
@@ -76,14 +76,14 @@ def gradient_buffers(
         if all(g is None for g in leaf_grads):
             buffers[key] = jnp.zeros_like(weights) if key in trained else None
         elif len(indices) == 1 and is_rows(leaf_grads[0]):
-            buffers[key], selections[key] = rows.select(leaf_grads[0], weights, key)
+            buffers[key], selections[key] = rows.select(leaf_grads[0], weights, leaf_name(key))
         elif len(indices) == 1:
             buffers[key] = leaf_grads[0]
         else:  # A shared buffer. Its leaves may have dense gradients and sparse ones.
             dtype = compute_dtype(weights.dtype)
             buffers[key], is_named = rows.join_gradients(leaf_grads, layout.shapes(key), dtype)
             if is_named is not None:
-                path = next(layout.paths[n] for n in indices if is_rows(values[n]))
+                path = next(layout.names[n] for n in indices if is_rows(values[n]))
                 selections[key] = RowSelection(path, is_named)
     return buffers, selections
 
@@ -92,7 +92,7 @@ def check_and_cast_leaves(
     layout: Layout, weights: Buffers, values: list[Any], what: str
 ) -> list[Any]:
     """Returns a new value for each parameter, checked and cast as a gradient would be."""
-    values = as_arrays(values, lambda: layout.paths, what)
+    values = as_arrays(values, lambda: layout.names, what)
     for key, indices in layout.leaf_indices.items():
         layout.check_buffer_length(key, weights[key])
         for n in indices:
@@ -113,7 +113,7 @@ def _check_and_cast(
     # A state from `vmap(opt_init)` has batch axes in front, which the layout does not know of.
     shape = weights.shape if is_alone else weights.shape[:-1] + leaf.shape
     if value.shape != shape:
-        raise ValueError(f"{what} {layout.paths[n]} must have shape {shape}, got {value.shape}")
+        raise ValueError(f"{what} {layout.names[n]} must have shape {shape}, got {value.shape}")
     _check_dtype(layout, n, weights, value, what)
     if not is_inexact(weights.dtype):
         return value
@@ -124,7 +124,7 @@ def _check_and_cast(
 
 def _check_and_cast_rows(layout: Layout, n: int, weights: Array, gradient: Rows) -> Rows:
     """Checks a `rows(...)` gradient against its leaf, and returns it in float32 at least."""
-    leaf, path, ids, values = layout.leaves[n], layout.paths[n], gradient.ids, gradient.values
+    leaf, path, ids, values = layout.leaves[n], layout.names[n], gradient.ids, gradient.values
     if not leaf.dtype or not leaf.shape or not leaf.shape[0]:
         raise TypeError(f"{path} has no rows of floats, so its gradient cannot be rows(...)")
     if not jnp.issubdtype(ids.dtype, jnp.integer):
@@ -141,7 +141,7 @@ def _check_dtype(layout: Layout, n: int, weights: Array, value: Array, what: str
     """Raises an error that names the leaf if the dtype of `value` does not fit its parameter."""
     if not _dtype_fits(weights.dtype, value.dtype):
         raise TypeError(
-            f"{what} {layout.paths[n]} has dtype {value.dtype}, which does not fit a "
+            f"{what} {layout.names[n]} has dtype {value.dtype}, which does not fit a "
             f"parameter of dtype {layout.leaves[n].dtype or weights.dtype}"
         )
 

@@ -19,7 +19,7 @@ from .._recipes.stage import Stage, StageContext
 from .._recipes.template import STAND_IN_VALUE
 from .._state.layout import Layout
 from .._state.node import Node, optimizer_name
-from .rows import restore_unnamed_rows
+from .rows import refuse_rows, restore_unnamed_rows
 from .triple import Optimizer, make_triple
 
 P = ParamSpec("P")
@@ -81,12 +81,13 @@ def stage_maker(
     )
 
 
-def with_name_and_roles(template: Recipe, stage: Stage) -> Stage:
+def with_name_and_roles(template: Recipe, stage: Stage, checks_rows: bool = False) -> Stage:
     """Returns `stage` with the bookkeeping that every rule and wrapper needs.
 
     Its `init` records the maker's name and roles in the node, and checks that the roles name real
-    entries. Its `update` and `params` refuse a node that another maker made. After an update on a
-    `rows(...)` gradient, the rows that were not named get their old values back.
+    entries. Its `update` and `params` refuse a node that another maker made. A `rows(...)`
+    gradient is refused unless the maker is sparse, or the stage `checks_rows` itself. After an
+    update on one, the rows that were not named get their old values back.
     """
     maker_name, roles = template.maker.name, template.maker.roles
 
@@ -109,13 +110,16 @@ def with_name_and_roles(template: Recipe, stage: Stage) -> Stage:
                 )
         return node
 
-    def update(context: StageContext, grads: Any, node: Node) -> Node:
-        new = stage.update(context, grads, check_maker(node))
+    def checked_update(context: StageContext, grads: Any, node: Node) -> Node:
+        node = check_maker(node)
+        if not (roles.sparse or checks_rows):
+            refuse_rows(context, grads, node)
+        new = stage.update(context, grads, node)
         return restore_unnamed_rows(context.rows, new, node) if context.rows else new
 
     return stage._replace(
         init=init,
-        update=update,
+        update=checked_update,
         params=lambda context, node: stage.params(context, check_maker(node)),
     )
 

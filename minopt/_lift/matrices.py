@@ -33,6 +33,7 @@ def per_matrix(
 
     On a mesh, each device gets whole matrices of its own. A slot with a matrix's shape is kept
     in its leaf's shape, and any other begins with the leaf's `b` axes. Wrappers go outside.
+    A leaf whose first letter is `b` may have a `rows` gradient, which names some of its matrices.
 
     Args:
         axes: as in `muon`. A leaf with no `i` is a stack of vectors: `"bo"`.
@@ -57,7 +58,8 @@ def per_matrix(
     lifted = rule.built  # To an elementwise rule, matrices make no difference.
     if array_rule.elementwise is not True:
         fields = {f.name: getattr(array_rule, f.name) for f in dataclasses.fields(array_rule)}
-        lifted = with_name_and_roles(rule, MatrixRule(**fields, letters=letters).stage())
+        matrix_rule = MatrixRule(**fields, letters=letters)
+        lifted = with_name_and_roles(rule, matrix_rule.stage(), checks_rows=True)
     stages = {"": lifted} if otherwise is None else {"rule": lifted, "otherwise": otherwise.built}
 
     def labels(params: Params) -> list[str]:
@@ -86,7 +88,7 @@ def _check_letters(context: StageContext, params: Buffers, letters: list[Any]) -
     layout = context.layout
     for n in (n for key in params for n in layout.leaf_indices[key]):
         as_axis_letters(
-            f"axes of {layout.paths[n]}", letters[n], layout.leaves[n].shape, required="o"
+            f"axes of {layout.names[n]}", letters[n], layout.leaves[n].shape, required="o"
         )
 
 
@@ -170,6 +172,19 @@ class MatrixRule(ArrayRule):
             states = {k: leaves[k].shard_state_like(x, states[k]) for k, x in lettered.items()}
         # Starting from `params` keeps the buffers in their order.
         return params | states | super()._init_array_states(context, arguments, rest)
+
+    def _check_node(self, context: StageContext, node: Node) -> None:
+        """Refuses what the base class does, except the rows of a leaf whose first letter is b."""
+        letters = self._letters_by_key(context) if context.rows else {}
+        for key in context.rows.keys() & node.buffer_keys:
+            if letters[key] and letters[key][0] != "b":
+                raise TypeError(
+                    f"per_matrix cannot take the rows(...) of {context.rows[key].path}, whose axes "
+                    f"are {letters[key]!r}: axis 0 must be a b, or else pass a dense gradient"
+                )
+        lettered = {key for key in context.rows if letters[key]}
+        rest = {key: state for key, state in node.array_states().items() if key not in lettered}
+        super()._check_node(context, node.with_array_states(rest) if lettered else node)
 
     def update(self, context: StageContext, grads: Buffers, node: Node) -> Node:
         """Returns the node after one update of each matrix, and of each leaf without letters."""

@@ -91,12 +91,12 @@ def join_gradients(
     return flat.join(dense, shapes), flat.join(masks, shapes)
 
 
-def gather(x: Array, selection: RowSelection) -> Array:
-    """Returns the selected rows of an array of the leaf's shape. Padding repeats the last row."""
-    axis = x.ndim - selection.table.ndim
-    return _run_with_automatic_axes(
-        lambda x, ids: jnp.take(x, ids, axis, mode="clip"), x, selection.ids
-    )
+def _gather(selection: RowSelection, axis: int, x: Array) -> Array:
+    """Returns the selected rows of `x`, which lie along this axis. Padding repeats the last row."""
+    if not jnp.ndim(x):  # Its rule has no rows, and is about to refuse them.
+        return x
+    take = functools.partial(jnp.take, axis=axis, mode="clip")
+    return _run_with_automatic_axes(take, x, selection.ids)
 
 
 def norms_of_other_rows(selection: RowSelection) -> Array:
@@ -110,9 +110,9 @@ def norms_of_other_rows(selection: RowSelection) -> Array:
     return _run_with_automatic_axes(norms, selection.table, selection.ids)
 
 
-def _scatter(x: Array, rows: Array, selection: RowSelection) -> Array:
+def _scatter(selection: RowSelection, axis: int, rows: Array, x: Array) -> Array:
     """Returns `x` with `rows` written over its selected rows. Padding is dropped."""
-    lead = (slice(None),) * (x.ndim - selection.table.ndim)
+    lead = (slice(None),) * axis
 
     def put(x: Array, rows: Array, ids: Array) -> Array:
         return x.at[*lead, ids].set(rows, mode="drop", indices_are_sorted=True, unique_indices=True)
@@ -126,14 +126,24 @@ def _map_selected_slots(
     node: Node,
     *others: Node,
 ) -> Node:
-    """Maps `function(selection, *arrays)` over the slots' arrays of the selected buffers."""
+    """Maps `function(selection, axis, *arrays)` over the slots' arrays of the selected buffers.
 
-    def visit(part: Node, *rest: Node) -> Node:
+    `axis` is the one along which an array has the leaf's rows. In a rule's slots that is the first,
+    even if there is only one number for each row. A wrapper's slots end in the leaf's shape, and
+    may have more axes in front.
+    """
+
+    def visit(part: Node, *other_parts: Node) -> Node:
+        def apply(selection: RowSelection, x: Array, *other_arrays: Array) -> Array:
+            axis = x.ndim - selection.is_named.ndim if part.children else 0
+            return function(selection, axis, x, *other_arrays)
+
         slots = {name: dict(buffers) for name, buffers in part.slots.items()}
         for name, buffers in slots.items():
             for key in buffers.keys() & selections.keys():
-                one = functools.partial(function, selections[key])
-                buffers[key] = jax.tree.map(one, buffers[key], *(x.slots[name][key] for x in rest))
+                values = (other.slots[name][key] for other in other_parts)
+                on_arrays = functools.partial(apply, selections[key])
+                buffers[key] = jax.tree.map(on_arrays, buffers[key], *values)
         return part.replace(slots=slots)
 
     return map_nodes(visit, node, *others)
@@ -142,31 +152,27 @@ def _map_selected_slots(
 def restore_unnamed_rows(selections: Mapping[str, RowSelection], new: Node, old: Node) -> Node:
     """Returns the new node, but with the old values for padding and for rows that are not named."""
 
-    def choose(selection: RowSelection, new: Array, old: Array) -> Array:
-        return (
-            new
-            if new is old
-            else jnp.where(jnp.broadcast_to(selection.is_named, new.shape), new, old)
-        )
+    def choose(selection: RowSelection, axis: int, new: Array, old: Array) -> Array:
+        if new is old:
+            return new
+        is_named = jax.lax.broadcast_in_dim(selection.is_named.ravel(), new.shape, [axis])
+        return jnp.where(is_named, new, old)
 
     return _map_selected_slots(choose, selections, new, old)
 
 
-def _check_sparse(node: Node, key: str, path: str) -> None:
-    """Refuses a rule or a wrapper on this buffer's way that has not declared itself sparse."""
-    if not node.roles.sparse:
-        ways = (
+def refuse_rows(context: StageContext, grads: Buffers, node: Node) -> None:
+    """Raises if a rule or a wrapper that is not sparse has a `rows(...)` gradient among its own."""
+    for selection in (selection for key, selection in context.rows.items() if key in grads):
+        remedy = (
             f"put {node.maker_name} inside partition, around the other leaves' rule"
             if node.children
             else "give it an elementwise rule with partition"
         )
         raise TypeError(
-            f"{node.maker_name} cannot take the rows(...) of {path}: {ways}, or pass a dense "
-            "gradient"
+            f"{node.maker_name} cannot take the rows(...) of {selection.path}: {remedy}, or pass a "
+            "dense gradient"
         )
-    for child in node.children.values():
-        if len(node.children) == 1 or any(key in part.buffer_keys for part in child.walk()):
-            _check_sparse(child, key, path)
 
 
 def _float_counters(node: Node) -> list[Array]:
@@ -178,8 +184,6 @@ def _float_counters(node: Node) -> list[Array]:
 def update(stage: Stage, context: StageContext, grads: Buffers, node: Node) -> Node:
     """Runs `stage.update` on the rows that `context.rows` selects, and writes them back."""
     layout, leaves = context.layout, list(context.layout.leaves)
-    for key, selection in context.rows.items():
-        _check_sparse(node, key, selection.path)
     tables = {
         key: selection for key, selection in context.rows.items() if selection.ids is not None
     }
@@ -187,14 +191,14 @@ def update(stage: Stage, context: StageContext, grads: Buffers, node: Node) -> N
         [n] = layout.leaf_indices[key]
         leaves[n] = leaves[n]._replace(shape=grads[key].shape)
     fixed = {
-        k: gather(x, tables[k]) if k in tables else x for k, x in context.fixed_weights.items()
+        k: _gather(tables[k], 0, x) if k in tables else x for k, x in context.fixed_weights.items()
     }
     context = context._replace(layout=Layout(layout.tree_def, leaves), fixed_weights=fixed)
-    new = stage.update(context, grads, _map_selected_slots(lambda s, x: gather(x, s), tables, node))
+    new = stage.update(context, grads, _map_selected_slots(_gather, tables, node))
     new = workarounds.compute_once(new)
     # A wrapper's counter may be a norm of the whole table, which the scatter must not overtake.
     tables = {
         key: x._replace(ids=workarounds.wait_for(x.ids, _float_counters(new)))
         for key, x in tables.items()
     }
-    return _map_selected_slots(lambda s, rows, x: _scatter(x, rows, s), tables, new, node)
+    return _map_selected_slots(_scatter, tables, new, node)

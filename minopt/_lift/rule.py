@@ -123,7 +123,8 @@ class ArrayRule:
         """Returns the initial values of those slots of an elementwise rule that are scalars.
 
         They become the node's counters. They are found by calling `init` on a vector, since the
-        real weights may be scalars themselves. All other slots must have that vector's shape.
+        real weights may be scalars themselves. All other slots must have that vector's shape, and
+        so must a scalar in a rule that named no slots. This is only for `elementwise=True`.
         """
         probe = np.zeros(2, jax.dtypes.canonicalize_dtype(float))
         abstract_entries = array_states.to_entries(self.slot_names, jax.eval_shape(init, probe))
@@ -165,11 +166,11 @@ class ArrayRule:
             key, n = not_elementwise[0]
             if key in context.rows:
                 raise TypeError(
-                    f"{node.maker_name} cannot take the rows(...) of {layout.paths[n]}, which it "
+                    f"{node.maker_name} cannot take the rows(...) of {layout.names[n]}, which it "
                     "does not treat elementwise: give it an elementwise rule, or a dense gradient"
                 )
             raise TypeError(
-                f"{layout.paths[n]} shares a buffer in this state, but {node.maker_name} does not "
+                f"{layout.names[n]} shares a buffer in this state, but {node.maker_name} does not "
                 "treat it elementwise: use pack_optimizer_state(unpack_optimizer_state(state), "
                 "like=opt_init(params))"
             )
@@ -214,7 +215,7 @@ class ArrayRule:
         """
         arguments = MakerArguments(self.template, context)
 
-        def update_all(calls: dict[str, Any]) -> Buffers:
+        def update_group(calls: dict[str, Any]) -> Buffers:
             """Updates several buffers side by side, so that they can meet in `together`."""
             old_states, results = {}, {}
             for key, (static, traced, g, state) in calls.items():
@@ -231,8 +232,8 @@ class ArrayRule:
             }
 
         def update_one(*call: Any) -> Slots:
-            """Updates one buffer, from `(static arguments, traced arguments, gradient, state)`."""
-            return update_all({"": call})[""]
+            """Updates one buffer alone, as a group of one, from an entry of `calls` below."""
+            return update_group({"": call})[""]
 
         calls = {
             key: (*static_and_traced(arguments, arguments.for_buffer(key)), grads[key], state)
@@ -247,7 +248,7 @@ class ArrayRule:
             jaxpr = jitted_update.trace(*calls[key]).jaxpr
             warn_unless_elementwise(self.template.maker.name, jaxpr, grads[key].size)
         if self.together or is_eager:
-            return update_all(calls)
+            return update_group(calls)
         return {key: jitted_update(*call) for key, call in calls.items()}
 
     def _buffer_to_check(self, context: StageContext, grads: Buffers) -> str | None:
@@ -346,6 +347,6 @@ def note_leaf_on_error(template: Recipe, context: StageContext, key: str) -> Ite
         yield
     except Exception as error:
         n = context.layout.leaf_indices[key][0]
-        path, shape = context.layout.paths[n], context.layout.leaves[n].shape
+        path, shape = context.layout.names[n], context.layout.leaves[n].shape
         error.add_note(f"{template.maker.name} was working on {path}, of shape {shape}")
         raise

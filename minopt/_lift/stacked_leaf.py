@@ -90,7 +90,10 @@ class StackedLeaf:
         return self._map_state(lambda x: weights_spec, lambda x: jax.P(), self.matrix_state)
 
     def shard_state_like(self, weights: Array, state: Slots) -> Slots:
-        """Returns the stored state, with each array of the weights' shape sharded as they are."""
+        """Returns the stored state, with each slot that has a matrix's shape sharded as `weights`.
+
+        It is unchanged if their sharding is not known, as under `jit` on an automatic mesh.
+        """
         sharding = known_sharding(weights)
         return self._map_state(lambda x: with_sharding(x, sharding), _unchanged, state)
 

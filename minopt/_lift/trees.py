@@ -8,6 +8,7 @@ import jax.numpy as jnp
 
 from .._base.arrays import shape_ends_with
 from .._base.checks import describe
+from .._base.paths import leaf_name
 from .._base.types import Buffers
 from .._recipes.arguments import MakerArguments
 from .._recipes.kinds import Hyperparam, LeafOption, WithContext
@@ -49,13 +50,13 @@ class TreeView:
                 shapes = layout.shapes(key)
                 flat_shape = (sum(layout.sizes(key)),)
                 buffer_shape = shapes[0] if len(shapes) == 1 else flat_shape
-                _check_trailing_shape(f"{what} of {key}", value, buffer_shape)
+                _check_trailing_shape(f"{what} of {leaf_name(key)}", value, buffer_shape)
             return tree
         try:
             values = layout.tree_def.flatten_up_to(tree)
         except ValueError as error:
             raise TypeError(f"{what} must be a tree like the gradients: {error}") from None
-        for path, leaf, value in zip(layout.paths, layout.leaves, values, strict=True):
+        for path, leaf, value in zip(layout.names, layout.leaves, values, strict=True):
             _check_trailing_shape(f"{what} of {path}", value, leaf.shape)
         return layout.join(values)
 

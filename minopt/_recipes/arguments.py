@@ -7,8 +7,9 @@ This runs while an update is traced, so the values may be tracers. A caller goes
     values = arguments.combined_with(leaf_values)  # Combines the two.
     init, update, get_params = arguments.call_maker(values)
 
-A new placeholder from `template.py` needs a branch in `MakerArguments.__init__`. If its value
-differs between leaves, it also needs one in `for_leaf` or `for_buffer`, and in `combined_with`.
+A new type of placeholder from `template.py` needs a branch in `MakerArguments.__init__`. If its
+value differs between leaves, and it is no `LeafOption`, it also needs one in `for_leaf` or
+`for_buffer`, in `combined_with`, and in `TreeView.call_maker`.
 """
 
 import functools
@@ -127,9 +128,10 @@ class MakerArguments:
             # A hyperparameter whose kind was guessed has no declared kind.
             kind = self.kind(name) or Hyperparam(varies_by="element")
             shape, path = self._context.shape_of(n), self._context.layout.paths[n]
-            label = f"{name} of {path}"
+            label = f"{name} of {self._context.layout.names[n]}"
             if isinstance(kind, LeafOption):
-                leaf_values[name] = kind.entry(label, entry_lists[0][n], shape)
+                entry = entry_lists[0][n]
+                leaf_values[name] = kind.entry(label, entry, shape) if kind.entry else entry
                 continue
             factors = [entries[n] for entries in entry_lists]
             for factor in factors:

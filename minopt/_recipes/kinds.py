@@ -11,16 +11,20 @@ A kind says what a user may pass for an argument, and what the maker gets in its
 
 `Kind` and `Wrapped` are in `recipe.py`, which needs them. To add a kind:
 
-1. If it only needs a new check, an instance such as `Kind(check=...)` is enough: go to step 4.
-   Otherwise subclass `Kind` here. Its `accept` checks what the user passes, and returns the form
-   that is stored in recipes, pickles and configs.
-2. By default, arrays in the argument become inputs of the compiled update, and the rest is static.
-   For anything else, define a placeholder in `template.py`, make it in a new branch of
-   `SplitRecipe._split`, and add its type to `cache_key`.
-3. Compute what the maker gets in `MakerArguments`, in `arguments.py`. If that differs between
-   leaves, `TreeView.call_maker` in `_lift/trees.py` must make a tree of it for wrappers.
-4. Export `Annotated[type, TheKind()]` from `kit/__init__.py`, and add its name to those at the top
-   of `annotations.py`.
+1. Choose the nearest kind above. For a constant with a new check, make a `Kind(check=...)`. For a
+   Python value that differs between leaves, make a `LeafOption(entry=...)`: leaves whose values
+   differ are then kept apart, and wrappers get a tree of them. In both cases, go on to step 4.
+2. Otherwise subclass one here. Its `accept` checks what the user passes, and returns the form that
+   recipes, pickles and configs store. If the default is None, `accept` is not called for None, and
+   later code takes None for an absent argument. With `added=True`, that None is not stored either.
+3. Arrays in the argument become inputs of the compiled update, and the rest is static. To put
+   something else in the template, add a branch to `SplitRecipe._split` in `template.py`. If that is
+   a new type of placeholder, add it to `cache_key`, and compute its value in `MakerArguments`. A
+   maker is also called for no leaf at all, when its triple is made and for an empty tree, and
+   `MakerArguments.for_probe` says what it gets then.
+4. Export `Annotated[type, TheKind()]` from `kit/__init__.py`, in `__all__` too. Add it to the names
+   at the top of `annotations.py`, the table above, `docs/reference.md`, `docs/guide/custom.md`, and
+   `VALUES` in `tests/kit/test_arguments.py`.
 """
 
 import dataclasses
@@ -37,7 +41,7 @@ from .._base.arrays import is_traced
 from .._base.checks import describe, is_real
 from .._base.paths import is_function
 from .._base.types import Scalar, Step
-from .recipe import Kind, RecipeValue, same_value
+from .recipe import Kind, RecipeValue, TreeFunction, same_value
 
 
 class Factors(NamedTuple):
@@ -67,10 +71,19 @@ class Product(RecipeValue):
             )
 
 
+def _is_schedule_or_product(value: Any) -> bool:
+    """Returns whether this is one of minopt's own values for a hyperparameter."""
+    return isinstance(value, RecipeValue) and not isinstance(value, TreeFunction)
+
+
 def factors_of(value: Any) -> Factors:
     """Returns the factors of a `Product`. A number or a schedule is its own only factor."""
     if isinstance(value, Product):
         return value._built
+    if isinstance(value, TreeFunction):
+        raise TypeError(
+            f"{value!r} is no schedule: for a hyperparameter, use per_leaf(by_path(...))"
+        )
     return Factors(schedules=(value,)) if callable(value) else Factors(numbers=(value,))
 
 
@@ -101,6 +114,8 @@ class Hyperparam(Kind):
         if not (schedules or adjustables or trees or givens) and len(numbers) > 1:
             self.check(**{name: math.prod(numbers)})
         for tree in trees:
+            if _is_schedule_or_product(tree):
+                check_entry(check_factor, name, tree)
             for entry in [] if is_function(tree) else jax.tree.leaves(tree):
                 check_entry(check_factor, name, bools_as_floats(entry))
         return value
@@ -119,7 +134,9 @@ def check_entry(check: Callable[..., Any], name: str, entry: Any) -> None:
     A tracer, or an array that is partly on other hosts, has only its type checked.
     """
     if not is_real(entry):
-        raise TypeError(f"{name} must hold numbers or arrays, got {describe(entry)}")
+        advice = ". Multiply instead, as in product(schedule, per_leaf(numbers)), or use partition"
+        problem = f"{name} must hold numbers or arrays, got {describe(entry)}"
+        raise TypeError(problem + advice if callable(entry) else problem)
     if not is_traced(entry) and np.size(entry) and getattr(entry, "is_fully_addressable", True):
         check(**{name: np.min(np.asarray(entry)).item()})
         check(**{name: np.max(np.asarray(entry)).item()})
@@ -144,7 +161,7 @@ class LeafOption(Kind):
 
         The entries are checked later, by `entry`, when the parameters' shapes are known.
         """
-        if isinstance(value, RecipeValue):
+        if _is_schedule_or_product(value):
             raise TypeError(f"{name} takes a tree, a prefix or a function as it is, not {value!r}")
         try:
             self.check(**{name: value})
@@ -196,7 +213,7 @@ def guess_kind(name: str, value: Any) -> Kind:
     schedules or products. Anything else is a constant.
     """
     is_step_size = name.endswith(("step_size", "learning_rate")) or name == "lr"
-    if isinstance(value, RecipeValue) or (is_step_size and (callable(value) or is_real(value))):
+    if _is_schedule_or_product(value) or (is_step_size and (callable(value) or is_real(value))):
         check = checks.check_number if callable(value) else Kind.check
         return Hyperparam(check=check, varies_by="element", always_input=True, as_schedule=True)
     return Kind()

@@ -37,7 +37,13 @@ class Kind:
 
     def accept(self, name: str, value: Any) -> Any:
         """Checks what the user passed, and returns the value that the recipe is to hold."""
-        converted = self.check(**{name: value})
+        try:
+            converted = self.check(**{name: value})
+        except TypeError as error:
+            if not isinstance(value, RecipeValue):
+                raise
+            advice = "This argument never changes during a run, so pass a plain value"
+            raise TypeError(f"{error}. {advice}") from None
         return value if converted is None else converted
 
 
@@ -62,10 +68,17 @@ def _require_recipe(name: str, triple: Any) -> "Recipe":
         return recipe
     if hasattr(triple, "_maker"):
         raise TypeError(f"{name} must be a triple: call the function, as in {triple.__name__}(...)")
+    made_by = getattr(getattr(triple, "init_fn", None), "__qualname__", "")
+    if made_by.startswith("from_optax.") or getattr(triple, "_fields", ()) == ("init", "update"):
+        raise TypeError(
+            f"{name} must be a triple made by minopt: optax's transformations cannot be wrapped, "
+            "not even through from_optax. Use minopt's own rule, or optax's own wrappers. "
+            "docs/guide/optax.md has the counterparts, and a way to run a transformation inside"
+        )
     raise TypeError(
         f"{name} must be a triple made by minopt, got {describe(triple)}. Use one of minopt's "
         "rules, or lift your own with @minopt.optimizer; a triple from JAX's module "
-        "or from optax cannot be wrapped"
+        "cannot be wrapped"
     )
 
 
@@ -113,7 +126,10 @@ class Maker:
                 bound = self.signature.bind(*args, **kwargs)
             except TypeError as error:
                 names_only = inspect.Signature([p.replace(default=p.empty) for p in unannotated])
-                raise TypeError(f"{self.name}{names_only}: {error}") from None
+                other_names = kwargs.keys() & {"learning_rate", "lr"} - names_only.parameters.keys()
+                is_renamed = other_names and "step_size" in names_only.parameters
+                hint = ". In minopt it is called step_size" if is_renamed else ""
+                raise TypeError(f"{self.name}{names_only}: {error}{hint}") from None
             return self.make(bound.arguments)
 
         # The annotations tell what the author's function gets, which is not what users pass.
@@ -200,9 +216,16 @@ class Recipe:
 
     @property
     def stored_arguments(self) -> dict[str, Any]:
-        """The arguments that a pickle or a config holds: all but `added` ones that are None."""
-        pairs = self.arguments.items()
+        """The arguments that a pickle or a config holds.
+
+        It leaves out an `added` one that is None, and one that still has the default `...`.
+        """
+        pairs = [(name, x) for name, x in self.arguments.items() if not self._is_unset(name)]
         return {n: x for n, x in pairs if x is not None or not self.maker.kind(n, x).added}
+
+    def _is_unset(self, name: str) -> bool:
+        """Returns whether an argument is `...` by default, which stands for no value at all."""
+        return self.arguments[name] is self.maker.signature.parameters[name].default is ...
 
     def __eq__(self, other: object) -> bool:
         return self is other or (
@@ -275,7 +298,7 @@ def same_value(a: Any, b: Any) -> bool:
 
 
 class RecipeValue:
-    """A schedule or a `Product`. It compares, hashes, prints and pickles by its recipe."""
+    """A value, such as a schedule, that compares, hashes, prints and pickles by its recipe."""
 
     def __init__(self, recipe: Recipe) -> None:
         self._recipe = recipe
@@ -292,3 +315,10 @@ class RecipeValue:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return load_made, (self._recipe,)
+
+
+class TreeFunction(RecipeValue):
+    """What `by_path` returns: a function from the parameters to a pytree like them."""
+
+    def __call__(self, params: Any) -> Any:
+        return self._built(params)

@@ -27,7 +27,7 @@ from .._base.paths import is_function
 from .._base.types import Scalar, Step
 from .._state.node import Node
 from .kinds import Hyperparam, LeafOption, RandomSeed, factors_of
-from .recipe import BUILT_IN, Recipe, Wrapped
+from .recipe import BUILT_IN, Recipe, TreeFunction, Wrapped
 
 # Takes the place of a schedule's value where that is not used. It is positive and a fraction, so it
 # is in the range of every kind of hyperparameter in the kit.
@@ -251,7 +251,9 @@ def cache_key(value: Any) -> Any:
     It raises `LookupError` if the template holds anything but plain data, since a user's function
     or object, or a maker that is not `pure`, may read something that changes between traces.
     """
-    if value is None or type(value) in (bool, int, float, str, InputPlaceholder):
+    if isinstance(value, TreeFunction):
+        return cache_key(value._recipe)
+    if value is None or value is ... or type(value) in (bool, int, float, str, InputPlaceholder):
         return type(value), value
     if type(value) in (list, tuple, HyperparamPlaceholder, SeedPlaceholder):
         return type(value), *map(cache_key, value)

@@ -314,7 +314,10 @@ def _forbid_derivative(loss: Array) -> Array:
 @_forbid_derivative.defjvp
 def _refuse_derivative(primals: Any, tangents: Any) -> Any:
     """Raises the error that says that L-BFGS is not differentiable."""
-    raise TypeError("L-BFGS is not differentiable: apply jax.lax.stop_gradient to its inputs")
+    raise TypeError(
+        "L-BFGS is not differentiable: apply jax.lax.stop_gradient to its inputs or, for the "
+        "derivative of the minimum, use jax.lax.custom_root as docs/guide/lbfgs.md shows"
+    )
 
 
 def value_and_grad_on_buffers(

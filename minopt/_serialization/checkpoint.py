@@ -15,7 +15,7 @@ from .._base.checks import as_flag, as_scalar, check_nonnegative, describe
 from .._base.types import Step
 from .._state.host import collector_paused, require_addressable
 from .._state.node import optimizer_name
-from .._state.state import OptimizerState, layout_and_root, make_state
+from .._state.state import OptimizerState, is_optax_state, layout_and_root, make_state
 from . import archive, atomic, manifest
 from .entries import checkpoint_entries, entry_types, evaluated_slots, frozen_weights_only
 from .manifest import Manifest
@@ -83,7 +83,7 @@ def load(path: Path, like: OptimizerState) -> tuple[OptimizerState, Step]:
     >>> minopt.load("run.npz", like=state) == (state, 7)
     True
     """
-    if not hasattr(like, "tree_def"):
+    if not hasattr(like, "tree_def") and not is_optax_state(like):
         raise TypeError(
             f"like must be an OptimizerState, got {describe(like)}. For weights, use load_params"
         )

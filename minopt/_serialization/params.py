@@ -11,13 +11,14 @@ import numpy as np
 from .._base.arrays import as_strongly_typed, is_key
 from .._base.checks import as_flag
 from .._base.coding import BLOCK, Coded, decode_tree
-from .._base.paths import leaf_paths
+from .._base.paths import leaf_name, leaf_paths
 from .._base.types import Params
 from .._state.host import collector_paused
 from .._state.state import OptimizerState
 from .archive import Reader
 from .checkpoint import Path, as_path, open_checkpoint
 from .entries import StoredArray
+from .manifest import LIMIT as MANIFEST_LIMIT
 from .manifest import Manifest, Type
 from .restore import check_left_out, describe_differences, device_put_like
 
@@ -30,7 +31,8 @@ def load_params(path: Path, like: Params, *, evaluate: bool = False) -> Params:
 
     `like` is a tree of parameters, which gives the result its shardings. It may be abstract,
     but for the frozen leaves that the file lacks. With `evaluate`, the result is what
-    `eval_params` would give.
+    `eval_params` would give. A leaf or a subtree of `like` that is `...` is neither read nor
+    checked, and comes back as `...`.
 
     >>> minopt.save("run.npz", minopt.adam(0.1).init_fn({"w": jnp.ones(2)}), step=7)
     >>> minopt.load_params("run.npz", like={"w": jax.ShapeDtypeStruct((2,), "float32")})
@@ -40,14 +42,15 @@ def load_params(path: Path, like: Params, *, evaluate: bool = False) -> Params:
     if isinstance(like, OptimizerState):
         raise TypeError("like must be a tree of parameters: a whole state is opened with load")
     values, tree_def = jax.tree.flatten(like)
-    leaves = dict(zip(leaf_paths(tree_def), values, strict=True))
+    paths = leaf_paths(tree_def)
+    leaves = {leaf: x for leaf, x in zip(paths, values, strict=True) if x is not ...}
+    skipped = set(paths) - leaves.keys()
     wanted = {leaf: _wanted_type(leaf, x) for leaf, x in leaves.items()}
     # The optimizer is not known, so there is room for 32 entries of long names for each leaf.
-    with open_checkpoint(path, room=32 * (len(json.dumps(wanted)) + 100 * len(wanted))) as (
-        reader,
-        manifest,
-    ):
-        weights = _find_weights(manifest, wanted)
+    # A part that is skipped may have any number of leaves.
+    room = MANIFEST_LIMIT if skipped else 32 * (len(json.dumps(wanted)) + 100 * len(wanted))
+    with open_checkpoint(path, room) as (reader, manifest):
+        weights = _find_weights(manifest, wanted, skipped)
         if (choices := manifest.evaluate if evaluate else []) is None:
             raise ValueError(
                 "an earlier minopt wrote it, so it does not say which weights to evaluate with: "
@@ -68,7 +71,7 @@ def load_params(path: Path, like: Params, *, evaluate: bool = False) -> Params:
             # Waiting frees the host's copy before the next one is read.
             return device_put_like(value, leaves[leaf]).block_until_ready()
 
-        return tree_def.unflatten(map(read, leaves))
+        return tree_def.unflatten(... if leaf in skipped else read(leaf) for leaf in paths)
 
 
 def _wanted_type(leaf: str, x: Any) -> Type:
@@ -84,16 +87,27 @@ def _as_get_params_gives(x: Any) -> Any:
     return x if lacks_values else as_strongly_typed(x)
 
 
-def _find_weights(manifest: Manifest, wanted: dict[str, Type]) -> dict[str, tuple[str, str]]:
+def _is_inside(name: str, paths: set[str]) -> bool:
+    """Returns whether an entry belongs to a leaf at or below one of these paths."""
+    starts = (name[: mark.start()] for mark in re.finditer(r"[\[.:/]", name))
+    return "." in paths or not paths.isdisjoint(starts)
+
+
+def _find_weights(
+    manifest: Manifest, wanted: dict[str, Type], skipped: set[str]
+) -> dict[str, tuple[str, str]]:
     """Returns, by each leaf's path, how its entries' names begin and the name of its weights.
 
     A file whose weights differ from the `wanted` ones in path, shape or dtype is refused.
+    What lies below a `skipped` path is ignored.
     """
     weights, stored_types, known = {}, {}, set()
     for name, (dtype, shape) in manifest.types.items():
         # A path may hold these characters too.
         starts = (name[: mark.start()] for mark in re.finditer("[:/]", name))
         leaf = next((start for start in starts if start in wanted), name)
+        if leaf not in wanted and skipped and _is_inside(name, skipped):
+            continue
         known.add(leaf)
         if (weight := _WEIGHT.search(name)) and not name.startswith("counters/"):
             suffix = name[len(leaf) :].partition("/")[0]  # Such as ":bfloat16".
@@ -101,8 +115,8 @@ def _find_weights(manifest: Manifest, wanted: dict[str, Type]) -> dict[str, tupl
             stored_types[leaf] = weight[1] or suffix[1:] or dtype, shape
     if hidden := [leaf for leaf in wanted if leaf in known and leaf not in weights]:
         raise ValueError(
-            f"only the get_params of {manifest.optimizer} can find the weights of {hidden[0]}: "
-            "use get_params(load(path, like)[0])"
+            f"only the get_params of {manifest.optimizer} can find the weights of "
+            f"{leaf_name(hidden[0])}: use get_params(load(path, like)[0])"
         )
     if problems := describe_differences(wanted, stored_types):
         raise ValueError(f"its weights differ from those of `like`{problems}")

@@ -13,7 +13,7 @@ from jax.tree_util import PyTreeDef
 
 from .._base import workarounds
 from .._base.arrays import is_explicitly_sharded, is_inexact, is_traced
-from .._base.paths import leaf_paths
+from .._base.paths import leaf_name, leaf_paths
 from .._base.types import Array, Buffers
 from . import flat, pools
 
@@ -73,9 +73,16 @@ def plan_layout(tree_def: PyTreeDef, arrays: list[Array], tags: Sequence[Hashabl
 
 
 class Layout:
-    """The static part of a state, which says which leaves of the parameters lie in which buffer."""
+    """The static part of a state, which says which leaves of the parameters lie in which buffer.
 
-    def __init__(self, tree_def: PyTreeDef, leaves: Sequence[Leaf]) -> None:
+    `may_see_variables` is None, except in a state that `interop.get_state` took from Flax NNX. A
+    triple then reads its masks and labels as the adapter's update does: see `_lift/variables.py`.
+    """
+
+    def __init__(
+        self, tree_def: PyTreeDef, leaves: Sequence[Leaf], may_see_variables: bool | None = None
+    ) -> None:
+        self.may_see_variables = may_see_variables
         # Groups are renumbered in order, and those of one leaf dropped, so that layouts with the
         # same buffers are equal.
         sizes = Counter(leaf.group for leaf in leaves if leaf.group is not None)
@@ -92,6 +99,7 @@ class Layout:
         return self is other or (
             isinstance(other, Layout)
             and (self.tree_def, self.leaves) == (other.tree_def, other.leaves)
+            and self.may_see_variables == other.may_see_variables
         )
 
     def __repr__(self) -> str:
@@ -101,6 +109,11 @@ class Layout:
     def paths(self) -> list[str]:
         """Returns the path of each leaf as text, such as `['w']`."""
         return leaf_paths(self.tree_def)
+
+    @cached_property
+    def names(self) -> list[str]:
+        """Returns what a message calls each leaf."""
+        return list(map(leaf_name, self.paths))
 
     @cached_property
     def leaf_indices(self) -> dict[str, list[int]]:

@@ -38,6 +38,7 @@ class Node:
     roles: Roles = _static(Roles())
 
     def replace(self, **fields: Any) -> "Node":
+        """Returns a copy with new values for these fields."""
         return dataclasses.replace(self, **fields)
 
     def with_slots(self, new: Mapping[str, Any]) -> "Node":
@@ -103,7 +104,7 @@ class Node:
 
     @property
     def slot_order(self) -> SlotNames | None:
-        """Returns a rule's names for its entries in its own order, or None if it gave none."""
+        """Returns a rule's slots and counters in its own order, or None if it named none."""
         return self.rule_form if isinstance(self.rule_form, tuple) else None
 
     @property

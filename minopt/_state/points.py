@@ -31,6 +31,8 @@ def write_slots(root: Node, changes: Changes, step: Step = None) -> Node:
     """Returns `root` with `changes` written into its slots and those of the nodes inside it.
 
     Each new value takes the dtype or the encoding of the old one, and is rounded without bias.
+    `step` seeds that rounding; if it is None, the values do. `changes` is keyed by the `id` of a
+    node and the name of a slot, so it must have been made from this very `root`.
     """
 
     def write(node: Node) -> Node:

@@ -49,7 +49,10 @@ class Roles:
 
     @staticmethod
     def from_pickle(stored: dict[str, str], lasting: tuple[str, ...]) -> "Roles":
-        """Returns the roles that `for_pickle` stored, or that an earlier release did."""
+        """Undoes `for_pickle`, by taking the clock, if there is one, out of `stored`.
+
+        The result is marked `is_unpickled`, so that `==` ignores what a pickle may lack.
+        """
         clock = next((name for name, role in stored.items() if role == _CLOCK), None)
         by_name = {name: role for name, role in stored.items() if role != _CLOCK}
         return Roles(by_name, lasting, clock=clock, is_unpickled=True)

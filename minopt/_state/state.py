@@ -2,7 +2,7 @@
 
 import copy
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NoReturn
 
 import jax
@@ -11,7 +11,7 @@ from jax.tree_util import GetAttrKey, PyTreeDef
 
 from .._base.arrays import is_key
 from .._base.checks import describe
-from .._base.paths import flatten_like_params, leaf_paths
+from .._base.paths import flatten_like_params, leaf_names
 from . import unpacked
 from .host import PICKLE_VERSION, check_pickle_version, picklable, to_numpy
 from .layout import Layout
@@ -46,7 +46,7 @@ class _ReadOnly(_Packed):
         )
 
     __setitem__ = __delitem__ = append = extend = insert = pop = clear = _refuse
-    remove = reverse = sort = _refuse
+    remove = reverse = sort = _refuse  # type: ignore[assignment]
 
 
 for _list_type in (_Packed, _ReadOnly):
@@ -186,6 +186,13 @@ jax.tree_util.register_pytree_with_keys(
 )
 
 
+def is_optax_state(value: Any) -> bool:
+    """Returns whether this has the keys or the fields of either form of `to_optax`'s state."""
+    if isinstance(value, Mapping):
+        return set(value) == {"step", "counters", "slots"}
+    return getattr(value, "_fields", None) == ("step", "state")
+
+
 def layout_and_root(state: Any) -> tuple[Layout, Node]:
     """Returns a state's layout and root node, or raises a `TypeError` if it is no state.
 
@@ -197,6 +204,11 @@ def layout_and_root(state: Any) -> tuple[Layout, Node]:
         return layout_and_root(OptimizerState(*state))
     if isinstance(state, Node):
         raise TypeError("inside a wrapper, a state is read with the methods of inner, such as slot")
+    if any(map(is_optax_state, [state, *(state if isinstance(state, tuple) else ())])):
+        raise TypeError(
+            "this is the state of to_optax: convert it with "
+            "minopt.interop.get_state(opt, opt_state, params)"
+        )
     raise TypeError(
         f"expected the OptimizerState that opt_init or opt_update returned, got {describe(state)}"
     )
@@ -281,7 +293,7 @@ def pack_optimizer_state(marked_pytree: Any, like: OptimizerState | None = None)
     points, tree_def = jax.tree.flatten(marked_pytree)
     for n, point in enumerate(points):
         if not hasattr(point, "subtree"):
-            path = leaf_paths(tree_def)[n]
+            path = leaf_names(tree_def)[n]
             raise TypeError(f"expected a JoinPoint at {path}, got {describe(point)}")
     subtrees = [point.subtree for point in points]
     hints = [getattr(point, "_hint", unpacked.PackingHint()) for point in points]

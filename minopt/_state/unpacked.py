@@ -193,7 +193,7 @@ def from_subtrees_like(
     like_root = root.replace(counters={}) if adjustables else root
     like_views = to_views(layout, arrays.shapes_and_dtypes(like_root))
     views = [
-        _conform_view(*row) for row in zip(layout.paths, subtrees, hints, like_views, strict=True)
+        _conform_view(*row) for row in zip(layout.names, subtrees, hints, like_views, strict=True)
     ]
     layout, root = from_views(layout.tree_def, views, [leaf.group for leaf in layout.leaves])
     return layout, root.replace(counters=root.counters | adjustables)

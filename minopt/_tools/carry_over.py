@@ -11,16 +11,19 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from .._base.arrays import cast, is_key, is_narrow
+from .._base.arrays import cast, is_key, is_narrow, shapes_and_dtypes
 from .._base.coding import decode_tree, encode, is_coded
+from .._base.paths import leaf_name
 from .._base.rounding import NEAREST
 from .._base.types import Buffers
 from .._state.node import Node, map_nodes, read_params, require_findable_weights
 from .._state.state import OptimizerState, layout_and_root, make_state
+from . import node_views
 from .continuing import LeafPair, embed
 from .matching import rename_paths
-from .node_views import NodeView, continued_counters, leaves_joining_late, node_views
+from .node_views import NodeView
 from .slots import eval_params, match_shardings
+from .take import checked_ids, take_per_leaf
 
 
 def _leaf_pairs(
@@ -35,6 +38,25 @@ def _leaf_pairs(
     old_sides = dict(zip(old_paths, weights_and_leaves(old), strict=True))
     new_sides = zip(layout_and_root(like)[0].paths, weights_and_leaves(like), strict=True)
     return {path: LeafPair(*new_side, *old_sides.get(path, ())) for path, new_side in new_sides}
+
+
+def _with_ids(pairs: dict[str, LeafPair], take: Any, like: OptimizerState) -> dict[str, LeafPair]:
+    """Returns the pairs with the ids that `take` has for each leaf which both states have."""
+    layout, root = layout_and_root(like)
+    require_findable_weights(root)
+    weights = [shapes_and_dtypes(pair.new_weights) for pair in pairs.values()]
+    entries, with_ids = take_per_leaf(take, layout.tree_def.unflatten(weights)), dict(pairs)
+    for (path, pair), entry in zip(pairs.items(), entries, strict=True):
+        if pair.old_weights is not None:
+            old_shape, shape = jnp.shape(pair.old_weights), jnp.shape(pair.new_weights)
+            if ids := checked_ids(leaf_name(path), entry, old_shape, shape):
+                # A bare rule's layout has no shapes.
+                old_leaf, new_leaf = (
+                    pair.old_leaf._replace(shape=old_shape),
+                    pair.new_leaf._replace(shape=shape),
+                )
+                with_ids[path] = pair._replace(ids=ids, old_leaf=old_leaf, new_leaf=new_leaf)
+    return with_ids
 
 
 def _continue_slots(
@@ -114,7 +136,11 @@ def _encode_to_nearest(tree: Any, like: Any) -> Any:
 
 
 def carry_over(
-    old: OptimizerState, like: OptimizerState, rename: Mapping[str, str] | None = None
+    old: OptimizerState,
+    like: OptimizerState,
+    rename: Mapping[str, str] | None = None,
+    *,
+    take: Any = None,
 ) -> OptimizerState:
     """The fresh state `like`, with all that still applies from `old`.
 
@@ -122,15 +148,24 @@ def carry_over(
     value. Slots match by parameter path, rule and name, whatever wrappers and labels are around
     them. A grown axis keeps its old part. A leaf whose slots no longer mean the same, as when it
     shrank, starts fresh, with a warning. Counters and adjustable values go on. Wrap a rule in
-    `restarted` for leaves that have no moments yet.
+    `restarted` for leaves that have no moments yet. A wrapper that is new starts at the count that
+    it has in `like`, which `set_step` sets.
 
     Args:
-        rename: maps old paths, or their beginnings, to new ones: `{"['fc']": "['head']"}`.
+        rename: maps old paths, or their beginnings, to new ones: `{"fc": "head/out"}`. They
+            are spelled as `by_path` spells them, or as a checkpoint does: `"['fc']"`.
+        take: for leaves whose rows were pruned, cloned, reordered or reset. It is a tree like the
+            parameters of `like`, a prefix of one, or a function that gives one. An entry is None,
+            a vector of integers for axis 0, or a tuple with None or a vector for each axis. Row `j`
+            of the new leaf continues row `ids[j]` of the old one, and an id of -1 starts fresh.
 
     >>> opt = minopt.momentum(0.1, 0.9)
     >>> state = opt.update_fn(0, jnp.array([1.0, 2.0]), opt.init_fn(jnp.zeros(2)))
     >>> print(minopt.get_slot(minopt.carry_over(state, opt.init_fn(jnp.zeros(3))), "velocity"))
     [1. 2. 0.]
+    >>> cloned = minopt.carry_over(state, opt.init_fn(jnp.zeros(3)), take=jnp.array([1, 1, -1]))
+    >>> print(minopt.get_slot(cloned, "velocity"))
+    [2. 2. 0.]
     """
     (old_layout, old_root), (layout, like_root) = layout_and_root(old), layout_and_root(like)
     if old_root.inner.maker_name is None:
@@ -138,10 +173,12 @@ def carry_over(
     if any(isinstance(x, jax.ShapeDtypeStruct) for x in jax.tree.leaves(like_root)):
         raise TypeError("like must hold values, as opt_init(params) does, not only shapes")
     old_root, root = decode_tree(old_root), decode_tree(like_root)
-    old_paths = rename_paths(old_layout.paths, layout.paths, {} if rename is None else rename)
+    old_paths = rename_paths(old_layout, layout, {} if rename is None else rename)
     pairs = _leaf_pairs(old, old_paths, like)
-    old_views = list(node_views(old_root.inner, old_layout, old_paths))
-    views = list(node_views(root.inner, layout, layout.paths))
+    if take is not None:
+        pairs = _with_ids(pairs, take, like)
+    old_views = list(node_views.views_of(old_root.inner, old_layout, old_paths))
+    views = list(node_views.views_of(root.inner, layout, layout.paths))
     kept = zip(old_paths, old_layout.split(old_root.slots.get("evaluated", {})), strict=True)
     evaluated = {path: x for path, x in kept if path and x is not None}
 
@@ -154,19 +191,27 @@ def carry_over(
             name: layout.join([view.slots.get(path, {}).get(name) for path in layout.paths])
             for name in view.node.slots
         }
-        counters = continued_counters(view, corresponding)
+        counters = node_views.continued_counters(view, corresponding)
         new_nodes[id(view.node)] = view.node.with_slots(buffers).with_counters(counters)
 
     if fresh_paths:
         warnings.warn(
-            f"{', '.join(dict.fromkeys(fresh_paths))} shrank, or its slots changed their shape or "
-            "meaning, and starts with fresh slots",
+            f"{', '.join(map(leaf_name, dict.fromkeys(fresh_paths)))} shrank, or its slots changed "
+            "their shape or meaning or cannot follow take, and starts with fresh slots",
             stacklevel=2,
         )
-    if late_paths := leaves_joining_late(views, old_views):
+    if late_paths := node_views.leaves_joining_late(views, old_views):
         warnings.warn(
-            f"{', '.join(late_paths)} has no moments yet, but joins a restarted rule whose count "
-            "goes on, so its first steps will be too large: give it a group of its own",
+            f"{', '.join(map(leaf_name, late_paths))} has no moments yet, but joins a "
+            "restarted rule whose count goes on, so its first steps will be too large: give it a "
+            "group of its own",
+            stacklevel=2,
+        )
+    if rewound := node_views.wrappers_rewinding_schedules(views, old_views):
+        warnings.warn(
+            f"{rewound[0]} is new and counts its own steps from 0, so the schedules and the bias "
+            "correction inside it start over. If the rule has made n updates, use "
+            "carry_over(old, set_step(like, n))",
             stacklevel=2,
         )
     if old_paths and layout.paths and not set(old_paths) & set(layout.paths):

@@ -1,5 +1,7 @@
 """How one parameter's old arrays continue in a new state, whose leaf may have another shape."""
 
+import functools
+import itertools
 from typing import Any, NamedTuple
 
 import jax
@@ -10,6 +12,14 @@ from .._base.types import Array
 from .._state.layout import Leaf
 from .._state.node import Node
 from .matching import fits_inside, slots_are_compatible
+from .take import Ids
+
+
+def _replicated_on_mesh_of(x: Any) -> Any:
+    """Returns the sharding that replicates `x` if it is explicitly sharded, and else None."""
+    if not arrays.is_explicitly_sharded(x):
+        return None
+    return arrays.known_sharding(x).update(spec=jax.P())
 
 
 def embed(old: Any, new: Any) -> Any:
@@ -17,8 +27,7 @@ def embed(old: Any, new: Any) -> Any:
     old = old if arrays.is_key(old) else jnp.asarray(old, jnp.result_type(new))
     # On an explicit mesh, arrays of two shapes can meet only if they are replicated, and arrays of
     # one shape only if they are sharded alike.
-    sharded = [x for x in (new, old) if arrays.is_explicitly_sharded(x)]
-    replicated = arrays.known_sharding(sharded[0]).update(spec=jax.P()) if sharded else None
+    replicated = _replicated_on_mesh_of(new) or _replicated_on_mesh_of(old)
     if old.shape != jnp.shape(new):
         corner = tuple(map(slice, old.shape))
         background = arrays.with_sharding(new, replicated)
@@ -34,15 +43,67 @@ class LeafPair(NamedTuple):
     new_leaf: Leaf
     old_weights: Any = None
     old_leaf: Leaf = Leaf()
+    ids: Ids = ()  # From `take`. Without any, each old element stays where it was.
+
+    def _has_source(self, shape: tuple[int, ...]) -> Any:
+        """Returns, for an array of the new shape, where the ids name an element of the old leaf."""
+        masks = [
+            jnp.expand_dims(
+                (ids >= 0) & (ids < length), [n for n in range(len(shape)) if n != axis]
+            )
+            for axis, (ids, length) in enumerate(zip(self.ids, self.old_leaf.shape, strict=False))
+            if ids is not None
+        ]
+        return jnp.broadcast_to(functools.reduce(jnp.logical_and, masks), shape)
+
+    def _taken_shape(self) -> tuple[int, ...]:
+        """Returns the shape that the old leaf has after its rows are taken."""
+        pairs = itertools.zip_longest(self.ids, self.old_leaf.shape)
+        return tuple(length if ids is None else len(ids) for ids, length in pairs)
 
     def continued(self, old: Array, new: Array) -> Array:
         """Returns one of the new state's arrays for this leaf, with the old values that it has."""
-        return embed(old, new)
+        if not self.ids:
+            return embed(old, new)
+        if not old.size:
+            return new
+        old = arrays.with_sharding(old, _replicated_on_mesh_of(old))
+        for axis, ids in enumerate(self.ids):
+            old = old if ids is None else jnp.take(old, ids, axis, mode="clip")
+        has_source = self._has_source(new.shape)
+        if arrays.is_explicitly_sharded(new):
+            has_source = arrays.with_sharding(has_source, arrays.known_sharding(new))
+        return jnp.where(has_source, embed(old, new), new)
+
+    def _follows_ids(self, old: Any, new: Any, may_be_gram: bool) -> bool:
+        """Returns whether a slot holds one value for each weight, in both states.
+
+        The Gram matrix of square weights has their shape too, so a slot that may be one does not.
+        """
+        old_shape, shape = self.old_leaf.shape, self.new_leaf.shape
+        are_square = all(len(x) >= 2 and x[-1] == x[-2] for x in (old_shape, shape))
+        return (
+            jax.tree.structure(old) == jax.tree.structure(new)
+            and all(jnp.shape(x) == old_shape for x in jax.tree.leaves(old))
+            and all(jnp.shape(x) == shape for x in jax.tree.leaves(new))
+            and not (may_be_gram and are_square)
+        )
+
+    def _after_take(self, tree: Any) -> Any:
+        """Returns the types that old arrays of the leaf's shape have after their rows are taken."""
+        if not self.ids:
+            return tree
+        return jax.tree.map(lambda x: jax.ShapeDtypeStruct(self._taken_shape(), x.dtype), tree)
 
     def can_continue(self, old_slots: dict[str, Any], slots: dict[str, Any], node: Node) -> bool:
         """Returns whether the slots that `node` keeps for this leaf still mean what they did."""
-        shapes = self.old_leaf.shape, self.new_leaf.shape
-        return slots_are_compatible(old_slots, slots, node, *shapes)
+        for name in old_slots.keys() & slots.keys() - {"params"} if self.ids else ():
+            is_elementwise = node.roles.sparse or node.children
+            may_be_gram = node.role(name) == "exact" and not is_elementwise
+            if not self._follows_ids(old_slots[name], slots[name], may_be_gram):
+                return False
+        shapes = self._taken_shape() if self.ids else self.old_leaf.shape, self.new_leaf.shape
+        return slots_are_compatible(self._after_take(old_slots), slots, node, *shapes)
 
     def is_unchanged(self) -> Any:
         """Returns where a new weight is the old one, as far as the dtype of either can show.
@@ -51,7 +112,7 @@ class LeafPair(NamedTuple):
         """
         old, new = self.old_weights, self.new_weights
         are_floats = self.new_leaf.dtype and old is not None and arrays.is_inexact(old.dtype)
-        if not (are_floats and fits_inside(old, new)):
+        if not (are_floats and fits_inside(self._after_take(old), new)):
             return False
         new = new.astype(self.new_leaf.dtype)
         rounded = old.astype(self.old_leaf.dtype or old.dtype)  # What `get_params` gave.

@@ -1,6 +1,6 @@
 """Reads and changes hyperparameters from outside the update."""
 
-from collections.abc import Iterator
+from collections.abc import Container
 from typing import Any
 
 import jax
@@ -8,10 +8,10 @@ import jax.numpy as jnp
 
 from .._base.checks import as_step, check_number, describe
 from .._base.types import Scalar, Step
-from .._lift.triple import Optimizer
+from .._lift.triple import Optimizer, triple_for
 from .._recipes.arguments import MakerArguments
 from .._recipes.kinds import Hyperparam, check_entry
-from .._recipes.recipe import Recipe, recipe_of
+from .._recipes.recipe import Recipe
 from .._recipes.stage import StageContext
 from .._recipes.template import HyperparamPlaceholder
 from .._state.node import Node, named_entries
@@ -43,37 +43,57 @@ def adjust(state: OptimizerState, /, **values: Scalar) -> OptimizerState:
     return make_state(layout, root.replace(counters=held))
 
 
-def _values(template: Recipe, context: StageContext, node: Node) -> Iterator[tuple[str, Any]]:
-    arguments = MakerArguments(template, context)
-    keys = {key for part in node.walk() for key in part.buffer_keys}
-    members = [n for key in keys for n in context.layout.leaf_indices[key]]
-    for name, value in template.arguments.items():
-        kind, common = template.maker.kind(name, value), arguments.common.get(name)
-        if isinstance(value, HyperparamPlaceholder) and value.givens:
-            continue  # Only the update will know.
-        if isinstance(value, HyperparamPlaceholder) and value.trees:
-            own = {n: common * arguments.for_leaf(n)[name] for n in members}
-            common = context.layout.tree_def.unflatten(
-                map(own.get, range(len(context.layout.leaves)))
-            )
-        declared = isinstance(kind, Hyperparam) and value is not None
-        if (declared or isinstance(value, HyperparamPlaceholder)) and getattr(
-            kind, "reported", True
-        ):
-            yield name, common
+def reported_names(template: Recipe, unknown_adjustables: Container[str] = ()) -> list[str]:
+    """Returns the names of a maker's hyperparameters whose values can be told before an update.
+
+    That leaves out one that is None, one that is `given`, and one with an unknown `adjustable`.
+    """
+    names = []
+    for name, value in {} if template.maker.bare else template.arguments.items():
+        kind = template.maker.kind(name, value)
+        if isinstance(value, HyperparamPlaceholder):
+            is_unknown = any(label in unknown_adjustables for label in value.adjustables)
+            is_known = not value.givens and not is_unknown
+        else:
+            is_known = isinstance(kind, Hyperparam) and value is not None
+        if is_known and getattr(kind, "reported", True):
+            names.append(name)
+    return names
 
 
-def _as_counters(template: Recipe, context: StageContext, node: Node) -> Node:
-    """Nodes like the state's, with hyperparameters for counters, so that they are named alike."""
-    if not template.maker.has_node:
-        return _as_counters(template.inner[""], context, node)
-    if (
-        node.maker_name not in (None, template.maker.name)
-        or node.children.keys() != template.inner.keys()
-    ):
+def check_made_by(template: Recipe, node: Node) -> None:
+    """Raises unless the maker of this template made the node, with the same groups."""
+    is_same_maker = node.maker_name in (None, template.maker.name)
+    if not is_same_maker or node.children.keys() != template.inner.keys():
         raise TypeError(f"{template.maker.name} was given a state made by another optimizer")
-    inner = {k: _as_counters(x, context, node.children[k]) for k, x in template.inner.items()}
-    values = {} if template.maker.bare else dict(_values(template, context, node))
+
+
+def _reported_values(template: Recipe, context: StageContext, node: Node) -> dict[str, Any]:
+    """Returns one maker's hyperparameters. A `per_leaf` one is a tree like the parameters."""
+    arguments, layout = MakerArguments(template, context), context.layout
+    values = {name: arguments.common[name] for name in reported_names(template)}
+    if per_leaf := [name for name in values if getattr(template.arguments[name], "trees", ())]:
+        keys = {key for inner in node.walk() for key in inner.buffer_keys}
+        factors = {n: arguments.for_leaf(n) for key in keys for n in layout.leaf_indices[key]}
+        for name in per_leaf:
+            by_leaf = {n: values[name] * factors[n][name] for n in factors}
+            values[name] = layout.tree_def.unflatten(map(by_leaf.get, range(len(layout.leaves))))
+    return values
+
+
+def _nodes_of_hyperparams(template: Recipe, context: StageContext, node: Node) -> Node:
+    """Returns nodes like the state's, whose counters are the hyperparameters.
+
+    `named_entries` then gives those the same kind of name that it gives to real counters.
+    """
+    if not template.maker.has_node:
+        return _nodes_of_hyperparams(template.inner[""], context, node)
+    check_made_by(template, node)
+    inner = {
+        label: _nodes_of_hyperparams(x, context, node.children[label])
+        for label, x in template.inner.items()
+    }
+    values = _reported_values(template, context, node)
     return Node(inner, counters=values, form=tuple(values))
 
 
@@ -88,14 +108,12 @@ def hyperparams(opt: Optimizer, i: Step, state: OptimizerState) -> dict[str, Any
     >>> minopt.hyperparams(opt, 2, opt.init_fn(0.0))
     {'step_size': 0.5, 'mass': 0.9}
     """
-    if recipe_of(opt) is None:
-        raise TypeError(f"expected a triple made by minopt, got {describe(opt)}")
-    triple = opt[0].__self__  # type: ignore[attr-defined]
+    triple = triple_for(opt, state)
     layout, root = triple.checked_layout_and_root(state)
     inputs = triple.split_recipe.inputs(as_step(i), root.inner)
     context = StageContext(
         layout, root.slots["params"], inputs, jax.tree.map(jnp.copy, root.counters)
     )
     with jax.numpy_dtype_promotion("standard"):
-        nodes = _as_counters(triple.split_recipe.template, context, root.inner)
+        nodes = _nodes_of_hyperparams(triple.split_recipe.template, context, root.inner)
     return {public: node.counters[name] for public, node, name in named_entries(nodes, "counters")}

@@ -5,45 +5,86 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from .._base.checks import describe
+from .._base.paths import simple_paths
+from .._state.layout import Layout
 from .._state.node import Node
 
 Shape = tuple[int, ...]
 
 
-def _beginnings(path: str) -> Iterator[str]:
-    """Yields the path, and then each shorter path that leads to it."""
+def _beginnings(path: str, separators: str) -> Iterator[str]:
+    """Yields the path, and then each shorter one that leads to it and ends before a separator."""
     yield path
-    yield from (path[:end] for end in reversed(range(len(path))) if path[end] in "[.")
+    yield from (path[:end] for end in reversed(range(len(path))) if path[end] in separators)
 
 
-def rename_paths(old: list[str], new: list[str], rename: Any) -> list[str | None]:
-    """Returns each old leaf's path in the new tree, or None if a renamed leaf has taken that."""
+class _Spelling:
+    """The paths of the old and the new tree, in one of the two spellings of `rename`."""
+
+    def __init__(self, old: list[str], new: list[str], separators: str) -> None:
+        self.old, self.new, self._separators = old, new, separators
+        self.old_starts, self.new_starts = (
+            {start for path in paths for start in _beginnings(path, separators)}
+            for paths in (old, new)
+        )
+
+    def renamed(self, rename: Mapping[str, str]) -> Iterator[tuple[int, str]]:
+        """Yields the index and the new path of each old leaf that is renamed in this spelling."""
+        for n, path in enumerate(self.old):
+            starts = _beginnings(path, self._separators)
+            start = next((start for start in starts if start in rename), None)
+            if start is not None and rename[start] in self.new_starts:
+                yield n, rename[start] + path[len(start) :]
+
+
+def rename_paths(old: Layout, new: Layout, rename: Any) -> list[str | None]:
+    """Returns each old leaf's path in the new tree, or None if a renamed leaf has taken that.
+
+    Each pair of `rename` may be spelled as in a checkpoint, or as `by_path` spells a path.
+    """
     if not isinstance(rename, Mapping):
         raise TypeError(f"rename must map old paths to new ones, got {describe(rename)}")
-    for side, paths, starts in (("old", old, rename.keys()), ("new", new, rename.values())):
-        known = {start for path in paths for start in _beginnings(path)} if rename else set()
-        for start in starts:
-            if not isinstance(start, str) or start not in known:
-                raise ValueError(f"rename has {start!r}, but the {side} paths are like {paths[:3]}")
-    taken: dict[str, str] = {}  # The old path that each new one comes from.
-    for path in old if rename else ():
-        start = next((start for start in _beginnings(path) if start in rename), None)
-        if start is not None:
-            target = rename[start] + path[len(start) :]
-            if taken.setdefault(target, path) != path:
-                raise ValueError(f"rename takes both {taken[target]} and {path} to {target}")
-    targets = {path: target for target, path in taken.items()}
-    return [targets.get(path, None if path in taken else path) for path in old]
+    if not rename:
+        return list(old.paths)
+    stored = _Spelling(old.paths, new.paths, "[.")
+    simple = _Spelling(simple_paths(old.tree_def), simple_paths(new.tree_def), "/")
+    for start, target in rename.items():
+        spelling = stored if start in stored.old_starts or str(start)[:1] in "[." else simple
+        if start not in spelling.old_starts:
+            raise ValueError(
+                f"rename has {start!r}, but the old paths are like {simple.old[:3]}, or in the "
+                f"other spelling {stored.old[:3]}"
+            )
+        if not isinstance(target, str) or target not in spelling.new_starts:
+            raise ValueError(
+                f"rename takes {start!r} to {target!r}, but the new paths are like "
+                f"{simple.new[:3]}, or in the other spelling {stored.new[:3]}. Both sides of a "
+                "pair must be spelled alike"
+            )
+    as_stored = dict(zip(simple.new, new.paths, strict=True))
+    targets = {n: as_stored.get(path, path) for n, path in simple.renamed(rename)}
+    targets |= stored.renamed(rename)
+    sources: dict[str, int] = {}
+    for n, target in targets.items():
+        if (other := sources.setdefault(target, n)) != n:
+            raise ValueError(f"rename takes both {old.paths[other]} and {old.paths[n]} to {target}")
+    return [targets.get(n, None if path in sources else path) for n, path in enumerate(old.paths)]
+
+
+def _is_complex(x: Any) -> bool:
+    """Returns whether an array, a number or a `ShapeDtypeStruct` is complex."""
+    return bool(jnp.issubdtype(getattr(x, "dtype", type(x)), jnp.complexfloating))
 
 
 def fits_inside(old: Any, new: Any) -> bool:
     """Returns whether two pytrees match, and each old array fits in a corner of its new one."""
     return jax.tree.structure(old) == jax.tree.structure(new) and all(
-        jnp.ndim(a) == jnp.ndim(b)
-        and all(m <= n for m, n in zip(jnp.shape(a), jnp.shape(b), strict=True))
-        and jnp.iscomplexobj(a) <= jnp.iscomplexobj(b)
+        np.ndim(a) == np.ndim(b)
+        and all(m <= n for m, n in zip(np.shape(a), np.shape(b), strict=True))
+        and _is_complex(a) <= _is_complex(b)
         for a, b in zip(jax.tree.leaves(old), jax.tree.leaves(new), strict=True)
     )
 
@@ -67,10 +108,10 @@ def _grew_with_weights(
     growth = set(zip(old_shape, new_shape, strict=False))
     is_reordered = _axes_by_length(old_shape) != _axes_by_length(new_shape)
     for a, b in zip(jax.tree.leaves(old), jax.tree.leaves(new), strict=True):
-        lengths = set(zip(jnp.shape(a), jnp.shape(b), strict=True))
+        lengths = set(zip(np.shape(a), np.shape(b), strict=True))
         if any(m != n for m, n in lengths - growth):
             return False
-        if is_reordered and not is_exact and 0 < jnp.ndim(b) < len(new_shape):
+        if is_reordered and not is_exact and 0 < np.ndim(b) < len(new_shape):
             return False
     return True
 

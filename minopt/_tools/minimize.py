@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from .._base.arrays import is_inexact, is_traced, widen
 from .._base.checks import check_callable, check_count, check_nonnegative
 from .._base.leaves import as_arrays
-from .._base.paths import leaf_paths
+from .._base.paths import leaf_names
 from .._base.types import Array, Params, Scalar
 from .._rules import lbfgs
 from .._state.layout import plan_layout
@@ -58,12 +58,12 @@ def minimize(
     check_count(max_steps=max_steps, history=history)
     check_nonnegative(tolerance=tolerance)
     values, tree_def = jax.tree.flatten(params)
-    leaves = as_arrays(values, lambda: leaf_paths(tree_def), "the parameter")
+    leaves = as_arrays(values, lambda: leaf_names(tree_def), "the parameter")
     if leaves and not any(is_inexact(x.dtype) for x in leaves):
         raise TypeError("params holds only integers, which minimize does not move: use floats")
     if integers := [n for n, x in enumerate(values) if type(x) is int]:
         warnings.warn(
-            f"the parameter {leaf_paths(tree_def)[integers[0]]} is a Python int, which minimize "
+            f"the parameter {leaf_names(tree_def)[integers[0]]} is a Python int, which minimize "
             "does not move: write it as a float, or as an integer array if it is meant to stay",
             stacklevel=2,
         )

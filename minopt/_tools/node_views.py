@@ -6,12 +6,15 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from .._base.arrays import is_traced
 from .._base.paths import leaf_paths
+from .._state.host import to_numpy
 from .._state.layout import Layout
 from .._state.node import Node
 from .._state.roles import AGE
+from .clocks import clock_name
 from .continuing import embed
 from .matching import fits_inside
 
@@ -29,7 +32,7 @@ class NodeView(NamedTuple):
     serves: set[Any]
 
 
-def node_views(
+def views_of(
     node: Node, layout: Layout, paths: list[Any], outer_names: tuple[Any, ...] = ()
 ) -> Iterator[NodeView]:
     """Yields a view of this node and of each node inside it, outermost first.
@@ -39,7 +42,7 @@ def node_views(
     inner_views = [
         view
         for child in node.children.values()
-        for view in node_views(child, layout, paths, (*outer_names, node.maker_name))
+        for view in views_of(child, layout, paths, (*outer_names, node.maker_name))
     ]
     slots: dict[str, dict[str, Any]] = {}
     for name, buffers in node.slots.items():
@@ -70,6 +73,21 @@ def leaves_joining_late(views: list[NodeView], old_views: list[NodeView]) -> lis
             under_old_age |= view.serves
     newly_trained = _paths_with_rules(views) - _paths_with_rules(old_views)
     return sorted(path for path, _ in under_old_age & newly_trained)
+
+
+def wrappers_rewinding_schedules(views: list[NodeView], old_views: list[NodeView]) -> list[Any]:
+    """Returns the names of the new wrappers whose count is 0, around a rule that goes on."""
+    old_identities, old_rules = {old.identity for old in old_views}, _paths_with_rules(old_views)
+    names = []
+    for view in views:
+        clock = clock_name(view.node)
+        if clock is None or view.identity in old_identities or is_traced(view.node.counters[clock]):
+            continue
+        inside = {id(node) for node in view.node.walk()}
+        rules = _paths_with_rules([inner for inner in views if id(inner.node) in inside])
+        if rules & old_rules and not np.any(to_numpy(view.node.counters[clock])):
+            names.append(view.node.maker_name)
+    return names
 
 
 def _continued_counter(old: Any, new: Any) -> Any:

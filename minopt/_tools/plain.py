@@ -11,15 +11,13 @@ import jax.numpy as jnp
 
 from .._base.arrays import is_narrow, shapes_and_dtypes
 from .._base.coding import Coded, is_coded
+from .._base.paths import is_box
 from .._base.types import Buffers, Params
 from .._state.layout import Layout
 from .._state.node import Node, named_entries, read_params, require_findable_weights
 from .._state.state import OptimizerState, layout_and_root, make_state
 
-
-def is_box(value: Any) -> bool:
-    """Returns whether this is one of Flax's boxes, which hold an array and its sharding."""
-    return hasattr(value, "unbox") or hasattr(value, "get_metadata")
+MISMATCH = "this state was made by another optimizer, or for other parameters"
 
 
 def _slots_by_leaf(layout: Layout, root: Node) -> dict[str, list[Any]]:
@@ -106,7 +104,7 @@ def from_optax_dicts(dicts: dict[str, Any], params: Params, like: OptimizerState
         _arrays_by_name(to_optax_dicts(make_state(layout, root), params)),
     )
     if jax.tree.map(jnp.shape, given) != jax.tree.map(lambda x: x.shape, placeholders):
-        raise TypeError("this state was made by another optimizer, or for other parameters")
+        raise TypeError(MISMATCH)
     weights = layout.join(jax.tree.leaves(params))
     arrays = {id(x): jnp.asarray(weights[key], x.dtype) for key, x in read_params(root).items()}
     arrays |= zip(map(id, jax.tree.leaves(placeholders)), jax.tree.leaves(given), strict=True)

@@ -60,7 +60,7 @@ def _shardings_per_leaf(name: str, prefix: Any, layout: Layout, defaults: list[A
     """
     given = broadcast_prefix(name, prefix, layout.tree_def.unflatten(range(len(layout.leaves))))
     shardings = [old if new is None else new for new, old in zip(given, defaults, strict=True)]
-    for path, sharding in zip(layout.paths, shardings, strict=True):
+    for path, sharding in zip(layout.names, shardings, strict=True):
         if not isinstance(sharding, jax.sharding.Sharding | PartitionSpec):
             raise TypeError(f"expected a sharding for {path} in {name}, got {describe(sharding)}")
     return shardings
@@ -114,7 +114,7 @@ def state_shardings(
         shardings = [(for_weights if name == "params" else for_slots)[n] for n in indices]
         if len(memory_kinds := _memory_kinds(shardings)) > 1:
             warnings.warn(
-                f"{layout.paths[indices[0]]} shares a buffer with other leaves, so they cannot "
+                f"{layout.names[indices[0]]} shares a buffer with other leaves, so they cannot "
                 f"lie in {' and '.join(sorted(memory_kinds))} memory: use minopt.unfused(opt)",
                 stacklevel=1,
             )
@@ -131,7 +131,7 @@ def state_shardings(
                 return _replicated(shardings)
             is_from_slots_argument = shardings[0] is not for_weights[indices[0]]
             if is_from_slots_argument and isinstance(shardings[0], NamedSharding):
-                _check_divides_shape(layout.paths[indices[0]], shape, shardings[0])
+                _check_divides_shape(layout.names[indices[0]], shape, shardings[0])
             return shardings[0]
 
         return jax.tree.map(array_sharding, value, is_leaf=is_coded)

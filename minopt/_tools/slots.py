@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from .._base import arrays, workarounds
 from .._base.coding import decode_tree
 from .._base.leaves import as_arrays
-from .._base.paths import flatten_like_params
+from .._base.paths import flatten_like_params, leaf_name
 from .._base.types import Buffers, Params
 from .._lift.gradients import check_and_cast_leaves
 from .._state.layout import Layout
@@ -114,7 +114,7 @@ def set_slot(state: OptimizerState, name: str, tree: Params) -> OptimizerState:
     expected = layout.split(jax.eval_shape(decode_tree, old))
     values = [
         _conform_slot_value(f"{name} of {path}", *pair)
-        for path, *pair in zip(layout.paths, given, expected, strict=True)
+        for path, *pair in zip(layout.names, given, expected, strict=True)
     ]
     new = layout.join(values)
     changes = {
@@ -200,7 +200,7 @@ def set_params(state: OptimizerState, params: Params) -> OptimizerState:
             new[key] = arrays.cast(new[key], x.dtype)
         elif not arrays.is_inexact(x.dtype) and new[key].dtype != x.dtype:
             raise TypeError(
-                f"the new value of {key} must have dtype {x.dtype}, got {new[key].dtype}"
+                f"the new value of {leaf_name(key)} must have dtype {x.dtype}, got {new[key].dtype}"
             )
     root = move_params(root, new)
     if evaluated := root.slots.get("evaluated"):

@@ -14,6 +14,7 @@ from .._base import workarounds
 from .._base.arrays import is_narrow, is_traced, widen
 from .._base.checks import describe
 from .._base.coding import Coded, decode_tree, encode, is_coded
+from .._base.paths import leaf_name
 from .._base.rounding import element_noise, noise_key, round_to
 from .._base.types import Array, Buffers
 from .._lift.makers import OneTriple, stage_maker
@@ -64,9 +65,11 @@ def _compress(
 ) -> Node:
     """Returns a tree of decoded nodes with its large arrays rounded to fewer bits.
 
-    The weights and points of bfloat16 leaves get `weight_bits`. Any other slot that has its
-    parameter's shape gets `moment_bits`, unless its role is "exact". `for_scales` has the same
-    values as `root`, perhaps computed separately, and gives the scales of 8-bit codes.
+    Large means a leaf of more than `SHARE_LIMIT` elements, in a buffer of its own. The weights and
+    points of bfloat16 leaves get `weight_bits`. Another slot that has its parameter's shape gets
+    `moment_bits`, unless its role is "exact", or it is a rule's slot with several arrays and no
+    role. `for_scales` has the same values as `root`, perhaps computed separately, and gives the
+    scales of 8-bit codes.
     """
 
     def compress_array(node: Node, name: str, key: str, x: Any, for_scales: Any) -> Any:
@@ -194,7 +197,7 @@ def _warn_if_shape_matches_by_coincidence(
         if any(x.shape != lengthened[key].shape for x in probed_arrays):
             warnings.warn(
                 f"compact rounds the slot {name!r} of {probed_nodes[n].maker_name}, which has the "
-                f'shape of {key} only by chance: give it the role "exact"',
+                f'shape of {leaf_name(key)} only by chance: give it the role "exact"',
                 stacklevel=1,
             )
 

@@ -48,7 +48,7 @@ def partition(optimizers: Triples, labels: Annotated[Any, LeafOption()]) -> Stag
         for n in (n for key in buffers for n in layout.leaf_indices[key]):
             if leaf_labels[n] not in optimizers:
                 raise ValueError(
-                    f"{layout.paths[n]} has the label {leaf_labels[n]!r}, but there are "
+                    f"{layout.names[n]} has the label {leaf_labels[n]!r}, but there are "
                     f"optimizers only for {list(optimizers)}"
                 )
 

@@ -66,7 +66,9 @@ def written(name):
     signature = inspect.signature(FUNCTIONS[name])
     parameters = [p.replace(annotation=p.empty) for p in signature.parameters.values()]
     text = str(inspect.Signature(parameters))
-    for label, default in (FUNCTIONS | {"jax.remat": jax.remat, "float32": jnp.float32}).items():
+    for label, default in (
+        FUNCTIONS | {"jax.remat": jax.remat, "float32": jnp.float32, "...": ...}
+    ).items():
         text = text.replace(repr(default), label)
     return name + text.replace("'", '"')
 

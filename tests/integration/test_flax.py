@@ -22,7 +22,7 @@ from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
 import minopt
-from minopt._tools.plain import is_box
+from minopt._base.paths import is_box
 from minopt.interop import from_optax, to_optax
 
 optax = client("optax")

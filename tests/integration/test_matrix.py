@@ -41,7 +41,7 @@ def test_the_catalog_has_every_maker():
     makers = {name for name in minopt.__all__ if hasattr(getattr(minopt, name), "_maker")}
     schedules = {name for name in makers if getattr(minopt, name)._maker.returns == "Schedule"}
     # all_reduce needs devices, frozen is inside partition, and lbfgs takes no gradients.
-    schedules |= {"adjustable", "given", "per_leaf", "product"}
+    schedules |= {"adjustable", "by_path", "given", "per_leaf", "product"}
     assert makers - schedules - set(ALL) == {"all_reduce", "frozen", "lbfgs", "unfused"}
     assert set(WRAPPERS) < set(ALL)
 

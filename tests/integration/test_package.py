@@ -34,7 +34,7 @@ def in_order(names):
 
 
 LAYERS = in_order(
-    "_base _state _recipes _lift _hyperparams _schedules kit _rules _wrappers _tools "
+    "_base _state _recipes _lift _hyperparams _schedules _selection kit _rules _wrappers _tools "
     "_serialization _released meta interop"
 )
 

@@ -1,3 +1,4 @@
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -131,4 +132,41 @@ def relabelled(before, after):
 )
 def test_errors_name_the_cause(attempt, error, message):
     with pytest.raises(error, match=message):
+        attempt()
+
+
+@m.optimizer(slots=("params",))
+def seeded(seed: m.kit.Seed = 0):
+    return lambda x: x, lambda i, g, x: x, lambda x: x
+
+
+@pytest.mark.parametrize(
+    ("attempt", "message"),
+    [
+        (lambda: m.adam(learning_rate=0.1), "it is called step_size"),
+        (lambda: SGD.update_fn(0, jnp.ones(2), SGD.init_fn(1.0)), "the gradient of params must"),
+        (
+            lambda: m.sm3(1).update_fn(0, m.rows([0], [1.0]), m.sm3(1).init_fn(jnp.ones(2))),
+            r"\) of params:",
+        ),
+        (
+            lambda: m.sgd(m.per_leaf([m.constant(1)])),
+            r"got constant\(step_size=1\).*product\(schedule, per_leaf",
+        ),
+        (
+            lambda: m.sgd(m.per_leaf(m.constant(1))),
+            r"got constant\(step_size=1\).*product\(schedule, per_leaf",
+        ),
+        (
+            lambda: seeded(m.adjustable("seed", 1)),
+            r"got adjustable\(name='seed'.*pass a plain value",
+        ),
+        (
+            lambda: jax.grad(lambda a: m.minimize(lambda x: (x - a) ** 2, 0.0).params)(1.0),
+            "custom_root",
+        ),
+    ],
+)
+def test_a_new_users_mistake_names_the_way_out(attempt, message):
+    with pytest.raises((TypeError, ValueError), match=message):
         attempt()

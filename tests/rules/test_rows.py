@@ -1,5 +1,6 @@
 """Gradients that name some rows, and None for frozen leaves."""
 
+import contextlib
 import re
 
 import jax
@@ -178,3 +179,51 @@ def test_none_costs_nothing():
 
     alone = flops(ADAM, LORA["a"], LORA["a"])
     assert flops(GROUPS, LORA, {"base": {"w": None, "b": None, "n": None}, "a": LORA["a"]}) == alone
+
+
+@minopt.optimizer(slots=("params", "total"))
+def rowwise_adagrad(step_size: minopt.kit.Rate):
+    def update(i, g, slots):
+        total = slots[1] + jnp.mean(g**2)
+        return slots[0] - step_size * g / jnp.sqrt(total), total
+
+    return lambda x: (x, 0.0), update, minopt.kit.first_slot
+
+
+ROWWISE = minopt.per_matrix(
+    rowwise_adagrad(0.1), minopt.by_path({"bias": None}, default="bo"), ADAM
+)
+
+
+@pytest.mark.parametrize("mesh", [None, AxisType.Auto, AxisType.Explicit], ids=str)
+def test_a_rule_on_each_row_takes_rows(mesh):
+    opt, params = minopt.guarded(minopt.trace(ROWWISE, 0.0)), PARAMS
+    x, total = PARAMS["table"].astype(float), np.zeros(3000)
+    if mesh:
+        mesh = jax.make_mesh((4,), ("d",), axis_types=(mesh,))
+        specs = {name: NamedSharding(mesh, P("d" if name == "table" else None)) for name in PARAMS}
+        params = jax.device_put(params, specs)
+    with set_mesh(mesh) if mesh else contextlib.nullcontext():
+        state = opt.init_fn(params)
+        for i in range(2):
+            sparse, summed = gradients(i)
+            state = opt.update_fn(i, sparse, state)
+            total[NAMED] += np.mean(summed["table"] ** 2, 1)
+            x[NAMED] -= 0.1 * summed["table"] / np.sqrt(total[NAMED, None])
+        assert_close(opt.params_fn(state)["table"], x)
+        totals = minopt.get_slot(state, "total")
+    assert_close([totals["table"], totals["small"]], [total, total[:7]])
+
+
+def test_it_copies_no_table_and_needs_a_b_on_axis_0():
+    table = jax.ShapeDtypeStruct((50_000, 32), "float32")
+    grads = rows(np.arange(8), np.ones((8, 32), "float32"))
+    opt = minopt.per_matrix(rowwise_adagrad(0.1), "bo")
+    update = jax.jit(opt.update_fn, donate_argnums=2)
+    compiled = update.lower(0, grads, jax.eval_shape(opt.init_fn, table)).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 50_000
+    opt = minopt.per_matrix(rowwise_adagrad(0.1), "ob")
+    with pytest.raises(
+        TypeError, match=r"rows\(...\) of params, whose axes are 'ob': axis 0 must be a b"
+    ):
+        jax.eval_shape(opt.update_fn, 0, grads, jax.eval_shape(opt.init_fn, table))

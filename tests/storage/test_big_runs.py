@@ -254,3 +254,16 @@ def test_a_copy_is_saved_in_the_background_after_its_state_was_donated(file):
     with ThreadPoolExecutor(1) as pool:
         pool.submit(minopt.save, file, snapshot, 0).result()
     assert_same_bits(minopt.load(file, snapshot)[0], trained(LORA, PARAMS))
+
+
+def test_an_ellipsis_in_like_is_neither_read_nor_checked_nor_needed(tmp_path):
+    params = {"base": [jnp.ones(2)] * 20_000, "head": {"w": jnp.ones(3)}, "head2": jnp.ones(1)}
+    labels = {"base": 0, "head": 1, "head2": 1}
+    opt = minopt.partition({0: minopt.frozen(), 1: minopt.sgd(0.1)}, labels)
+    minopt.save(tmp_path / "run", opt.init_fn(params), 0, frozen=False)
+    like = {"base": ..., "head": {"w": ...}, "head2": jnp.zeros(1), "new": ...}
+    assert minopt.load_params(tmp_path / "run", like) == like | {"head2": 1}
+    assert minopt.load_params(tmp_path / "run", ...) is ...
+    for mismatch in ({"base": ..., "head": ...}, {"base": ..., "head": ..., "head2": None}):
+        with pytest.raises(ValueError, match=r"unexpected: \['head2'\]"):
+            minopt.load_params(tmp_path / "run", mismatch)

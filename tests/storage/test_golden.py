@@ -265,6 +265,14 @@ def test_a_resumed_run_ends_where_the_release_did(folder, name, tmp_path):
             np.testing.assert_allclose(x, values, limit, limit, err_msg=key)
 
 
+@pytest.mark.parametrize(
+    ("folder", "name"), [(FIRST, "accumulate"), (SECOND, "guarded")], ids=["v1", "v1-additions"]
+)
+def test_set_step_finds_the_clock_that_a_released_pickle_does_not_name(folder, name):
+    counters = minopt.counters(minopt.set_step(stored(folder, f"{name}/state.pickle"), 50))
+    assert counters["gradient_step"] == counters["age"] == 50
+
+
 @pytest.mark.parametrize("name", ["adam", "bare_rule"])
 def test_a_stored_update_fn_runs_on_a_stored_state(name, folder=FIRST):
     case, state = CASES[folder][name], stored(folder, f"{name}/state.pickle")

@@ -1,0 +1,138 @@
+"""Converts between the two forms of state that `to_optax` keeps, and an `OptimizerState`."""
+
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from .._base import arrays
+from .._base.checks import as_whole_step, describe
+from .._base.owners import mesh_of
+from .._base.paths import simple_paths, unboxed
+from .._base.types import Array, Params, Step
+from .._lift.options import regrouped
+from .._lift.triple import Optimizer, require_recipe
+from .._lift.variables import accepting_variables, has_variables, with_boxes_of
+from .._state.layout import Layout
+from .._state.state import OptimizerState, is_optax_state, layout_and_root, make_state
+from .._wrappers.unfused import unfused
+from .plain import MISMATCH, from_optax_dicts, to_optax_dicts
+from .slots import match_shardings, set_params
+
+
+def _checked_and_unboxed(opt_state: Any) -> Any:
+    """Returns a state of `to_optax` without Flax's boxes, or raises if it is anything else."""
+    if is_optax_state(opt_state):
+        return unboxed(opt_state)
+    entries = enumerate(opt_state) if isinstance(opt_state, tuple | list) else ()
+    if found := [n for n, entry in entries if is_optax_state(entry)]:
+        raise TypeError(
+            f"this is the state of an optax.chain: pass its entry, opt_state[{found[0]}]"
+        )
+    raise TypeError(
+        f"opt_state must be the state of to_optax, got {describe(opt_state)}. If another optax "
+        "transformation holds that state, pass the part that it holds"
+    )
+
+
+def get_state(opt: Optimizer, opt_state: Any, params: Params) -> tuple[OptimizerState, Array]:
+    """`(state, step)`: the state of `to_optax(opt)`, in the form that minopt's functions take.
+
+    `opt_state` may have either form, as `nnx.Optimizer` or a `TrainState` holds it. `params` are
+    the model's parameters, which become the state's weights. The result holds copies.
+
+    >>> opt, params = minopt.average_params(minopt.sgd(1.0), 0.5), {"w": jnp.zeros(())}
+    >>> tx = minopt.interop.to_optax(opt, like_params=True)
+    >>> updates, opt_state = tx.update({"w": 4.0}, tx.init(params), params)
+    >>> state, step = minopt.interop.get_state(opt, opt_state, {"w": params["w"] + updates["w"]})
+    >>> print(minopt.eval_params(state)["w"], step)
+    -2.0 1
+    """
+    plain = _checked_and_unboxed(opt_state)
+    like_params = isinstance(plain, Mapping)
+    # With `like_params`, an update is given no Variables, so the arguments' functions see none.
+    adapted = accepting_variables(require_recipe(opt), may_see_variables=not like_params)
+    if like_params:
+        like = jax.eval_shape(unfused(adapted).init_fn, params)
+        state, step = from_optax_dicts(plain, params, like), plain["step"]
+    else:
+        step, state = plain
+        jax.eval_shape(adapted.params_fn, state)  # This refuses another optimizer's state.
+        params = with_boxes_of(state.tree_def, params)
+    layout, root = layout_and_root(set_params(state, params))
+    if has_variables(params):
+        layout = Layout(layout.tree_def, layout.leaves, may_see_variables=not like_params)
+    return arrays.copy_aliased((make_state(layout, root), step), (opt_state, params))
+
+
+def _without_evaluated(state: OptimizerState) -> OptimizerState:
+    """Returns the state without the averages of frozen leaves, and warns if it had any."""
+    layout, root = layout_and_root(state)
+    if evaluated := root.slots.get("evaluated"):
+        paths = simple_paths(layout.tree_def)
+        first, *others = (paths[n] for key in evaluated for n in layout.leaf_indices[key])
+        warnings.warn(
+            f"the state of to_optax has no place for the slow or averaged weights of {first}"
+            f"{f' and {len(others)} more' if others else ''}, now frozen, so they are dropped. To "
+            "keep them, put eval_params(state) into the model before you freeze it",
+            stacklevel=3,
+        )
+    return make_state(layout, root.replace(slots={"params": root.slots["params"]}))
+
+
+def _in_form_of(plain: Any, state: OptimizerState, step: Step) -> Any:
+    """Returns `state` and `step` in the form of `plain`, a state of `to_optax` with no boxes."""
+    layout, _ = layout_and_root(state)
+    if isinstance(plain, Mapping):
+        apart = Layout(layout.tree_def, [leaf._replace(group=None) for leaf in layout.leaves])
+        params = unboxed(layout.tree_def.unflatten(range(len(layout.leaves))))
+        dicts = to_optax_dicts(regrouped(state, apart), params)
+        if any(dicts[part].keys() != plain[part].keys() for part in dicts):
+            raise TypeError(MISMATCH)
+        return dicts | {"step": step}
+    old_layout, old_root = layout_and_root(plain.state)
+    if [leaf[:2] for leaf in layout.leaves] != [leaf[:2] for leaf in old_layout.leaves]:
+        raise TypeError(MISMATCH)
+    try:
+        _, root = layout_and_root(regrouped(state, old_layout))
+    except ValueError:  # Leaves that should share a buffer have different slots.
+        raise TypeError(MISMATCH) from None
+    if jax.tree.structure(root) != jax.tree.structure(old_root):
+        raise TypeError(MISMATCH)
+    return step, root
+
+
+def _with_type_of(old: Array, x: Array) -> Array:
+    """Returns `x` with the sharding that `old` has in its type, if the mesh is explicit."""
+    mesh = mesh_of([old])
+    if mesh is None or not mesh.explicit_axes or not arrays.is_traced(x):
+        return x
+    return jax.sharding.reshard(x, jax.NamedSharding(mesh, jax.typeof(old).sharding.spec))
+
+
+def set_state(opt_state: Any, state: OptimizerState, step: Step) -> Any:
+    """The inverse of `get_state`: `state` and `step`, with the form of `opt_state`.
+
+    The result has the boxes and shardings of `opt_state` too. `state` may be any state of that
+    optimizer. The weights belong to the model, so if `state` has other ones, as after `load` or
+    `set_params`, write `get_params(state)` into the model as well:
+
+    >>> opt, params = minopt.adam(0.1), {"w": jnp.zeros(())}
+    >>> opt_state = minopt.interop.to_optax(opt, like_params=True).init(params)
+    >>> minopt.save("run.npz", opt.init_fn({"w": jnp.ones(())}), step=7)
+    >>> state, step = minopt.load("run.npz", like=opt.init_fn(params))
+    >>> opt_state = minopt.interop.set_state(opt_state, state, step)
+    >>> params = opt.params_fn(state)  # With Flax NNX: nnx.update(model, opt.params_fn(state)).
+    >>> print(opt_state["step"], params["w"])
+    7 1.0
+    """
+    plain, step = _checked_and_unboxed(opt_state), jnp.asarray(as_whole_step(step), jnp.int32)
+    new = jax.tree.leaves(_in_form_of(plain, _without_evaluated(state), step))
+    old, structure = jax.tree.flatten(opt_state)
+    if arrays.shapes_and_dtypes(new) != arrays.shapes_and_dtypes(old):
+        raise TypeError(MISMATCH)
+    return structure.unflatten(
+        match_shardings(list(map(_with_type_of, old, new)), old, (state, step))
+    )

@@ -1,0 +1,160 @@
+"""`set_step`, and `carry_over` with `take`."""
+
+import pickle
+import warnings
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from catalog import ALL, assert_close, assert_same_bits, each_optimizer, gradients, set_mesh, train
+from jax.sharding import AxisType
+from jax.sharding import PartitionSpec as P
+
+import minopt
+from minopt import carry_over, counters, get_slot, kit, set_step
+
+ADAM = minopt.adam(minopt.warmup(0.1, 100))
+PARAMS = {"w": np.arange(8, dtype="float32").reshape(4, 2) / 8, "b": np.ones(2, "float32")}
+IDS = np.array([2, 0, 0, -1, 3])
+
+
+@kit.wrapper(clock="calls")
+def counting(inner):
+    def update(i, grads, state, own):
+        return inner.update(own["age"], grads, state), jax.tree.map(lambda n: n + 1, own)
+
+    return lambda params: (inner.init(params), {"calls": 0, "age": 0}), update
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [minopt.guarded, lambda opt: minopt.accumulate(opt, 1), counting],
+    ids=["guarded", "accumulate", "users"],
+)
+def test_a_wrapper_added_in_mid_run_goes_on_as_the_rule_would(wrap):
+    old, opt = train(ADAM, PARAMS, 3), wrap(ADAM)
+    like = opt.init_fn(ADAM.params_fn(old))
+    with pytest.warns(UserWarning, match=r"carry_over\(old, set_step\(like, n\)\)"):
+        carry_over(old, like)
+    with warnings.catch_warnings(action="error"):
+        new = carry_over(old, jax.jit(set_step)(pickle.loads(pickle.dumps(like)), 3))
+        jax.jit(carry_over)(old, like)
+        carry_over(new, like)
+        carry_over(minopt.sgd(0.1).init_fn(PARAMS), like)
+    got = opt.params_fn(opt.update_fn(0, gradients(PARAMS, 3), new))
+    assert_close(got, ADAM.params_fn(train(ADAM, PARAMS, 4)))
+
+
+def test_restarted_keeps_its_count_and_so_does_an_age_inside_it():
+    state = minopt.guarded(minopt.restarted(minopt.accumulate(ADAM, 2))).init_fn(PARAMS)
+    counts = {name: int(n) for name, n in counters(set_step(state, 9)).items() if n}
+    assert counts == {"gradient_step": 9, "age": 9, "gradient_step_2": 9}
+
+
+def test_a_state_with_no_count_comes_back_and_a_bad_step_is_refused():
+    state = minopt.lookahead(ADAM).init_fn(PARAMS)
+    assert set_step(state, 5) is state
+    for step in (-1, 2.5, 2**31, np.nan, None, np.ones(2)):
+        with pytest.raises((TypeError, ValueError), match="step must be"):
+            set_step(state, step)
+
+
+def taken(x, fresh):
+    return np.where((IDS >= 0)[:, None], np.asarray(x)[IDS], fresh)
+
+
+OTHER_SLOTS = {"sm3", "adafactor", "soap"}
+
+
+@each_optimizer
+def test_every_slot_of_the_leafs_shape_follows_the_ids(name):
+    opt = ALL[name](0.1)
+    # Each array gets other values, as after some training, which would take longer to compile.
+    old = jax.tree.map(
+        lambda x: x + np.arange(x.size).reshape(x.shape).astype(x.dtype), opt.init_fn(PARAMS)
+    )
+    weights = opt.params_fn(old)
+    like = opt.init_fn(weights | {"w": taken(weights["w"], 5.0)})
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        new = carry_over(old, like, take={"w": IDS, "b": None})
+    assert ["fresh slots" in str(w.message) for w in caught] == [True] * (name in OTHER_SLOTS)
+    assert_same_bits(opt.params_fn(new), opt.params_fn(like))
+    assert_same_bits(counters(new), counters(old))
+    for slot in set(minopt.slot_names(old)) - {"params"}:
+        before, fresh, after = (get_slot(state, slot) for state in (old, like, new))
+        assert_close(after["b"], before["b"])
+        is_fresh = name in OTHER_SLOTS or fresh["w"] is None
+        assert_close(after["w"], fresh["w"] if is_fresh else taken(before["w"], fresh["w"]))
+
+
+def test_master_copies_and_averages_follow_only_an_unchanged_weight():
+    opt = minopt.average_params(minopt.momentum(1e-3, 0.5), 0.5)
+    old = train(opt, jnp.array([1, 2, 3], jnp.bfloat16), 2)
+    clones = opt.params_fn(old)[jnp.array([2, 2, 0])].at[1].add(1)
+    new = carry_over(old, opt.init_fn(clones), take=[2, 2, 0])
+    for slot in ("params", "average"):
+        before = get_slot(old, slot)
+        assert get_slot(new, slot).tolist() == [before[2], 4, before[0]]
+    assert get_slot(new, "velocity")[1] == get_slot(old, "velocity")[2]
+
+
+def test_a_tuple_takes_along_each_axis_inside_jit_and_vmap():
+    opt, x = minopt.momentum(0.1, 0.5), PARAMS["w"]
+    old = opt.update_fn(0, (x, x), opt.init_fn((x, x)))
+
+    def reset_units(ids):
+        new = carry_over(old, opt.init_fn(opt.params_fn(old)), take=((None, ids), None))
+        return get_slot(new, "velocity")
+
+    edited, kept = jax.jit(jax.vmap(reset_units))(jnp.array([[0, -1], [1, 7]]))
+    assert_close(edited, np.stack([x * [1, 0], x[:, ::-1] * [1, 0]]))
+    assert_close(kept, np.stack([x, x]))
+
+
+def test_take_may_be_a_function_beside_a_rename_on_a_compact_state():
+    opt, x = minopt.compact(minopt.momentum(0.1, 0.5)), np.arange(4.0)[:, None] * np.ones(3000)
+    old = opt.update_fn(0, {"old": x}, opt.init_fn({"old": x}))
+    like = opt.init_fn({"new": np.zeros((5, 3000))})
+    new = carry_over(old, like, {"old": "new"}, take=minopt.by_path({"new": IDS}))
+    assert_close(get_slot(new, "velocity")["new"], taken(x, 0))
+
+
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=["auto", "explicit"])
+def test_take_on_a_mesh(kind):
+    opt, x, ids = minopt.momentum(0.1, 0.5), PARAMS["w"], np.array([3, 3, 1, 0, 2, 2, 1, 1])
+    with set_mesh(jax.make_mesh((4,), ("d",), axis_types=(kind,))):
+        before, after = jax.device_put((x, x[ids]), P("d"))
+        old = opt.update_fn(0, before, opt.init_fn(before))
+        velocity = get_slot(carry_over(old, opt.init_fn(after), take=ids), "velocity")
+        assert velocity.sharding.spec[0] == "d"
+    assert_close(velocity, x[ids])
+
+
+def test_a_gram_matrix_of_the_weights_shape_does_not_follow():
+    @kit.optimizer(slots=("params", "gram"), roles={"gram": "exact"})
+    def with_gram():
+        return lambda x: (x, x @ x.T), lambda i, g, slots: slots, kit.first_slot
+
+    state = with_gram().init_fn(jnp.ones((2, 2)))
+    with pytest.warns(UserWarning, match="fresh slots"):
+        carry_over(state, state, take=np.array([1, 0]))
+
+
+@pytest.mark.parametrize(
+    ("take", "message"),
+    [
+        ({"w": np.arange(3), "b": None}, r"axis 0 of \['w'\] must have the shape \(4,\)"),
+        ({"w": np.array([0, 1, 2, 4]), "b": None}, r"\['w'\] must be -1 or below.* 4, got 4"),
+        ({"w": np.array([0, 1, 2, -2]), "b": None}, "got -2"),
+        ({"w": np.ones(4, bool), "b": None}, "flatnonzero"),
+        ({"w": np.ones(4), "b": None}, "must be integers"),
+        ({"w": (np.arange(4),), "b": None}, "for each axis"),
+        ({"w": 3, "b": None}, "None or a vector"),
+        ({"w": None}, "take does not fit"),
+    ],
+)
+def test_a_bad_take_names_the_leaf(take, message):
+    state = ADAM.init_fn(PARAMS)
+    with pytest.raises((TypeError, ValueError), match=message):
+        carry_over(state, state, take=take)
