@@ -49,6 +49,7 @@ bench-more: .venv/test.installed
 	$(BIN)/python benchmarks/growth.py
 	$(BIN)/python benchmarks/matrices.py
 	$(BIN)/python benchmarks/sparse.py
+	$(BIN)/python benchmarks/editing.py
 	$(BIN)/python benchmarks/unroll.py
 	$(BIN)/python benchmarks/online_memory.py
 	$(BIN)/python benchmarks/memory.py

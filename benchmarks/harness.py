@@ -102,21 +102,19 @@ def header(*titles: str) -> None:
 
 
 def race_header() -> None:
-    header("Work", "Step", "First call", "Temporaries", "Others: step, first call, temporaries")
+    header("Work", "Contender", "Step", "Times as long", "First call", "Temporaries")
 
 
 def report(work: str, results: dict[str, Result]) -> None:
-    """One row. The first contender's times are in seconds, and each other's are ratios to those."""
-    (name, ours), *others = results.items()
-
-    def beside(name: str, r: Result) -> str:
-        first = f", {r.first_call / ours.first_call:.2f}" if r.first_call else ""
-        memory = "" if r.temporary_bytes is None else f", {r.temporary_bytes / 1e6:.2f}"
-        return f"{name} **{r.step / ours.step:.2f}**{first}{memory}"
-
-    times = seconds(ours.step), seconds(ours.first_call), megabytes(ours.temporary_bytes)
-    peers = "<br>".join(beside(*other) for other in others)
-    row([work if name == "minopt" else f"{work}: {name}", *times, peers])
+    """A row for each contender. "Times as long" is its step over that of the first one."""
+    first = next(iter(results.values()))
+    for name, result in results.items():
+        ratio = "" if result is first else f"**{result.step / first.step:.2f}**"
+        first_call = seconds(result.first_call) if result.first_call else ""
+        memory = megabytes(result.temporary_bytes)
+        row(
+            [work if result is first else "", name, seconds(result.step), ratio, first_call, memory]
+        )
 
 
 def print_machine(*packages: str) -> None:

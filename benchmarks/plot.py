@@ -1,6 +1,5 @@
 """Draws the plot of the manual's page on speed, from that page's tables."""
 
-import re
 from pathlib import Path
 
 from matplotlib.figure import Figure
@@ -10,8 +9,14 @@ PAGE = Path(__file__).parents[1] / "docs" / "measurements" / "speed.md"
 
 def speedups() -> dict[str, float]:
     """optax's step time over minopt's, for each kind of work."""
-    rows = re.findall(r"^\| (.*?) \|.*(?:\| |<br>)optax \*\*([\d.]+)", PAGE.read_text(), re.M)
-    return {work.replace("`", ""): float(ratio) for work, ratio in rows}
+    ratios, work = {}, ""
+    for line in PAGE.read_text().splitlines():
+        cells = [cell.strip(" *") for cell in line.split("|")[1:-1]]
+        if len(cells) == 6:  # A contender's row names its work only if it is the first.
+            work = cells[0].replace("`", "") or work
+            if cells[1] == "optax":
+                ratios[work] = float(cells[3])
+    return ratios
 
 
 if __name__ == "__main__":

@@ -50,9 +50,20 @@ def sparse_adam(length: int) -> harness.Contender:
     return harness.Contender(step, None)
 
 
+@minopt.optimizer(slots=("params", "total"))
+def rowwise_adagrad(step_size: minopt.kit.Rate) -> Any:
+    def update(i: Any, g: Any, slots: Any) -> Any:
+        total = slots[1] + jnp.mean(g**2)
+        return slots[0] - step_size * g / jnp.sqrt(total + 1e-8), total
+
+    return lambda x: (x, 0.0), update, minopt.kit.first_slot
+
+
 def rows(length: int = 1_000_000) -> None:
+    rowwise = minopt.per_matrix(rowwise_adagrad(1e-3), "bo")
     makers = {
         "minopt": functools.partial(with_rows, ADAM, length),
+        "minopt, row-wise Adagrad": functools.partial(with_rows, rowwise, length),
         "optax, dense": lambda: contender(
             optax_triple(optax.adam(1e-3)), jnp.ones((length, WIDTH))
         ),
