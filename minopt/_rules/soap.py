@@ -18,13 +18,13 @@ from .adam import debiased, scaled
 _matmul = functools.partial(jnp.matmul, precision="highest")
 
 
-def _eigh(gram: kit.Array) -> kit.Array:
+def _plain_eigenvectors(gram: kit.Array) -> kit.Array:
     """Returns the eigenvectors of a Hermitian matrix, as columns."""
     return jnp.linalg.eigh(gram, symmetrize_input=False)[1]
 
 
-def _bounded_eigh(gram: kit.Array) -> kit.Array:
-    """Returns `_eigh(gram)` in bounded time: a matrix that is not finite gives NaN at once.
+def _bounded_eigenvectors(gram: kit.Array) -> kit.Array:
+    """Returns the eigenvectors in bounded time: a matrix that is not finite gives NaN at once.
 
     JAX's algorithm for TPUs loops until it has converged. It never does on a NaN, nor if the
     matrix's norm overflows, so the matrix is also scaled by a power of two.
@@ -33,24 +33,24 @@ def _bounded_eigh(gram: kit.Array) -> kit.Array:
     gram = jnp.where(is_finite, gram, 0)
     _, exponent = jnp.frexp(jnp.abs(gram).max())
     scale = jnp.ldexp(jnp.ones((), gram.real.dtype), -exponent.clip(-100, 100))
-    return jnp.where(is_finite, _eigh(gram * scale.astype(gram.dtype)), jnp.nan)
+    return jnp.where(is_finite, _plain_eigenvectors(gram * scale.astype(gram.dtype)), jnp.nan)
 
 
 @jax.custom_batching.custom_vmap
-def _sequential_eigh(gram: kit.Array) -> kit.Array:
-    """Returns `_bounded_eigh(gram)`, but under `vmap` it loops over the batch.
+def _sequential_eigenvectors(gram: kit.Array) -> kit.Array:
+    """Returns the eigenvectors in bounded time, and under `vmap` it loops over the batch.
 
     On a CPU, batched calls of `eigh` can hang, and a user's own `vmap` would make such calls.
     """
-    return _bounded_eigh(gram)
+    return _bounded_eigenvectors(gram)
 
 
-@_sequential_eigh.def_vmap
-def _sequential_eigh_vmap(
+@_sequential_eigenvectors.def_vmap
+def _sequential_eigenvectors_vmap(
     size: int, batched: list[bool], grams: kit.Array
 ) -> tuple[kit.Array, bool]:
-    """Batches `_sequential_eigh` with `lax.map`, one matrix after another."""
-    loop: Any = functools.partial(lax.map, _sequential_eigh)
+    """Batches `_sequential_eigenvectors` with `lax.map`, one matrix after another."""
+    loop: Any = functools.partial(lax.map, _sequential_eigenvectors)
     if any((sharding := jax.typeof(grams).sharding).spec):  # A loop refuses an explicit axis.
         loop = jax.sharding.auto_axes(loop, out_sharding=sharding)
     return loop(grams), True
@@ -59,7 +59,9 @@ def _sequential_eigh_vmap(
 @jax.custom_jvp
 def _eigenvectors(gram: kit.Array) -> kit.Array:
     """Returns the eigenvectors of a Gram matrix, in a way that cannot hang on this platform."""
-    return lax.platform_dependent(gram, cpu=_sequential_eigh, cuda=_eigh, default=_bounded_eigh)
+    return lax.platform_dependent(
+        gram, cpu=_sequential_eigenvectors, cuda=_plain_eigenvectors, default=_bounded_eigenvectors
+    )
 
 
 @_eigenvectors.defjvp
