@@ -30,7 +30,10 @@ class _OptaxState(NamedTuple):
 
 
 def _for_flax(opt: Optimizer) -> Optimizer:
-    """Returns the triple with masks and labels that fit parameters in NNX's Variables too."""
+    """Returns the triple with masks and labels that fit parameters in NNX's Variables too.
+
+    A triple that minopt did not make is returned unchanged.
+    """
     recipe = recipe_of(opt)
     return opt if recipe is None else accepting_variables(recipe)
 

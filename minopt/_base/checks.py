@@ -91,7 +91,10 @@ def as_flag(**argument: Any) -> bool:
 
 
 def as_dtype_name(**argument: Any) -> str:
-    """Returns the name of the floating-point dtype that the one keyword argument stands for."""
+    """Returns the name of the real or complex floating-point dtype in the one keyword argument.
+
+    The caller handles None first, since NumPy would take it for float64.
+    """
     [(name, dtype)] = argument.items()
     with contextlib.suppress(TypeError, SyntaxError):
         if jnp.issubdtype(np.dtype(dtype), np.inexact):

@@ -110,7 +110,7 @@ def _code_format(scales: Array, shape: tuple[int, ...]) -> tuple[Array, Array, A
 def _block_scales(x: Array) -> Array:
     """Returns the scale of each block along the last axis: its largest exponent, and `_SIGNED`.
 
-    It raises a `ValueError` if an explicit sharding would cut a block in two.
+    A scale is a uint16. It is an error if an explicit sharding would cut a block in two.
     """
     sharding = jax.typeof(x).sharding
     if is_explicitly_sharded(x) and sharding.spec[-1] and sharding.shard_shape(x.shape)[-1] % BLOCK:
@@ -131,9 +131,10 @@ def _element_scales(x: Array) -> tuple[Array, Array]:
 
 
 def _block_scales_on_cpu(x: Array) -> Array:
-    """Returns `_block_scales(x)`, by a reduction that takes exponents and signs as two operands.
+    """Returns each block's largest exponent and `_SIGNED` flag as a uint16, quickly on a CPU.
 
-    A short last block is reduced separately, since a CPU would store a padded copy of `x`.
+    The reduction takes exponents and signs as two operands. A short last block is reduced
+    separately, since a CPU would store a padded copy of `x`.
     """
 
     def reduce_blocks(blocks: Array) -> Array:
@@ -152,9 +153,10 @@ def _block_scales_on_cpu(x: Array) -> Array:
 
 
 def _block_scales_on_accelerator(x: Array) -> Array:
-    """Returns `_block_scales(x)`, by a reduction of one operand that is padded to full blocks.
+    """Returns each block's largest exponent and `_SIGNED` flag as a uint16, quickly on a GPU.
 
-    A GPU fuses this reduction with the operations that compute `x`. A CPU is slow at it.
+    The reduction has one operand, which is padded to full blocks. A GPU fuses it with the
+    operations that compute `x`, but a CPU is slow at it.
     """
 
     def merge_scales(a: Array, b: Array) -> Array:

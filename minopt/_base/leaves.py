@@ -25,9 +25,10 @@ class Rows:
 
 
 def rows(ids: Any, values: Any) -> Rows:
-    """A leaf's gradient that is zero but in some rows. Only those rows' weights and slots change.
+    """The gradient of a leaf, given as a few of its rows. All other rows count as absent.
 
-    So a step's cost does not grow with the table. It works with every elementwise rule.
+    Only the weights and slots of those rows change, so a step's cost does not grow with the table.
+    It works with every elementwise rule, and with a rule that `per_matrix` runs on each row.
 
     Args:
         ids: integers, in any shape. Repeats add up. One below 0 or past the end is padding.

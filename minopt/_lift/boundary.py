@@ -118,7 +118,7 @@ def update(
         context = context._replace(gradients=buffers, rows=selections)
         if selections:
             node = rows.update(stage, context, buffers, node)
-        else:
+        else:  # `makers.py` built the stage. Its update calls the rule's or the wrapper's.
             node = stage.update(context, buffers, node)
     return make_state(layout, root.replace(inner=node))
 

@@ -12,7 +12,7 @@ from .._state.node import Node
 
 
 def _trained_weights(stage: Stage, context: StageContext, params: Buffers) -> Buffers:
-    """Returns those of `params` that a fresh state of this stage would train."""
+    """Runs the stage's `init`, and returns the buffers that it trains, in float32 at least."""
     return stage.params(context, stage.init(context, widen_tree(params)))
 
 

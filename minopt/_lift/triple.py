@@ -218,7 +218,10 @@ class Triple:
 
 
 def _check_and_cast_given(names: list[str], given: dict[str, Any]) -> dict[str, Any]:
-    """Returns the keywords of `opt_update` as float scalars, if they are exactly `names`."""
+    """Returns the keywords of `opt_update` as scalars, and raises unless they are `names`.
+
+    An array gets JAX's default floating-point dtype, and a Python number becomes a `float`.
+    """
     if unknown := [name for name in given if name not in names]:
         raise TypeError(f"opt_update got the keyword {unknown[0]!r}, but takes only {names}")
     if missing := [name for name in names if name not in given]:

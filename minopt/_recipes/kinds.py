@@ -22,6 +22,9 @@ A kind says what a user may pass for an argument, and what the maker gets in its
    a new type of placeholder, add it to `cache_key`, and compute its value in `MakerArguments`. A
    maker is also called for no leaf at all, when its triple is made and for an empty tree, and
    `MakerArguments.for_probe` says what it gets then.
+   `Hyperparam` stands for one number. For a kind that holds several, such as a pair, subclass
+   `Kind`, and then visit each place that tests for `Hyperparam` or `HyperparamPlaceholder`. They
+   find the `given` names, report values to `hyperparams`, and choose the precision.
 4. Export `Annotated[type, TheKind()]` from `kit/__init__.py`, in `__all__` too. Add it to the names
    at the top of `annotations.py`, the table above, `docs/reference.md`, `docs/guide/custom.md`, and
    `VALUES` in `tests/kit/test_arguments.py`.

@@ -31,7 +31,10 @@ def _storage_dtype(dtype: np.dtype) -> np.dtype:
 
 
 def _as_stored(array: np.ndarray) -> np.ndarray:
-    """Returns `array` in the dtype in which it is stored, without a copy where possible."""
+    """Returns `array` as little-endian, or as raw bytes if NumPy lacks its dtype, as for bfloat16.
+
+    It makes a copy only if the byte order must change.
+    """
     storage = _storage_dtype(array.dtype)
     return array.view(storage) if storage.kind == "V" else array.astype(storage, copy=False)
 

@@ -1,4 +1,4 @@
-"""Checkpoint files. docs/guide/checkpoints.md describes the format."""
+"""Checkpoint files. docs/formats.md describes the format."""
 
 import contextlib
 import itertools

@@ -91,8 +91,10 @@ def build_state(
 ) -> OptimizerState:
     """Returns a state with the structure and shardings of `like`, and the stored values.
 
-    `read` returns each entry that is in `stored`, as an array that nothing else holds. The frozen
-    weights that have only `checksums` are checked against those, and copied from `like`.
+    `read` returns each entry that is in `stored`, as an array that nothing else holds. Any other
+    entry is copied from `like`, so the caller must first check that none is missing by mistake.
+    The frozen weights that have only `checksums` are checked against those. A missing "evaluated"
+    entry takes the value of its leaf's weights.
     """
     if checksums:
         frozen = frozen_weights_only(like)

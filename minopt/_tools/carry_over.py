@@ -62,7 +62,10 @@ def _with_ids(pairs: dict[str, LeafPair], take: Any, like: OptimizerState) -> di
 def _continue_slots(
     view: NodeView, old_views: list[NodeView], pairs: dict[str, LeafPair], evaluated: dict[str, Any]
 ) -> list[str]:
-    """Fills the old values into `view.slots`, and returns the paths that must start fresh.
+    """Fills the old values into `view.slots`, master copies included.
+
+    It returns the paths of the leaves that had slots which cannot be continued. A leaf that had
+    none keeps its fresh slots too, but is not in that list.
 
     Args:
         old_views: the old nodes that correspond to this one.

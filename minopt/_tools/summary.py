@@ -137,7 +137,10 @@ def _add_not_finite(
 def _add_bytes(
     rows: list[dict[str, Any]], layout: Layout, by_buffer: dict[str, dict[str, Any]]
 ) -> None:
-    """Fills in "bytes". A shared buffer's are divided among its leaves by their sizes."""
+    """Sets `row["bytes"][slot]` for each slot of each leaf.
+
+    The bytes of a shared buffer are divided among its leaves in proportion to their sizes.
+    """
     for key, slots in by_buffer.items():
         indices = layout.leaf_indices[key]
         sizes = layout.sizes(key) if len(indices) > 1 else [1]

@@ -221,8 +221,8 @@ def compact(
     8,192 elements stay as they are.
 
     Args:
-        moments: bits for each slot that has its parameter's shape, and is no point and not
-            exact: 32, 16 or 8.
+        moments: 32, 16 or 8 bits for each slot that has its parameter's shape. Slots that hold
+            weights, and those that a rule lists as `exact`, keep all their bits.
         weights: bits for a bfloat16 leaf: 32 keeps the master copy, and 16 drops it.
         seed: chooses the random bits of the rounding.
 
