@@ -321,6 +321,17 @@ def test_a_run_continues_from_the_state_of_optax(rule, slots, fields):
     assert distance(*run(params, grads)[1]) < 1e-6
 
 
+def test_moments_from_a_partition_are_passed_with_their_masked_nodes():
+    params, labels = {"w": jnp.ones(3), "b": jnp.ones(2)}, {"w": "train", "b": "freeze"}
+    tx = optax.partition({"train": optax.adam(0.1), "freeze": optax.set_to_zero()}, labels)
+    opt = minopt.partition({"train": minopt.adam(0.1), "freeze": minopt.frozen()}, labels)
+    _, tx_state = tx.update(optax.tree.scale(-3.0, params), tx.init(params))
+    state = minopt.set_slot(opt.init_fn(params), "m", optax.tree.get(tx_state, "mu"))
+    state = minopt.set_slot(state, "v", optax.tree.get(tx_state, "nu"))
+    expected = optax.apply_updates(params, tx.update(params, tx_state)[0])
+    assert optax.tree.allclose(opt.params_fn(opt.update_fn(1, params, state)), expected, rtol=1e-5)
+
+
 class Torch:
     """torch's documented algorithms in NumPy, with its defaults. Each yields a step's change.
 
