@@ -41,8 +41,8 @@ def measure(function: Callable[[], Any]) -> tuple[float, int]:
     return time.perf_counter() - start, max(resident("VmHWM") - before, 0)
 
 
-def show(seconds: float, memory: int) -> str:
-    return f"{harness.seconds(seconds)}, {memory / 1e6:.0f} MB"
+def show(seconds: float, memory: int) -> list[str]:
+    return [harness.seconds(seconds), f"{memory / 1e6:.0f} MB"]
 
 
 def training(make: Callable[[int], Any], size: int) -> list[str]:
@@ -53,7 +53,7 @@ def training(make: Callable[[int], Any], size: int) -> list[str]:
     first = measure(lambda: run.run(1))
     step = statistics.median(run.run(5) for _ in range(9)), measure(lambda: run.run(5))[1]
     trip = measure(lambda: minopt.pack_optimizer_state(minopt.unpack_optimizer_state(run.state)))
-    return [show(*cost) for cost in (init, first, step, trip)]
+    return [cell for cost in (init, first, step, trip) for cell in show(*cost)]
 
 
 def checkpoints(width: int) -> dict[str, list[str]]:
@@ -88,8 +88,9 @@ def checkpoints(width: int) -> dict[str, list[str]]:
                 costs[name].append([measure(functools.partial(act, path)) for act in actions])
     return {
         name: [
-            show(statistics.median(s for s, _ in runs), max(memory for _, memory in runs))
+            cell
             for runs in zip(*rounds, strict=True)
+            for cell in show(statistics.median(s for s, _ in runs), max(rise for _, rise in runs))
         ]
         for name, rounds in costs.items()
     }
@@ -119,7 +120,7 @@ def weights_alone(path: Path, like: Any) -> list[str]:
 def first_params(count: int) -> list[str]:
     state = jax.block_until_ready(ADAM.init_fn(models.many_leaves(count)))
     first, *later = (measure(lambda: ADAM.params_fn(state)) for _ in range(10))
-    return [show(*first), harness.seconds(statistics.median(s for s, _ in later))]
+    return [*show(*first), harness.seconds(statistics.median(s for s, _ in later))]
 
 
 def alone(function: Callable[..., Any], *args: Any) -> Any:
@@ -131,12 +132,15 @@ def alone(function: Callable[..., Any], *args: Any) -> Any:
 if __name__ == "__main__":
     harness.print_machine("orbax-checkpoint")
     widths = {"11.7M weights": 256, "119M weights": 880}
-    harness.header("Tree", "Init", "First call", "Step", "Unpack and pack")
+    stages = "Init", "First call", "Step", "Unpack and pack"
+    harness.header("Tree", *(f"{stage}: {cost}" for stage in stages for cost in ("time", "memory")))
     for count in (1000, 10_000):
         harness.row([f"{count:,} leaves", *alone(training, models.many_leaves, count)])
     for name, width in widths.items():
         harness.row([name, *alone(training, models.transformer, width)])
-    harness.header("Tree", "Tool", "Save", "Load")
+    harness.header(
+        "Tree", "Tool", "Time to save", "Memory to save", "Time to load", "Memory to load"
+    )
     for name, width in widths.items():
         for tool, cells in alone(checkpoints, width).items():
             harness.row([name, tool, *cells])
@@ -145,6 +149,6 @@ if __name__ == "__main__":
         with tempfile.TemporaryDirectory() as folder:
             like = alone(save_model, Path(folder, "run"), width)
             harness.row([name, *alone(weights_alone, Path(folder, "run"), like)])
-    harness.header("Tree", "First get_params without jit", "Later")
+    harness.header("Tree", "First get_params without jit", "Its memory", "A later one")
     for count in (1000, 10_000):
         harness.row([f"{count:,} leaves", *alone(first_params, count)])

@@ -108,15 +108,14 @@ def mesh_row(rule: str, make: Any, placement: str, stacked: bool) -> None:
     each, whole, size = on(sizes), on((1,) * len(sizes)), 4 * sum(map(math.prod, shapes))
     shares = [f"{each[k] / whole[k]:.3f}" if whole[k] else "" for k in ("flops", "eigh", "state")]
     multiples = [f"{each[name] / size:.2f}" for name in ("traffic", "temporaries")]
-    label = f"{placement}, {'stacked' if stacked else 'a leaf for each layer'}"
-    harness.row([rule, label, *shares, each["collectives"], *multiples])
+    layers = "Stacked" if stacked else "A leaf each"
+    harness.row([rule, placement, layers, *shares, each["collectives"], *multiples])
 
 
 def mesh() -> None:
     print("\nShares are of one device's figure, and bytes are multiples of the matrices'.")
-    harness.header(
-        "Rule", "Placement", "FLOPs", "`eigh`", "State", "Collectives", "Traffic", "Temporaries"
-    )
+    counted = "FLOPs", "`eigh`", "State", "Collectives", "Traffic", "Temporaries"
+    harness.header("Rule", "Placement", "Layers", *counted)
     rules = {
         "`muon`": lambda axes: minopt.muon(RATE, axes=axes),
         "`per_matrix(normuon)`": lambda axes: minopt.per_matrix(frontier.normuon(RATE), axes),
