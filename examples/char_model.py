@@ -107,11 +107,8 @@ STEP_SIZES = {
     "all_three": 3e-2,
 }
 
-
-def labels(params):
-    """Embeddings and the head are matrices, but not Muon's kind."""
-    blocks = jax.tree.map(lambda x: "matrices" if x.ndim == 2 else "gains", params["blocks"])
-    return {"blocks": blocks, "ends": "ends"}
+# Embeddings and the head are matrices, but not Muon's kind.
+labels = minopt.by_path({"^ends/": "ends", "/gains/": "gains"}, default="matrices")
 
 
 def make_optimizer(name, step_size, steps):

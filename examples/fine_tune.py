@@ -8,11 +8,8 @@ import minopt
 
 UPDATES, MICRO_BATCHES = 400, 4
 
-
-def labels(params):
-    """The first layer is frozen, and biases do not decay."""
-    rest = jax.tree.map(lambda x: "weights" if x.ndim > 1 else "biases", params[1:])
-    return ["frozen", *rest]
+# The first layer is frozen, and biases do not decay. A stax layer is a pair (weights, biases).
+labels = minopt.by_path({"^0/": "frozen", "/0$": "weights", "/1$": "biases"})
 
 
 def main():

@@ -25,16 +25,12 @@ def warmup_stable_decay(peak, updates):
 
 def make_optimizer(updates, matrix):
     """`matrix` has a letter for each axis of a block's weight matrices."""
-
-    def axes(params):
-        blocks = jax.tree.map(lambda x: matrix if x.ndim == len(matrix) else None, params["blocks"])
-        return {"blocks": blocks, "ends": None}  # Embeddings and the head belong with AdamW.
-
     rule = minopt.muon(
         warmup_stable_decay(0.02, updates),
         beta=minopt.polynomial_decay(0.85, max(updates // 4, 1), 0.95),
         adam_learning_rate=warmup_stable_decay(0.01, updates),
-        axes=axes,
+        # Embeddings and the head belong with AdamW, as the gains do.
+        axes=minopt.by_path({"^ends/": None, "/gains/": None}, default=matrix),
     )
     return minopt.accumulate(minopt.monitored(minopt.clipped(rule, global_norm=1.0)), MICRO_BATCHES)
 

@@ -2,6 +2,7 @@
 
 import os
 import re
+import runpy
 
 import fine_tune_gpt2
 import gpt2
@@ -36,11 +37,17 @@ def test_the_demo_offers_every_rule():
         ("resume", None, "Killed.*Resuming at step.*alone: True"),
     ],
 )
-def test_scripts(name, least_accuracy, expected, tmp_path):
-    # They start with one device. Those that spend most of their time compiling do it quickly.
-    quick = re.sub(r"\S*device_count\S*", "", os.environ["XLA_FLAGS"]).strip()
-    env = {"XLA_FLAGS": "" if name in ("digits", "sharded", "word_vectors") else quick}
-    output = finish(python(ROOT / "examples" / f"{name}.py", cwd=tmp_path, env=env))
+def test_scripts(name, least_accuracy, expected, tmp_path, monkeypatch, capsys):
+    script = ROOT / "examples" / f"{name}.py"
+    if name in ("digits", "sharded", "word_vectors", "resume"):
+        # These start with one device. All but the last need optimized machine code.
+        quick = re.sub(r"\S*device_count\S*", "", os.environ["XLA_FLAGS"]).strip()
+        env = {"XLA_FLAGS": quick if name == "resume" else ""}
+        output = finish(python(script, cwd=tmp_path, env=env))
+    else:  # A process of their own would spend much of its time on imports.
+        monkeypatch.chdir(tmp_path)
+        runpy.run_path(str(script), run_name="__main__")
+        output = capsys.readouterr().out
     assert re.search(expected, output, re.DOTALL), output
     if least_accuracy:
         assert float(re.search(r"accuracy: ([\d.]+)%", output)[1]) >= least_accuracy
