@@ -2,6 +2,8 @@
 
 It trains the head, then unfreezes the body and keeps the moments. It evaluates the averaged
 weights. At the end it resumes from an Orbax checkpoint, and compares with the run left alone.
+
+Beyond the other examples' packages, it needs flax, optax and orbax-checkpoint.
 """
 
 import jax
