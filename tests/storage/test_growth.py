@@ -25,7 +25,7 @@ def numbered(shapes, dtype="float32"):
 @pytest.fixture
 def small_pools(monkeypatch):
     monkeypatch.setattr(pools, "MIN_LEAVES", 8)
-    monkeypatch.setattr(pools, "_ROUND", 4)
+    monkeypatch.setattr(pools, "_LEAVES_PER_CALL", 4)
 
 
 def test_get_params_of_many_leaves_compiles_few_results_and_only_once(compilations, monkeypatch):
