@@ -34,13 +34,13 @@ def train(step: Any, state: Any, text: Any, batch: int, seed: int, steps: range)
 
 
 def report(title: str, make_run: Callable[[str], Callable[[int], float]]) -> None:
-    harness.header(title, "Final loss by seed", "Mean", "Over float32's")
+    harness.header(title, "Lowest final loss", "Highest", "Mean", "Mean over float32's")
     means = []
     for name in (*STORES, PLAIN):
         losses = list(map(make_run(name), SEEDS))
         means.append(statistics.mean(losses))
-        by_seed = ", ".join(f"{loss:.3f}" for loss in losses)
-        harness.row([name, by_seed, f"{means[-1]:.3f}", f"{means[-1] / means[0] - 1:+.2%}"])
+        cells = [f"{loss:.3f}" for loss in (min(losses), max(losses), means[-1])]
+        harness.row([name, *cells, f"{means[-1] / means[0] - 1:+.2%}"])
 
 
 def characters(steps: int = 1200, width: int = 128) -> None:

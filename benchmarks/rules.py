@@ -65,9 +65,7 @@ def main(chosen: list[str]) -> None:
         harness.row([name, f"{middle:.3g}", *(f"{value:.3f}" for value in finals)])
 
     times = harness.race({n: functools.partial(contender, n, 2) for n in names}, 10, first_calls=1)
-    harness.header(
-        "Rule", "Final loss", "Steps to target", "Over AdamW's", "Seconds", "Bytes per weight"
-    )
+    harness.header("Rule", "Final loss", "Steps to target", "Seconds to target", "Bytes per weight")
     for name in names:
         runs = [curve(name, best[name], seed) for seed in SEEDS]
         targets = [curve("adamw", best["adamw"], seed)[STEPS] for seed in SEEDS]
@@ -79,8 +77,7 @@ def main(chosen: list[str]) -> None:
         state = char_model.make_optimizer(name, 1e-3, STEPS).init_fn(params)
         cells = [
             f"{statistics.mean(run[STEPS] for run in runs):.3f}",
-            ", ".join(str(step or "never") for step in steps),
-            f"{mean / STEPS:.2f}" if mean else "",
+            f"{mean:.0f}" if mean else f"Not reached on {steps.count(None)} of {len(steps)} seeds",
             f"{mean * times[name].step:.1f}" if mean else "",
             f"{4 * (size(state) / size(params) - 1):.1f}",
         ]
