@@ -14,14 +14,14 @@ def speedups() -> dict[str, float]:
         cells = [cell.strip(" *") for cell in line.split("|")[1:-1]]
         if len(cells) == 6:  # A contender's row names its work only if it is the first.
             work = cells[0].replace("`", "") or work
-            if cells[1] == "optax":
+            if cells[1] in ("optax", "optax, dense"):
                 ratios[work] = float(cells[3])
     return ratios
 
 
 if __name__ == "__main__":
     ratios = dict(sorted(speedups().items(), key=lambda pair: pair[1]))
-    axes = Figure((8, 6.5), layout="constrained").add_subplot(xscale="log", xlim=(0.45, 250))
+    axes = Figure((8, 8), layout="constrained").add_subplot(xscale="log", xlim=(0.45, 250))
     bars = axes.barh(list(ratios), [ratio - 1 for ratio in ratios.values()], left=1)
     axes.bar_label(bars, [f"{ratio:.3g}×" for ratio in ratios.values()], padding=3)
     axes.axvline(1, color="black", linewidth=0.8)
