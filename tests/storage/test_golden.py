@@ -16,6 +16,7 @@ from pathlib import Path
 
 import golden_additions
 import golden_cases
+import golden_fourth
 import golden_third
 import jax
 import jax.numpy as jnp
@@ -29,9 +30,14 @@ import minopt
 from minopt._serialization.manifest import VERSION as CHECKPOINT_VERSION
 
 GOLDEN = Path(__file__).with_name("golden")
-RELEASES = {"v1": golden_cases, "v1-additions": golden_additions, "v2": golden_third}
-FIRST, SECOND, THIRD = FOLDERS = [GOLDEN / name for name in RELEASES]
-CUSTOM = golden_cases.CUSTOM | golden_additions.CUSTOM | golden_third.CUSTOM
+RELEASES = {
+    "v1": golden_cases,
+    "v1-additions": golden_additions,
+    "v2": golden_third,
+    "v2-additions": golden_fourth,
+}
+FIRST, SECOND, THIRD, FOURTH = FOLDERS = [GOLDEN / name for name in RELEASES]
+CUSTOM = {name: x for module in RELEASES.values() for name, x in module.CUSTOM.items()}
 SCHEDULE = minopt.warmup(minopt.cosine_decay(0.1, 10), 1)
 GROUPS = {"a": minopt.lookahead(minopt.adam(SCHEDULE), 2), "b": minopt.frozen()}
 LABELS = {name: "b" if name == "cube" else "a" for name in mixed_tree()}

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import golden_cases
 import jax
 import jax.numpy as jnp
-from golden_cases import HALF, MASK, Case, waves
+from golden_cases import HALF, MASK, Case, restarted, waves
 
 import minopt
 
@@ -106,7 +106,7 @@ def cases():
         "compact_8": Shaped(m.compact(m.lookahead(heavy, 2), moments=8, seed=3), LARGE),
         "guarded": Case(m.guarded(m.adam(rate))),
         "monitored": Case(m.monitored(heavy)),
-        "restarted": Case(m.restarted(adam)),
+        "restarted": Case(restarted(adam)),
         "adjustable": Case(m.adam(m.product(rate, m.adjustable("scale", 0.5)), b1=rate)),
         "per_leaf": Case(m.momentum(m.per_leaf(entries), m.per_leaf(by_size))),
         "radam": Case(m.radam(0.1, b2=0.9, threshold=4.5)),
@@ -120,7 +120,7 @@ def cases():
         "declared_rule": Case(declared_rule(rate, beta=m.adjustable("beta", 0.3))),
         "tree_rule": Case(tree_rule(m.per_leaf(by_size))),
         "users_wrapper": Case(users_wrapper(m.sgd(rate))),
-        "half_wrapped": Case(m.guarded(m.monitored(m.restarted(adam))), HALF),
+        "half_wrapped": Case(m.guarded(m.monitored(restarted(adam))), HALF),
     }
 
 

@@ -16,6 +16,11 @@ import minopt
 SAVED_AT, END = 3, 7  # The first is inside an accumulation window and between two syncs.
 
 
+def restarted(opt):
+    """What a release that has this wrapper stored must open, in a later one, as `opt`."""
+    return minopt.restarted(opt) if "restarted" in minopt.__all__ else opt
+
+
 def waves(shape, phase, dtype="float32"):
     """Irregular numbers that, unlike a generator's, no upgrade changes."""
     n = np.arange(1, 1 + np.prod(shape, dtype=int)).reshape(shape)

@@ -1,0 +1,122 @@
+"""The runs behind `golden/v2-additions/trees.zip`, which other libraries stored for the release.
+
+A run is a pytree that Orbax or `flax.serialization` saves, with a way to train it and to read its
+weights. `python tests/support/golden_trees.py FILE` writes such an archive.
+"""
+
+import json
+import pickle
+import shutil
+import sys
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+import jax
+import numpy as np
+from clients import client
+from golden_cases import END, SAVED_AT
+from golden_fourth import Late, counting_cases
+
+import minopt
+from minopt.interop import from_optax, to_optax
+
+ocp, optax, nnx = map(client, ("orbax.checkpoint", "optax", "flax.nnx"))
+serialization, train_state = client("flax.serialization"), client("flax.training.train_state")
+
+
+class Run(NamedTuple):
+    fresh: Callable
+    update: Callable
+    weights: Callable
+    flax_takes_it: bool = False
+
+
+def own_state(case):
+    return Run(lambda: case.opt.init_fn(case.params()), case.opt.update_fn, case.opt.params_fn)
+
+
+def at_step(opt_state, step):
+    step = jax.numpy.int32(step)
+    return opt_state | {"step": step} if type(opt_state) is dict else opt_state._replace(step=step)
+
+
+def in_train_state(case, like_params):
+    tx = optax.chain(optax.identity(), to_optax(case.opt, like_params=like_params))
+
+    def fresh():
+        state = train_state.TrainState.create(apply_fn=None, params=case.params(), tx=tx)
+        first, second = state.opt_state
+        return state.replace(opt_state=(first, at_step(second, case.first)))
+
+    def update(i, grads, state):
+        return state.apply_gradients(grads=grads)
+
+    return Run(fresh, jax.jit(update), lambda state: state.params, like_params)
+
+
+def in_nnx(case):
+    """The state of an `nnx.Optimizer` and of its model, whose arrays are in Variables."""
+
+    def model_of(tree):
+        return nnx.Dict(w=nnx.Param(tree["w"]), rest=nnx.List(map(nnx.Param, tree["rest"])))
+
+    model = model_of(case.params())
+    optimizer = nnx.Optimizer(model, to_optax(case.opt, like_params=True), wrt=nnx.Param)
+    graph, fresh = nnx.split((model, optimizer))
+
+    def update(i, grads, state):
+        model, optimizer = nnx.merge(graph, state)
+        optimizer.update(model, nnx.state(model_of(grads)))
+        return nnx.state((model, optimizer))
+
+    return Run(lambda: fresh, jax.jit(update), lambda state: state[0])
+
+
+FORMS = {
+    "state": own_state,
+    "to_optax": lambda case: in_train_state(case, like_params=False),
+    "like_params": lambda case: in_train_state(case, like_params=True),
+}
+NAMES = [f"{form}-{name}" for form in FORMS for name in counting_cases()]
+NAMES += ["nnx-mid_window", "from_optax-adam"]
+
+
+def run_of(name):
+    """The case that gives a run its gradients, and the run."""
+    form, _, case_name = name.partition("-")
+    if form == "from_optax":
+        case = Late(from_optax(optax.adamw(optax.exponential_decay(0.1, 5, 0.5))))
+        return case, own_state(case)._replace(flax_takes_it=True)
+    case = counting_cases()[case_name]
+    return case, (FORMS | {"nnx": in_nnx})[form](case)
+
+
+def final_weights(case, run, state):
+    """The weights at the end of a run that goes on from the saved step."""
+    weights = run.weights(case.train(state, SAVED_AT, END, run.update))
+    return [np.asarray(x, float).tolist() for x in jax.tree.leaves(weights)]
+
+
+def write(file):
+    with tempfile.TemporaryDirectory() as root, ocp.StandardCheckpointer() as checkpointer:
+        for name in NAMES:
+            (case, run), folder = run_of(name), Path(root, name)
+            state = case.train(run.fresh(), 0, SAVED_AT, run.update)
+            checkpointer.save(folder / "orbax", state)
+            checkpointer.wait_until_finished()
+            (folder / "orbax" / "commit_success.txt").write_text("")  # It names the folder.
+            if run.flax_takes_it:
+                (folder / "msgpack").write_bytes(serialization.to_bytes(state))
+            if not name.startswith("nnx"):
+                stored = jax.device_get(getattr(state, "opt_state", state))
+                (folder / "pickle").write_bytes(pickle.dumps(stored))
+            if isinstance(state, minopt.OptimizerState):
+                (folder / "state_dict").write_bytes(pickle.dumps(minopt.state_dict(state)))
+            (folder / "end.json").write_text(json.dumps(final_weights(case, run, state)))
+        shutil.make_archive(file.removesuffix(".zip"), "zip", root)
+
+
+if __name__ == "__main__":
+    write(sys.argv[1])
