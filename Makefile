@@ -6,15 +6,17 @@ IN_PARALLEL := -n auto --maxprocesses 8 --dist worksteal
 # The TPU compiler would ask the network about its host, so the compilers get none.
 COMPILERS := TF_CPP_MIN_LOG_LEVEL=2 unshare --map-root-user -n .venv-accelerators/bin/python
 
-.PHONY: demo test lint test-oldest test-newest test-h100 check-device bench bench-more accelerators
+.PHONY: demo test test-all lint test-oldest test-newest test-h100 check-device bench bench-more accelerators
 
 demo: .venv/examples.installed
 	$(BIN)/python examples/digits.py
 
-# Every test runs with every value of its parameters. The slowest leave out most combinations of
-# those values here, and run them all in test-oldest and test-newest.
+# This runs every test, but only a few cases of the slow ones. The other test targets run them all.
 test: .venv/test.installed
 	$(BIN)/pytest -q --sample $(IN_PARALLEL)
+
+test-all: .venv/test.installed
+	$(BIN)/pytest -q $(IN_PARALLEL) $(ONLY)
 
 lint: .venv/lint.installed
 	$(BIN)/ruff check .

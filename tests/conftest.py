@@ -8,7 +8,7 @@ import os
 import jax
 import jaxlib.version
 import pytest
-from sampling import covering_sample
+from sampling import sample
 
 gc.set_threshold(100_000)  # Tracing makes many objects, and looking for cycles that often is slow.
 pytest.register_assert_rewrite("catalog")
@@ -18,7 +18,7 @@ def pytest_addoption(parser):
     parser.addoption(
         "--sample",
         action="store_true",
-        help="run every value of every parameter, but in sampled tests not every combination",
+        help="run every test, but only a few cases of those that are marked `sampled`",
     )
     parser.addoption(
         "--accelerator",
@@ -43,9 +43,19 @@ def use_four_cpu_devices():
         os.environ["XLA_FLAGS"] += " --xla_cpu_use_fusion_emitters=false"
 
 
+def keep_compiled_programs(folder):
+    """Much of the tests' time goes into compiling, so later runs read the programs from there."""
+    options = {"compilation_cache_dir": str(folder), "persistent_cache_min_compile_time_secs": 0}
+    for name, value in options.items():
+        jax.config.update(f"jax_{name}", value)
+        os.environ[f"JAX_{name.upper()}"] = str(value)
+
+
 def pytest_configure(config):
     if config.getoption("--accelerator") != "device":
         use_four_cpu_devices()
+    if config.getoption("--accelerator") == "imitation":
+        keep_compiled_programs(config.rootpath / ".jax_cache")
 
 
 def pytest_collection_modifyitems(config, items):
@@ -53,7 +63,7 @@ def pytest_collection_modifyitems(config, items):
     if config.getoption("--accelerator") == "device":
         kept = [item for item in kept if item.get_closest_marker("numerical")]
     if config.getoption("--sample"):
-        kept = covering_sample(kept)
+        kept = sample(kept)
     config.hook.pytest_deselected(items=list(set(items) - set(kept)))
     items[:] = kept
 

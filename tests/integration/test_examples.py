@@ -37,6 +37,7 @@ def test_the_demo_offers_every_rule():
         ("resume", None, "Killed.*Resuming at step.*alone: True"),
     ],
 )
+@pytest.mark.sampled(2)
 def test_scripts(name, least_accuracy, expected, tmp_path, monkeypatch, capsys):
     script = ROOT / "examples" / f"{name}.py"
     if name in ("digits", "sharded", "word_vectors", "resume"):

@@ -231,6 +231,7 @@ def test_tree_map_params_takes_slots_that_only_some_leaves_have():
 
 
 @each_optimizer
+@pytest.mark.sampled(4)
 def test_the_plain_containers_lose_nothing(name):
     """Each array of the state is there once, but for the weights that `params` has."""
     params, opt = mixed_tree(), ALL[name](0.1)

@@ -74,6 +74,7 @@ def recipe(labels):
 
 
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=["auto", "explicit"])
+@pytest.mark.sampled(1)
 def test_unfreezing_on_a_mesh_keeps_the_moments_boxes_and_shardings(kind):
     before, after = (recipe({"/0/": first, "/1/": "old"}) for first in ("frozen", "new"))
     with set_mesh(jax.make_mesh((4,), ("d",), axis_types=(kind,))):
@@ -137,7 +138,7 @@ def test_a_linen_train_state_takes_the_models_changed_weights():
 
 @each_optimizer
 @either_form
-@pytest.mark.sampled
+@pytest.mark.sampled(4)
 def test_every_state_goes_there_and_back(name, like_params):
     opt, params = ALL[name](0.1), mixed_tree() | {"large": jnp.ones((3, 3000), jnp.bfloat16)}
     params = jax.tree.map(jnp.asarray, params)

@@ -111,6 +111,7 @@ def test_equinox():
 
 
 @each_optimizer
+@pytest.mark.sampled(4)
 def test_to_optax_follows_the_triple(name):
     opt, params = ALL[name](0.1), small_tree()
     grads = [gradients(params, i) for i in range(4)]

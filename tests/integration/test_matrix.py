@@ -47,6 +47,7 @@ def test_the_catalog_has_every_maker():
 
 
 @each_optimizer
+@pytest.mark.sampled(4)
 def test_any_leaf_trains_and_no_type_changes(name):
     params = mixed_tree()
     init, update, get_params = ALL[name](minopt.cosine_decay(0.1, 10))
@@ -106,6 +107,7 @@ def test_an_empty_tree_works(name):
 
 
 @each_optimizer
+@pytest.mark.sampled(4)
 def test_transforms_and_layouts_agree_with_an_eager_loop(name):
     want = stack(path(ALL[name](0.1), PARAMS, GRADS))
     assert not np.allclose(want["w"][-1], PARAMS["w"])
@@ -186,6 +188,7 @@ def test_another_optimizers_state_is_refused(name):
 
 
 @pytest.mark.parametrize("name", [name for name in ALL if is_plain(ALL[name](0.1))])
+@pytest.mark.sampled(4)
 def test_a_new_step_size_compiles_nothing(name, compilations):
     state = train(ALL[name](0.1), PARAMS, 1)
     compilations.clear()

@@ -169,7 +169,7 @@ TRANSFORMS = {
 
 
 @pytest.mark.parametrize("name", TRANSFORMS)
-@pytest.mark.sampled
+@pytest.mark.sampled(4)
 def test_when_under_transformations(name, platform):
     got, wanted = (jax.jit(TRANSFORMS[name](f)) for f in (read_then_clear, by_masks))
     for due in (True, False):

@@ -1,34 +1,33 @@
-"""`--sample` loses no test, and no value of any parameter."""
+"""`--sample` loses no test, and spreads the optimizers over the tests that it thins out."""
 
 import itertools
 import types
+from collections import Counter
 
-from sampling import covering_sample
+from sampling import sample
 
 
 class Item:
     """What the sampler reads of a pytest item."""
 
-    def __init__(self, test, marked, **params):
-        self.test, self.nodeid = test, f"file.py::{test}[{params}]"
-        self.callspec = types.SimpleNamespace(params=params)
-        self.get_closest_marker = lambda name: marked
+    def __init__(self, test, count, **params):
+        self.originalname, self.nodeid = test, f"file.py::{test}[{params}]"
+        self.callspec = types.SimpleNamespace(params=params, indices=params)
+        self.get_closest_marker = lambda name: count and types.SimpleNamespace(args=(count,))
 
 
-def grid(test, marked, **axes):
+def grid(test, count, **axes):
     rows = itertools.product(*axes.values())
-    return [Item(test, marked, **dict(zip(axes, row, strict=True))) for row in rows]
+    return [Item(test, count, **dict(zip(axes, row, strict=True))) for row in rows]
 
 
-def values(items):
-    return {(item.test, *pair) for item in items for pair in item.callspec.params.items()}
-
-
-def test_a_sample_has_every_value_in_as_few_cases_as_the_longest_parameter_has():
-    items = grid("three", True, rule=range(40), how="abcd", flag=[False, True])
-    items += grid("one", True, rule=range(3)) + grid("unmarked", False, a=range(4), b=range(4))
-    kept = covering_sample(items)
-    assert values(kept) == values(items) and len(kept) == 40 + 3 + 16
-    assert kept == covering_sample(items)
-    hows = [item.callspec.params["how"] for item in kept if item.test == "three"]
-    assert [hows.count(how) for how in "abcd"] == [10] * 4
+def test_a_sample_has_every_test_and_each_optimizer_equally_often():
+    names = [f"rule {n}" for n in range(8)]
+    items = [item for n in range(6) for item in grid(f"wide {n}", 4, name=names, flag=[0, 1])]
+    items += grid("short", 4, size=range(3)) + grid("unmarked", None, a=range(4), b=range(4))
+    kept = sample(items)
+    tests = Counter(item.originalname for item in kept)
+    assert list(tests.values()) == [4] * 6 + [3, 16] and kept == sample(items)
+    assert Counter(item.callspec.params.get("name") for item in kept[:24]) == dict.fromkeys(
+        names, 3
+    )

@@ -46,13 +46,14 @@ def check_explicit_placement(opt, of_weights, of_slots):
 
 
 @each_optimizer
+@pytest.mark.sampled(4)
 def test_zero_1_on_an_explicit_mesh(name):
     check_explicit_placement(ALL[name](0.01), *PLACEMENTS["zero_1"])
 
 
 @pytest.mark.parametrize("name", ["adam", "guarded", "accumulate", "compact"])
 @pytest.mark.parametrize("placement", ["another_axis", "whole_slots"])
-@pytest.mark.sampled
+@pytest.mark.sampled(4)
 def test_slots_may_be_sharded_in_any_other_way(name, placement):
     check_explicit_placement(ALL[name](0.01), *PLACEMENTS[placement])
 

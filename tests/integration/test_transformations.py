@@ -83,7 +83,7 @@ def transformed(how, opt, run=False):
 
 @pytest.mark.parametrize("how", TRANSFORMS)
 @pytest.mark.parametrize("name", [name for name in ALL if name != "wrapped_bare"])
-@pytest.mark.sampled
+@pytest.mark.sampled(4)
 def test_each_lowers(name, how):
     transformed(how, ALL[name](0.1))
 
@@ -96,6 +96,7 @@ def pairs(count):
 
 
 @pytest.mark.parametrize(("outer", "inner", "how"), pairs(3))
+@pytest.mark.sampled(4)
 def test_a_sample_of_the_pairs_gives_the_plain_result(outer, inner, how):
     transformed(how, WRAPPERS[outer](ALL[inner](0.1)), run=True)
 

@@ -74,6 +74,7 @@ CASES = (
 
 
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.sampled(4)
 def test_meta_gradients_match_finite_differences_on_digits(name, x64):
     images, labels = load_digits(return_X_y=True)
     images, targets = images[:100] / 16, np.eye(10)[labels[:100]]

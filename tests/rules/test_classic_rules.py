@@ -51,7 +51,6 @@ def test_follows_jax_and_keeps_its_state_order(name):
 
 
 @either_layout
-@pytest.mark.sampled
 def test_eagerly_and_under_jit(name, layout):
     opt, want = layout(make(minopt, name, 0.1)), expected(name)
     assert_close(stack(path(opt, PARAMS, GRADS)), want)
@@ -59,7 +58,7 @@ def test_eagerly_and_under_jit(name, layout):
 
 
 @either_layout
-@pytest.mark.sampled
+@pytest.mark.sampled(4)
 def test_under_scan_vmap_and_grad(name, layout):
     def score(step_size):
         weights = scan(layout(make(minopt, name, step_size)), PARAMS, stack(GRADS))[1]

@@ -27,6 +27,7 @@ def dtype(request):
     return request.param
 
 
+@pytest.mark.sampled(1)
 def test_standard_problems_beside_scipy(dtype):
     # One program serves all the problems. The padding has no gradient, so it never moves.
     losses = [lambda x, p=p: p.loss(x[: len(p.start)]) for p in PROBLEMS.values()]

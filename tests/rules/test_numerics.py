@@ -44,6 +44,7 @@ def test_adams_derivative_at_a_zero_gradient(derivative):
 
 
 @each_rule
+@pytest.mark.sampled(4)
 def test_derivatives_are_finite_where_gradients_are_zero(name):
     params = {
         "some": jnp.array([[1.0, 2.0], [0.0, 0.0]]),

@@ -38,6 +38,7 @@ def named(tree):
 
 
 @pytest.mark.parametrize("name", sorted(TAKE_ROWS - {"changing"}))
+@pytest.mark.sampled(4)
 def test_the_named_rows_get_the_dense_update_and_no_other_changes(name):
     opt = ALL[name](0.1)
     sparse, dense = fresh = opt.init_fn(PARAMS), opt.init_fn(named(PARAMS))
@@ -161,6 +162,7 @@ GROUPS = minopt.partition({0: minopt.frozen(), 1: ADAM}, {"base": 0, "a": 1})
 
 
 @pytest.mark.parametrize("name", [name for name in WRAPPERS if name != "partition"])
+@pytest.mark.sampled(4)
 def test_none_for_frozen_leaves_counts_as_zeros(name):
     opt = WRAPPERS[name](GROUPS)
     zeros = {"w": 0 * LORA["base"]["w"], "b": np.zeros(3), "n": 0}

@@ -68,6 +68,7 @@ OTHER_SLOTS = {"sm3", "adafactor", "soap"}
 
 
 @each_optimizer
+@pytest.mark.sampled(4)
 def test_every_slot_of_the_leafs_shape_follows_the_ids(name):
     opt = ALL[name](0.1)
     # Each array gets other values, as after some training, which would take longer to compile.

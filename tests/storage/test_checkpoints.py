@@ -35,6 +35,7 @@ def resume(folder, *names):
 
 
 @pytest.mark.parametrize("part", range(4))
+@pytest.mark.sampled(1)
 def test_a_resumed_run_is_the_same_bit_for_bit(part, tmp_path):
     ends, names = {}, list(ALL)[part::4]
     elsewhere = {"adam", "changing", "compact", "per_matrix", "prodigy", "recipe", "soap"}
@@ -342,6 +343,7 @@ def keep_saving(file):
 
 
 @pytest.mark.parametrize("delay", [0.002, 0.004, 0.027, 0.064])
+@pytest.mark.sampled(1)
 def test_a_killed_writer_leaves_the_last_good_file(delay, tmp_path):
     with python(__file__, "keep_saving", tmp_path / "run") as writer:
         assert writer.stdout.readline(), writer.stderr.read()

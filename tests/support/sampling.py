@@ -5,35 +5,30 @@ from collections import Counter
 
 
 def _values(item):
-    """A case's value for each parameter. Cases that share a value share the object."""
-    return [(name, id(value)) for name, value in item.callspec.params.items()]
+    """A case's value for each parameter, in a form that is the same in every test and process."""
+    return [
+        (name, value if isinstance(value, str) else (item.originalname, index))
+        for name, value in item.callspec.params.items()
+        for index in [item.callspec.indices[name]]
+    ]
 
 
-def _cover(cases, seed):
-    """A few cases that between them have every value of every parameter, about equally often."""
-    cases = random.Random(seed).sample(cases, len(cases))
-    uses, chosen = Counter(), []
+def sample(items):
+    """All items, except that a test with the mark `sampled(n)` keeps only `n` of its cases.
 
-    def merit(case):
-        counts = [uses[value] for value in _values(case)]
-        return counts.count(0), -sum(counts)
-
-    while merit(best := max(cases, key=merit))[0]:
-        chosen.append(best)
-        uses.update(_values(best))
-    return chosen
-
-
-def covering_sample(items):
-    """All items, except that a test with the mark `sampled` keeps only a cover of its cases.
-
-    The test's name seeds the choice, so each test pairs the values in its own way.
+    It keeps those whose values have been used least so far, so each optimizer meets several tests.
     """
     sampled = {}
     for item in items:
         if item.get_closest_marker("sampled"):
             sampled.setdefault(item.nodeid.partition("[")[0], []).append(item)
-    dropped = set()
+    uses, dropped = Counter(), set()
     for name, cases in sampled.items():
-        dropped |= set(cases) - set(_cover(cases, name))
+        [count] = cases[0].get_closest_marker("sampled").args
+        random.Random(name).shuffle(cases)
+        for _ in range(min(count, len(cases))):
+            best = min(cases, key=lambda case: sum(uses[value] for value in _values(case)))
+            uses.update(_values(best))
+            cases.remove(best)
+        dropped.update(cases)
     return [item for item in items if item not in dropped]

@@ -133,6 +133,7 @@ def test_no_step_is_much_larger_for_rare_rows_and_unequal_neighbours(rule, bits)
 
 
 @pytest.mark.parametrize("name", [*RULES, "bare", "wrapped"])
+@pytest.mark.sampled(4)
 def test_every_rule_follows_its_float32_self_in_fewer_bytes(name):
     others = {
         "bare": heavy_ball,

@@ -57,8 +57,8 @@ def skips(module):
 
 @pytest.mark.parametrize("skip", skips(minopt))
 @pytest.mark.parametrize(("every", "mean"), [(3, True), (2, False), (lambda n: 1 + n, True)])
-@pytest.mark.sampled
 @pytest.mark.numerical
+@pytest.mark.sampled(4)
 def test_accumulate_follows_optax(every, mean, skip):
     grads = list(GRADS)
     if skip == "finite":
@@ -109,6 +109,7 @@ def test_partition_follows_optax_and_outer_clipping_sees_frozen_leaves():
 
 
 @pytest.mark.parametrize("wrapper", WRAPPERS)
+@pytest.mark.sampled(4)
 def test_freezing_is_total(wrapper):
     odd = np.array([[-0.0, np.inf], [1e-40, 0.1]])
     params = {
@@ -242,6 +243,7 @@ def test_nested_wrappers_have_distinct_names_and_the_outermost_weights():
 
 
 @pytest.mark.parametrize("seed", range(12))
+@pytest.mark.sampled(4)
 def test_shared_buffers_change_no_result(seed):
     rng = np.random.default_rng(seed)
 
