@@ -213,7 +213,6 @@ def groups() -> dict[str, list[Case]]:
             case("`trace`", minopt.trace(adamw, 0.9), optax.chain(optax.trace(0.9), tx)),
             case("`ema`", minopt.ema(adamw, 0.9), optax.chain(optax.ema(0.9), tx)),
             case("`monitored`", minopt.monitored(adamw), with_norms(tx)),
-            case("`restarted`", minopt.restarted(adamw), tx),
             case("`average_params`", minopt.average_params(adamw, 0.999), with_average(tx, 0.999)),
             case(
                 "`partition`",

@@ -19,21 +19,17 @@ def sharpness_aware(inner, rho: kit.NonNegative = 0.05):
     def init(params):
         return inner.init(params), {"origin": params, "climbed": False, "updates": 0}
 
-    def climb(grads, state, own):
+    def climb(i, grads, state, own):
         x, scale = inner.params(state), rho / (minopt.l2_norm(grads) + 1e-12)
         above = jax.tree.map(lambda x, g: x + scale * g, x, grads)
         return inner.set_params(state, above), own | {"origin": x, "climbed": True}
 
-    def descend(grads, state, own):
-        state = inner.update(own["updates"], grads, inner.set_params(state, own["origin"]))
-        return state, {
-            "origin": inner.params(state),
-            "climbed": False,
-            "updates": own["updates"] + 1,
-        }
+    def descend(i, grads, state, own):
+        state = inner.update(i, grads, inner.set_params(state, own["origin"]))
+        return state, {"origin": inner.params(state), "climbed": False, "updates": i + 1}
 
     def update(i, grads, state, own):
-        return jax.lax.cond(own["climbed"], descend, climb, grads, state, own)
+        return jax.lax.cond(own["climbed"], descend, climb, i, grads, state, own)
 
     return init, update
 

@@ -41,8 +41,8 @@ def make_optimizer(params, trained, steps, store=lambda rule: rule):
     """AdamW on the last `trained` blocks, with smaller steps for the earlier ones."""
     step_size = minopt.product(make_schedule(steps), minopt.per_leaf(depth_factors(params)))
     rule = store(minopt.adamw(step_size))
-    # The blocks that join later have no moments yet, so their bias correction starts then.
-    groups = {"last": rule, "more": minopt.restarted(rule), "frozen": minopt.frozen()}
+    # The blocks that join later have no moments yet, so they need a group of their own.
+    groups = {"last": rule, "more": rule, "frozen": minopt.frozen()}
     return minopt.partition(groups, labels(params, trained))
 
 

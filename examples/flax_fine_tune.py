@@ -61,8 +61,8 @@ def make_optimizer(body):
     """`body` is the body's label: "frozen" or "late"."""
     decays = minopt.by_path({"bias$": False}, default=True)
     rule = minopt.adamw(minopt.warmup(1e-2, 20), weight_decay=0.05, mask=decays)
-    # Layers that join late have no moments yet, so their bias correction starts then.
-    groups = {"early": rule, "late": minopt.restarted(rule), "frozen": minopt.frozen()}
+    # Layers that join late have no moments yet, so they need a group of their own.
+    groups = {"early": rule, "late": rule, "frozen": minopt.frozen()}
     labels = minopt.by_path({"^embed/": "frozen", "^body/": body, "^head/": "early"})
     return minopt.average_params(minopt.partition(groups, labels), 0.95)
 

@@ -1,6 +1,8 @@
 """Optimizers for people who write their own JAX training loop."""
 
-from . import _released, kit
+import types as _types
+
+from . import kit
 from ._base.leaves import rows
 from ._base.norms import clip_grads, l2_norm
 from ._base.types import InitFn, Params, ParamsFn, Schedule, State, Step, UpdateFn, Updates
@@ -35,8 +37,10 @@ from ._schedules import (
 from ._selection import by_path
 from ._serialization.checkpoint import load, save
 from ._serialization.config import from_config, get_config
+from ._serialization.migrations import install_old_modules as _install_old_modules
 from ._serialization.params import load_params
 from ._serialization.state_dict import load_state_dict, state_dict
+from ._serialization.trees import migrate
 from ._state.state import JoinPoint, OptimizerState, pack_optimizer_state, unpack_optimizer_state
 from ._tools.carry_over import carry_over
 from ._tools.clocks import set_step
@@ -54,7 +58,6 @@ from ._wrappers.guarded import guarded
 from ._wrappers.lookahead import lookahead
 from ._wrappers.monitored import monitored
 from ._wrappers.partition import frozen, partition
-from ._wrappers.restarted import restarted
 from ._wrappers.skip import skip_large_updates, skip_not_finite
 from ._wrappers.smoothing import average_params, ema, trace
 from ._wrappers.unfused import unfused
@@ -124,6 +127,7 @@ __all__ = [
     "make_schedule",
     "make_step",
     "meta",
+    "migrate",
     "minimize",
     "momentum",
     "monitored",
@@ -140,7 +144,6 @@ __all__ = [
     "product",
     "projected",
     "radam",
-    "restarted",
     "rmsprop",
     "rmsprop_momentum",
     "rows",
@@ -168,6 +171,10 @@ __all__ = [
 _public = {name: globals()[name] for name in __all__}
 _BUILT_IN.update({name: value for name, value in _public.items() if hasattr(value, "_maker")})
 _BUILT_IN.update(skip_not_finite=skip_not_finite, skip_large_updates=skip_large_updates)
-_released.install_old_modules(_public)
+_install_old_modules(_public)
+
+# New pickles name a function's public module, so that its definition is free to move.
 for _namespace in (vars(kit.ops), vars(kit), vars(meta), vars(interop), globals()):
-    _released.set_public_module(_namespace)
+    for _value in map(_namespace.get, _namespace["__all__"]):
+        if hasattr(_value, "__wrapped__") or type(_value) is _types.FunctionType:
+            _value.__module__ = _namespace["__name__"]

@@ -199,10 +199,18 @@ def as_whole_step(step: Step) -> Step:
     return int(step)
 
 
+def step_as_int32(i: Step) -> Step:
+    """Returns the step's whole part, as a Python int or an int32. One that is too large is cut."""
+    largest = 2**31 - 128  # The largest int32 that a float32 has too.
+    if isinstance(i, jax.Array):
+        return jnp.minimum(widen_step(i), largest).astype(jnp.int32)
+    return int(min(i, largest))
+
+
 def require_step(i: Step) -> None:
-    """Raises a `TypeError` if the step is None, which only optimizers that ignore it allow."""
+    """Raises a `TypeError` if the step is None, which is allowed only where nothing reads it."""
     if i is None:
-        raise TypeError("the step i is None, but this optimizer or schedule reads it")
+        raise TypeError("i is None, but a schedule reads it, or a rule with reads_count=False")
 
 
 def step_as_float(i: Step) -> Any:

@@ -15,7 +15,15 @@ import jax
 import jax.numpy as jnp
 
 from .._base import workarounds
-from .._base.arrays import cast, copy_aliased, is_inexact, widen
+from .._base.arrays import (
+    cast,
+    copy_aliased,
+    is_inexact,
+    is_traced,
+    known_sharding,
+    widen,
+    with_sharding,
+)
 from .._base.leaves import as_arrays, is_rows
 from .._base.owners import mesh_of
 from .._base.paths import flatten_like_params, leaf_names
@@ -23,11 +31,12 @@ from .._base.types import Buffers, Params, Step, Updates
 from .._recipes.recipe import Recipe
 from .._recipes.stage import StageContext, same_tag_for_all
 from .._recipes.template import SplitRecipe
-from .._state import unpacked
+from .._state import counts, unpacked
 from .._state.layout import Layout, Leaf, plan_layout
-from .._state.node import Node, named_entries
+from .._state.node import Node, map_nodes, named_entries
 from .._state.state import OptimizerState, layout_and_root, make_state
 from . import rows
+from .counting import with_counts
 from .explicit import has_slots_sharded_unlike_weights, spec_of
 from .gradients import gradient_buffers
 from .options import divided_layout, regrouped
@@ -69,7 +78,7 @@ def init(
         node = stage.init(context, floats)
         trained = stage.params(context, node) if checked else {}
     fixed_weights = {key: x for key, x in all_weights.items() if key not in trained}
-    root = Node(node, {"params": fixed_weights}, adjustables)
+    root = _with_counters_on_mesh(Node(node, {"params": fixed_weights}, adjustables), all_weights)
     if clashes := [name for name, _, _ in named_entries(node, "counters") if name in adjustables]:
         raise ValueError(f"the adjustable {clashes[0]!r} has the name of a counter: choose another")
     return regrouped(make_state(layout, copy_aliased(root, leaves)), stored_layout)
@@ -94,10 +103,12 @@ def update(
         if not layout.leaves:
             return state
         named_state = _adopt_unnamed_state(template, inputs, state)
+        if i is None and counts.COUNT in layout_and_root(named_state)[1].inner.counters:
+            raise TypeError("i is None, but a state of plain tuples has no count of its updates")
         packed, tree_def, subtree_defs = update(template, inputs, i, grads, named_state, given)
         # The result is unnamed again, since the carry of a `scan` must keep its structure. A plain
         # tuple lacks the hints from which `OptimizerState` would restore the names.
-        return OptimizerState(packed, tree_def, tuple(list(subtree_defs)))
+        return OptimizerState(list(packed), tree_def, tuple(list(subtree_defs)))
     if checked and has_slots_sharded_unlike_weights(root):
         mesh, specs = mesh_of(jax.tree.leaves(state)), jax.tree.map(spec_of, state)
         run = workarounds.with_automatic_axes(functools.partial(update, template), mesh, specs)
@@ -107,7 +118,7 @@ def update(
         new_state = update(template, inputs, i, grads, regrouped(state, divided), given)
         return regrouped(new_state, layout)
 
-    node = _restore_roles(template, root.inner)
+    node = _completed(template, root.inner)
     with jax.numpy_dtype_promotion("standard"):
         if checked:
             trained = stage.params(context, node)
@@ -178,6 +189,21 @@ def match_varying_axes(split: SplitRecipe, state: OptimizerState) -> OptimizerSt
     return match_varying_axes(split, marked)
 
 
+def _with_counters_on_mesh(root: Node, weights: Buffers) -> Node:
+    """Returns a fresh `root` with its scalar counters replicated over the mesh of the weights.
+
+    That is where an update puts them, and where Orbax must restore them.
+    """
+    shardings = [known_sharding(x) for x in weights.values() if not is_traced(x)]
+    if not (mesh := next((sharding.mesh for sharding in shardings if sharding), None)):
+        return root
+
+    def replicate(x: Any) -> Any:
+        return x if is_traced(x) or x.ndim else with_sharding(x, jax.NamedSharding(mesh, jax.P()))
+
+    return map_nodes(lambda node: node.with_counters(jax.tree.map(replicate, node.counters)), root)
+
+
 def _shard_axes(weights: Buffers) -> dict[str, frozenset[Any]]:
     """Returns, inside `shard_map`, the mesh axes along which each buffer of weights differs."""
     if not jax.sharding.get_abstract_mesh().manual_axes:
@@ -186,21 +212,21 @@ def _shard_axes(weights: Buffers) -> dict[str, frozenset[Any]]:
 
 
 def _make_context(layout: Layout, root: Node, inputs: list[Any], i: Step = None) -> StageContext:
-    """Returns the context for the outermost stage, in which the step and the age are both `i`."""
-    return StageContext(layout, root.slots["params"], inputs, root.counters, step=i, age=i)
+    """Returns the context for the outermost stage, in which the step is `i`."""
+    return StageContext(layout, root.slots["params"], inputs, root.counters, step=i)
 
 
-def _restore_roles(template: Recipe, node: Node) -> Node:
-    """Returns `node` and those inside it with their makers' roles, which a pickle may lack."""
+def _completed(template: Recipe, node: Node) -> Node:
+    """Returns `node` and those inside it with their roles and counts, which a pickle may lack."""
     if not template.maker.has_node:
-        return _restore_roles(template.inner[""], node)
+        return _completed(template.inner[""], node)
     if node.maker_name != template.maker.name or node.children.keys() != template.inner.keys():
         return node  # It is another optimizer's state, which the stage will refuse.
     children = {
-        label: _restore_roles(inner, node.children[label])
-        for label, inner in template.inner.items()
+        label: _completed(inner, node.children[label]) for label, inner in template.inner.items()
     }
-    return node.with_children(children).replace(roles=template.maker.roles)
+    node = node.with_children(children).replace(roles=template.maker.roles)
+    return with_counts(template, node, counts.UNKNOWN)
 
 
 def _bare_gradient_leaves(node: Node, layout: Layout, grads: Updates) -> list[Any]:

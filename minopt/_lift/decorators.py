@@ -14,7 +14,7 @@ from .._base.checks import as_flag, as_names, check_callable, signature_of
 from .._recipes.kinds import Hyperparam, guess_kind
 from .._recipes.recipe import Recipe, Wrapped
 from .._recipes.stage import Stage
-from .._state.roles import AGE, SLOT_ROLES, Roles
+from .._state.roles import SLOT_ROLES, Roles
 from .makers import declared_kinds, make_triple_with_trial_call, public_maker
 from .rule import ArrayRule
 from .triple import Optimizer
@@ -65,16 +65,15 @@ def _checked_roles(
 ) -> Roles:
     """Returns the `Roles` that a decorator's keywords declare, after checking them.
 
-    The names in `roles` and `evaluate` must be slots, with a role that fits. Only the role "age" is
-    for a counter, whose name is checked later, when `init` has made the counters.
+    The names in `roles` and `evaluate` must be slots, with a role that fits.
     """
     roles = {} if roles is None else roles
     if not isinstance(roles, Mapping):
         raise TypeError(f"roles must map names of slots to any of {SLOT_ROLES}, got {roles!r}")
     for name, role in roles.items():
-        if name not in slots and role != AGE:
+        if name not in slots:
             raise ValueError(f"roles has {name!r}, which is none of the slots {tuple(slots)}")
-        if name in slots and role not in (valid := ("exact",) if name == "params" else SLOT_ROLES):
+        if role not in (valid := ("exact",) if name == "params" else SLOT_ROLES):
             raise ValueError(f"the role of {name!r} must be one of {valid}, got {role!r}")
     other_slots = tuple(name for name in slots if name != "params")
     if evaluate is not None and evaluate not in other_slots:
@@ -114,6 +113,7 @@ def optimizer(
     roles: Mapping[str, str] | None = None,
     evaluate: str | None = None,
     lasting: Lasting = (),
+    reads_count: bool = True,
     together: Callable[..., Any] | None = None,
     prepare: Callable[[dict[str, Any]], dict[str, Any]] | None = None,
     pure: bool = False,
@@ -131,6 +131,7 @@ def optimizer(
     roles: Mapping[str, str] | None = None,
     evaluate: str | None = None,
     lasting: Lasting = (),
+    reads_count: bool = True,
     together: Callable[..., Any] | None = None,
     prepare: Callable[[dict[str, Any]], dict[str, Any]] | None = None,
     pure: bool = False,
@@ -158,6 +159,8 @@ def optimizer(
         evaluate: the slot that `eval_params` reads. It holds the weights to evaluate with or, if
             its role is `"offset"`, their difference from the current weights.
         lasting: the names of the entries that a reset keeps, or a predicate on a name.
+        reads_count: whether `update` reads its `i`, which is the number of the rule's updates so
+            far. If False, the state keeps no such count, and `i` is None.
         together: a function that works on all leaves at once. Each leaf's `update` may `yield` one
             value. `together(i, values)` gets a dict of those values, and returns a dict with the
             same keys, whose entries become the results of the `yield` expressions.
@@ -189,10 +192,13 @@ def optimizer(
     sparse = bool(checked_elementwise) and not whole_tree
     declared_roles = _checked_roles(names or (), roles, lasting, evaluate, sparse)
     evaluated = _slots_to_evaluate(evaluate, declared_roles)
+    declared_roles = dataclasses.replace(
+        declared_roles, reads_count=as_flag(reads_count=reads_count)
+    )
     fields = _maker_fields(prepare, pure) | {"roles": declared_roles}
     listed = _listed_kinds(hyperparams, leaf_hyperparams)
     has_keywords = any(x is not None for x in (elementwise, slots, hyperparams))
-    has_keywords = has_keywords or bool(lasting or together or prepare or pure)
+    has_keywords = has_keywords or bool(lasting or together or prepare or pure or not reads_count)
 
     def tree_stage(template: Recipe) -> Stage:
         assert names
@@ -230,6 +236,7 @@ def wrapper(
     evaluate: str | None = None,
     lasting: Lasting = (),
     clock: str | None = None,
+    period: str | None = None,
     sparse: bool = False,
     roles: Mapping[str, str] | None = None,
     prepare: Callable[[dict[str, Any]], dict[str, Any]] | None = None,
@@ -246,6 +253,7 @@ def wrapper(
     evaluate: str | None = None,
     lasting: Lasting = (),
     clock: str | None = None,
+    period: str | None = None,
     sparse: bool = False,
     roles: Mapping[str, str] | None = None,
     prepare: Callable[[dict[str, Any]], dict[str, Any]] | None = None,
@@ -267,13 +275,14 @@ def wrapper(
         leaf_hyperparams: arguments to treat as if they were annotated `PerLeaf[Number]`.
         evaluate: the slot that holds the weights for `eval_params`.
         clock: the name of a counter. The schedules of the wrapper and of all inside it read that
-            counter in place of the step. A reset keeps it.
+            counter in place of the step, and `update` gets it as `i`. A reset keeps it. If `init`
+            puts it at -1, it starts from the first step that the wrapper sees.
+        period: the name of the argument that says how many calls make one tick of the clock, if
+            that is not one.
         sparse: promises that the wrapper is still right if it sees only part of the tree: only the
             rows that a `rows` gradient names, and no frozen leaf whose gradient is None. Without
             this promise, `rows` gradients are refused, and a gradient of None arrives as zeros.
-        roles, lasting, prepare, pure: as in `optimizer`. If the wrapper passes a counter to
-            `inner.update` as its `i`, give that counter the role `"age"`. Then `carry_over` can
-            warn when new leaves would start with the old count.
+        roles, lasting, prepare, pure: as in `optimizer`.
 
     >>> @minopt.wrapper(elementwise=True)
     ... def scaled(inner, factor: minopt.kit.Number):
@@ -291,7 +300,7 @@ def wrapper(
     is_elementwise = as_flag(elementwise=elementwise or False)
     declared_roles = _checked_roles(names, roles, lasting, evaluate, as_flag(sparse=sparse))
     fields = _maker_fields(prepare, pure) | {
-        "roles": dataclasses.replace(declared_roles, clock=clock)
+        "roles": dataclasses.replace(declared_roles, clock=clock, period=period)
     }
 
     def wrapper_stage(template: Recipe) -> Stage:
@@ -299,7 +308,12 @@ def wrapper(
         return Wrapper(template, names, is_elementwise, evaluated).stage()
 
     def decorate(function: Callable[..., Any]) -> Any:
-        first_argument = next(iter(signature_of(function).parameters), "inner")
+        arguments = list(signature_of(function).parameters)
+        if period is not None and (clock is None or period not in arguments):
+            raise ValueError(
+                f"period must be one of {arguments}, and needs a clock, got {period!r}"
+            )
+        first_argument = next(iter(arguments), "inner")
         kinds = declared_kinds(function, "step", listed) | {first_argument: Wrapped()}
         return public_maker(function, wrapper_stage, kinds=kinds, **fields)
 

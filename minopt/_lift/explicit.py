@@ -20,7 +20,7 @@ from .._state.grams import is_gram
 from .._state.node import Node, read_params
 
 # The fields of a `StageContext` that a rule reads and that may hold tracers.
-_TRACED_FIELDS = ("inputs", "adjustables", "step", "age", "given")
+_TRACED_FIELDS = ("inputs", "adjustables", "step", "update_count", "call_count", "given")
 
 
 def run_automatically_if_sharded(

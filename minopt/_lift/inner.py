@@ -21,6 +21,7 @@ from .._recipes.template import given_names
 from .._state import node as nodes
 from .._state.node import Node
 from .._state.points import map_points, move_params
+from .counting import latest_call
 from .rows import norms_of_other_rows
 from .trees import TreeView
 
@@ -44,6 +45,11 @@ class Inner:
         nan = float("nan")
         return {name: self._context.given.get(name, nan) for name in given_names(self._template)}
 
+    @property
+    def skipping(self) -> list[str]:
+        """The names of the wrappers inside that have a clock, and so may not run their rule."""
+        return _names_with_clock(self._template)
+
     def _to_float_buffers(self, tree: Any, what: str) -> Buffers:
         """Returns a wrapper's pytree as buffers, in the dtypes that rules compute in."""
         buffers, layout = self._view.to_buffers(tree, what), self._context.layout
@@ -57,8 +63,9 @@ class Inner:
     def update(self, i: Step, grads: Any, state: State, /, **given: Any) -> State:
         """Returns the state after one update of the inner optimizer.
 
-        `i` is the count that bias correction reads. It does not affect schedules. A keyword
-        replaces the value that `opt_update` got for the `given` hyperparameter of that name.
+        Pass on the `i` that the wrapper got. Schedules read the step in any case, and a rule takes
+        `i` for its count only if it does not know its own. A keyword replaces the value that
+        `opt_update` got for the `given` hyperparameter of that name.
         """
         _check_is_state(state)
         if unknown := given.keys() - self.given.keys():
@@ -72,7 +79,9 @@ class Inner:
             for key, g in buffers.items()
         }
         buffers |= dict.fromkeys(self._view.hidden_keys)
-        context = self._context._replace(age=i, given={**self._context.given, **given})
+        context = self._context._replace(given={**self._context.given, **given})
+        if i is not context.step:
+            context = context._replace(update_count=i)
         self._last_update = state, self._stage.update(context, buffers, state)
         return self._last_update[1]
 
@@ -145,7 +154,7 @@ class Inner:
         """
         _check_is_state(state)
         nodes.require_findable_weights(state)
-        return move_params(state, self._view.to_buffers(params, "the weights"), self._context.step)
+        return move_params(state, self._view.to_buffers(params, "the weights"), latest_call(state))
 
     def shift(self, state: State, change: Any) -> State:
         """Returns the state with `change` added to its weights, as `set_params` would set them."""
@@ -153,7 +162,7 @@ class Inner:
         nodes.require_findable_weights(state)
         weights, change = nodes.read_params(state), self._view.to_buffers(change, "the change")
         new = {key: widen(x) + change[key] for key, x in weights.items() if key in change}
-        return move_params(state, new, self._context.step)
+        return move_params(state, new, latest_call(state))
 
     def map_points(self, state: State, function: Callable[[Any], Any]) -> State:
         """Returns the state with `function` applied to the weights and to every other point.
@@ -177,7 +186,7 @@ class Inner:
             new = self._to_float_buffers(function(tree), f"what {self._name} makes of the weights")
             return {key: new.get(key, x) for key, x in trained.items()}
 
-        return map_points(state, apply_to_buffers, self._context.step)
+        return map_points(state, apply_to_buffers, latest_call(state))
 
     def reset(self, state: State) -> State:
         """Returns a fresh state that keeps the weights, and the entries declared as `lasting`."""
@@ -219,6 +228,12 @@ class Inner:
         """Returns a tree in the user's structure as one like the gradients. It undoes `split`."""
         layout = self._context.layout
         return self._view.to_tree(layout.join(layout.tree_def.flatten_up_to(tree)))
+
+
+def _names_with_clock(template: Recipe) -> list[str]:
+    """Returns the names of this maker and those inside it that have a clock, outermost first."""
+    inside = [name for inner in template.inner.values() for name in _names_with_clock(inner)]
+    return [template.maker.name, *inside] if template.maker.roles.clock else inside
 
 
 def _check_is_state(state: Any) -> None:

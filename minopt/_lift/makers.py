@@ -17,8 +17,10 @@ from .._recipes.kinds import Hyperparam
 from .._recipes.recipe import Kind, Maker, Recipe, Wrapped
 from .._recipes.stage import Stage, StageContext
 from .._recipes.template import STAND_IN_VALUE
+from .._state import counts
 from .._state.layout import Layout
 from .._state.node import Node, optimizer_name
+from .counting import counted_update, with_counts
 from .rows import refuse_rows, restore_unnamed_rows
 from .triple import Optimizer, make_triple
 
@@ -84,10 +86,10 @@ def stage_maker(
 def with_name_and_roles(template: Recipe, stage: Stage, checks_rows: bool = False) -> Stage:
     """Returns `stage` with the bookkeeping that every rule and wrapper needs.
 
-    Its `init` records the maker's name and roles in the node, and checks that the roles name real
-    entries. Its `update` and `params` refuse a node that another maker made. A `rows(...)`
-    gradient is refused unless the maker is sparse, or the stage `checks_rows` itself. After an
-    update on one, the rows that were not named get their old values back.
+    Its `init` records the maker's name, its roles and its counts in the node, and checks that the
+    roles name real entries. Its `update` and `params` refuse a node that another maker made. A
+    `rows(...)` gradient is refused unless the maker is sparse, or the stage `checks_rows` itself.
+    After an update on one, the rows that were not named get their old values back.
     """
     maker_name, roles = template.maker.name, template.maker.roles
 
@@ -108,13 +110,15 @@ def with_name_and_roles(template: Recipe, stage: Stage, checks_rows: bool = Fals
                 raise ValueError(
                     f"{keyword} has {unknown[0]!r}, which is none of {list(node.entries)}"
                 )
-        return node
+        if taken := [name for name in counts.NAMES if name in node.entries]:
+            raise ValueError(f"{maker_name} has an entry {taken[0]!r}, a name that minopt keeps")
+        return with_counts(template, node, 0)
 
     def checked_update(context: StageContext, grads: Any, node: Node) -> Node:
         node = check_maker(node)
         if not (roles.sparse or checks_rows):
             refuse_rows(context, grads, node)
-        new = stage.update(context, grads, node)
+        new = counted_update(stage, context, grads, node)
         return restore_unnamed_rows(context.rows, new, node) if context.rows else new
 
     return stage._replace(

@@ -21,7 +21,7 @@ from .._state.roles import Roles
 from .explicit import run_automatically_if_sharded, run_with_automatic_axes, spec_of
 from .groups import grouped_stage
 from .makers import OneTriple, stage_maker, with_name_and_roles
-from .rule import ArrayRule, note_leaf_on_error, static_and_traced
+from .rule import ArrayRule, i_of_rule, note_leaf_on_error, static_and_traced
 from .stacked_leaf import StackedLeaf
 
 
@@ -204,8 +204,7 @@ class MatrixRule(ArrayRule):
     ) -> Buffers:
         """Returns the new state of each leaf with letters. A mesh shares the matrices out."""
         arguments = MakerArguments(self.template, context)
-        # A bare rule reads its schedules itself, so it needs the step that those go by.
-        i = context.step if self.template.maker.bare else context.age
+        i = i_of_rule(self.template, context)
 
         def update_matrix(
             state: Slots, g: Array, traced: dict[str, Any], options: StaticValues
@@ -213,7 +212,7 @@ class MatrixRule(ArrayRule):
             g = widen_tree(g)
             update = self._functions(arguments, traced | options.values, g, i)[1]
             new = self._run_generators(i, {"": update(i, g, widen_tree(state))})[""]
-            return match_dtypes(check_structure(new, state), state, context.step)
+            return match_dtypes(check_structure(new, state), state, context.call_count)
 
         leaves, stacks = self._stacked_leaves(context, arguments, states), {}
         for key, leaf in leaves.items():

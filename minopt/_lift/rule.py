@@ -210,23 +210,23 @@ class ArrayRule:
     ) -> Buffers:
         """Returns each buffer's array state after the author's `update`.
 
-        The maker is called for each buffer, with that buffer's arguments. Its `update` gets the age
-        for `i`, and arrays in float32 at least. The results are cast back to the stored dtypes.
+        The maker is called for each buffer, with that buffer's arguments. Its `update` gets arrays
+        in float32 at least. The results are cast back to the stored dtypes.
         """
-        arguments = MakerArguments(self.template, context)
+        arguments, i = MakerArguments(self.template, context), i_of_rule(self.template, context)
 
         def update_group(calls: dict[str, Any]) -> Buffers:
             """Updates several buffers side by side, so that they can meet in `together`."""
             old_states, results = {}, {}
             for key, (static, traced, g, state) in calls.items():
                 g = widen_tree(g)
-                init, update, _ = self._functions(arguments, static.values | traced, g, context.age)
+                init, update, _ = self._functions(arguments, static.values | traced, g, i)
                 old_states[key] = self._in_authors_container(node, state, jax.eval_shape(init, g))
-                results[key] = update(context.age, g, widen_tree(old_states[key]))
-            new_states = self._run_generators(context.age, results)
+                results[key] = update(i, g, widen_tree(old_states[key]))
+            new_states = self._run_generators(i, results)
             return {
                 key: match_dtypes(
-                    array_states.check_structure(new_states[key], old), old, context.step
+                    array_states.check_structure(new_states[key], old), old, context.call_count
                 )
                 for key, old in old_states.items()
             }
@@ -314,6 +314,13 @@ class ArrayRule:
                 state = array_states.to_array_state(node.slot_order, entries, like)
             weights[key] = get_params(state)
         return weights
+
+
+def i_of_rule(template: Recipe, context: StageContext) -> Step:
+    """Returns what a rule's `update` gets as `i`. A bare rule calls its own schedules."""
+    if template.maker.bare:
+        return context.step
+    return context.update_count if template.maker.roles.reads_count else None
 
 
 def static_and_traced(

@@ -19,6 +19,7 @@ from .._recipes.template import SplitRecipe, cache_key
 from .._state.layout import Layout
 from .._state.state import OptimizerState, layout_and_root, make_state
 from . import boundary
+from .counting import require_known_counts
 from .gradients import gradient_leaves
 from .variables import accepting_variables
 
@@ -178,14 +179,17 @@ class Triple:
     def update(
         self, i: Step, grad_tree: Updates, opt_state: OptimizerState, **given: Any
     ) -> OptimizerState:
-        """Returns the state after step `i`, counted from 0. The old state stays usable.
+        """Returns the state after one update. The old state stays usable.
 
-        The keywords are the values of the optimizer's `given` hyperparameters.
+        `i` is the step that schedules read. The keywords are the values of the optimizer's `given`
+        hyperparameters.
         """
         if given or self.split_recipe.givens:
             given = _check_and_cast_given(self.split_recipe.givens, given)
         i = as_step(i) if self._checked else i
         layout, root = self.checked_layout_and_root(opt_state)
+        if i is None:
+            require_known_counts(root)
         triple = self.for_layout(layout)
         inputs = triple.split_recipe.inputs(i, root.inner)
         if self._checked and type(i) is int and i >= 2**31:  # `jit` would refuse it as an int32.

@@ -16,9 +16,12 @@ from .._base.checks import describe
 from .._base.types import Buffers, State
 from .._recipes.recipe import Recipe
 from .._recipes.stage import Stage, StageContext, same_tag_for_all
+from .._recipes.template import period_of
 from .._state.array_states import SlotNames, check_structure, to_array_state, to_entries
+from .._state.clocks import time_of
 from .._state.node import Node
 from .inner import Inner
+from .rule import i_of_rule
 from .trees import TreeView
 
 Own = dict[str, Any]  # A wrapper's slots and counters.
@@ -59,7 +62,7 @@ class _TreeStage:
         They are cast to the dtypes that `node` has.
         """
         new = check_structure(self._node_from_entries(view, entries).entries, node.entries)
-        return node.with_entries(match_dtypes(new, node.entries, view.context.step))
+        return node.with_entries(match_dtypes(new, node.entries, view.context.call_count))
 
 
 @dataclasses.dataclass
@@ -100,10 +103,28 @@ class Wrapper(_TreeStage):
             raise ValueError(f"the clock {clock!r} is none of the counters {list(node.counters)}")
         return node.replace(inner=inner_node)
 
+    def _refuse_memory_of_bad_gradients(self, node: Node) -> None:
+        """Refuses a moving average of the gradients around a wrapper that drops bad ones.
+
+        A wrapper with a clock is let through, since it clears its moment at each tick.
+        """
+        if node.roles.clock or not any(node.role(name) == "moment" for name in node.slots):
+            return
+        for guard in (part for part in node.inner.walk() if "should_skip" in part.counters):
+            outer, inner = node.maker_name, guard.maker_name
+            raise TypeError(
+                f"{outer} would keep a bad gradient that {inner} then drops, and spoil all later "
+                f"ones: write {inner}({outer}(...)). carry_over converts a state"
+            )
+
     def update(self, context: StageContext, grads: Buffers, node: Node) -> Node:
         """Returns the node after the author's `update`, which itself calls `inner.update`."""
         if clock := self.template.maker.roles.clock:
-            context = context._replace(step=node.counters[clock])
+            stored = node.counters[clock]
+            time = time_of(stored, context.step, period_of(self.template))
+            node = node.with_counters({clock: jnp.asarray(time, stored.dtype)})
+            context = context._replace(step=node.counters[clock], update_count=None)
+        self._refuse_memory_of_bad_gradients(node)
         widened, keys_with_slots = widen_tree(grads), node.buffer_keys
         # A frozen buffer with no gradient is hidden from a sparse wrapper that has no slot for it.
         # Any other wrapper sees zeros.
@@ -117,7 +138,7 @@ class Wrapper(_TreeStage):
         view = TreeView(context, shown_keys, self.elementwise, grads, widened, hidden_keys)
         update = self._functions(view)[1]
         grad_tree, entries = view.to_tree(widened), self._entries_as_trees(view, node)
-        result = update(context.age, grad_tree, node.inner, entries)
+        result = update(context.step, grad_tree, node.inner, entries)
         inner_node, new_entries = self._check_result(result)
         return self._store_entries(view, new_entries, node).replace(inner=inner_node)
 
@@ -179,7 +200,7 @@ class TreeRule(_TreeStage):
             )
         view, (_, update, _), state = self._view_functions_and_state(context, node)
         grad_tree = view.to_tree(widen_tree(grads))
-        new_state = update(context.age, grad_tree, state)
+        new_state = update(i_of_rule(self.template, context), grad_tree, state)
         entries = _entries_by_name(self.entry_names, new_state, grad_tree)
         return self._store_entries(view, entries, node)
 

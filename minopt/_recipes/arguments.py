@@ -22,7 +22,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._base.arrays import compute_dtype, is_traced, real_dtype
-from .._base.checks import as_triple, check_number, require_step
+from .._base.checks import as_triple, check_number, step_as_int32
 from .._base.paths import broadcast_prefix, is_function, python_values_per_leaf
 from .._base.types import Array, Step
 from .._state import flat
@@ -81,13 +81,15 @@ class MakerArguments:
         """Returns this step's PRNG key for a seed argument, before a leaf's number is folded in.
 
         The key differs between the seeds of one optimizer, and between `init` and `update`. It
-        depends on the step, which keeps counting after a reset, and also on the age, which tells
-        apart two updates that a wrapper makes at one step.
+        depends on the step, which tells apart the updates of two states, and on a count, which
+        tells apart those of one state.
         """
         context, is_update = self._context, self._context.gradients is not None
-        if is_update:
-            require_step(context.step)
-        times = [0 if time is None else time for time in (context.step, context.age)]
+        calls = 0 if context.call_count is None else context.call_count
+        step = calls if context.step is None else step_as_int32(context.step)
+        count = step if context.update_count is None else context.update_count
+        # A reset repeats the rule's count, so that serves only as long as the step is a count too.
+        times = step, jnp.where(step == calls, count, calls)
         # Unlike the default, which a user may change, this generator is the same under `vmap`.
         key = jax.random.key(self._fill_inputs(placeholder.seed), impl="threefry2x32")
         for number in (2 * placeholder.ordinal + is_update, *times):
@@ -210,7 +212,7 @@ class MakerArguments:
         Args:
             leaf_values: what one of the `for_...` methods returned.
             gradient: if given, hyperparameters that are not static are cast to its precision.
-            i: the count that the rule's `update` will get, for a rule that calls its own schedule.
+            i: what the rule's `update` will get as `i`, for a rule that calls its own schedule.
         """
         values = self.common | leaf_values
         for name, value in self.template.arguments.items():

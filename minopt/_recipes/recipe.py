@@ -246,14 +246,13 @@ class Recipe:
             name: x if isinstance(self.maker.kinds.get(name), Wrapped) else picklable(x)
             for name, x in self.stored_arguments.items()
         }
-        return load_recipe, (PICKLE_VERSION, self.maker.public, stored)
+        return unpickle_recipe, (PICKLE_VERSION, self.maker.public, stored)
 
 
-def load_recipe(version: int, maker: Any, arguments: dict[str, Any]) -> Recipe:
-    """Unpickles a recipe by calling its maker again. Old pickles hold a built-in maker's name."""
+def unpickle_recipe(version: int, maker: Any, arguments: dict[str, Any]) -> Recipe:
+    """Returns the recipe that a pickle stored, by calling its maker. Pickles name this function."""
     check_pickle_version(version)
-    function: Any = BUILT_IN[maker] if isinstance(maker, str) else maker
-    triple_or_value = function._maker.make(arguments)
+    triple_or_value = maker._maker.make(arguments)
     return recipe_of(triple_or_value) or triple_or_value._recipe
 
 

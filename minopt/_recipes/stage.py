@@ -36,7 +36,9 @@ class StageContext(NamedTuple):
     inputs: Sequence[Any]  # What the template's `InputPlaceholder`s stand for at this step.
     adjustables: dict[str, Any]  # The current value of each adjustable, by name.
     step: Step = None  # The time that schedules read.
-    age: Step = None  # The time that bias correction reads: less than `step` after a restart.
+    # The rule's count. On the way to a rule, it is None unless a wrapper has passed another `i`.
+    update_count: Step = None
+    call_count: Step = None  # A number that is new at each of this stage's updates, to draw noise.
     gradients: Any = None  # Their buffers before any wrapper changed them. None outside an update.
     given: Mapping[str, Any] = {}  # The keywords of `opt_update`.
     rows: Mapping[str, RowSelection] = {}  # By the key of each buffer that has a sparse gradient.

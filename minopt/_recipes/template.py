@@ -22,9 +22,10 @@ import numpy as np
 
 from .._base import workarounds
 from .._base.arrays import is_traced
-from .._base.checks import as_scalar, check_number
+from .._base.checks import as_python_scalar, as_scalar, check_number
 from .._base.paths import is_function
 from .._base.types import Scalar, Step
+from .._state.clocks import time_of
 from .._state.node import Node
 from .kinds import Hyperparam, LeafOption, RandomSeed, factors_of
 from .recipe import BUILT_IN, Recipe, TreeFunction, Wrapped
@@ -77,9 +78,22 @@ def given_names(template: Recipe) -> list[str]:
     return sorted(names)
 
 
-# Says which time a schedule reads. None is the `i` of `opt_update`. Inside a wrapper with a clock,
-# such as `accumulate`, it is the labels that lead to that wrapper's node, and its counter's name.
-Clock = tuple[tuple[str, ...], str] | None
+class _Clock(NamedTuple):
+    """The clock of a wrapper such as `accumulate`, which schedules inside it read for `i`."""
+
+    path: tuple[str, ...]  # The labels that lead to the wrapper's node.
+    name: str  # Of its counter.
+    period: Any
+    outer: "Clock"
+
+
+Clock = _Clock | None  # None stands for the `i` of `opt_update`.
+
+
+def period_of(recipe: Recipe) -> Any:
+    """Returns how many calls of a wrapper make one tick of its clock. It need not be a number."""
+    name = recipe.maker.roles.period
+    return 1 if name is None else as_python_scalar(recipe.arguments[name])
 
 
 class _ScheduledInput(NamedTuple):
@@ -110,12 +124,11 @@ def _read_clock(clock: Clock, i: Step, node: Node) -> Step:
     """Returns the step at which to call a schedule: `i`, or the wrapper's counter in `node`."""
     if clock is None:
         return i
-    labels, counter_name = clock
-    for label in labels:
+    outer_step = _read_clock(clock.outer, i, node)
+    for label in clock.path:
         node = node.children.get(label, node)
     # Another optimizer's state may lack the counter. The update then raises a better error.
-    count = node.counters.get(counter_name, 0)
-    return count if is_traced(count) else int(count)  # A Python int cannot overflow.
+    return time_of(node.counters.get(clock.name, 0), outer_step, clock.period)
 
 
 class SplitRecipe:
@@ -177,12 +190,15 @@ class SplitRecipe:
         maker, arguments = recipe.maker, {}
         if maker.bare:
             return recipe
-        clock = (path, maker.roles.clock) if maker.roles.clock else clock
+        if maker.roles.clock:
+            clock = _Clock(path, maker.roles.clock, period_of(recipe), clock)
         if recipe.inner:
             replica_axes += tuple(jax.tree.leaves(recipe.arguments.get("axis_name")))
         split_inner = functools.partial(self._split, clock=clock, replica_axes=replica_axes)
         for name, value in maker.prepare(recipe.arguments).items():
             kind = maker.kind(name, value)
+            if name == maker.roles.period:  # The stage must know a constant for one, too.
+                value = period_of(recipe)
             if value is not None and value is not recipe.arguments[name]:  # `prepare` changed it.
                 value = maker.accept(name, value)
             if isinstance(kind, Wrapped) and kind.by_label:

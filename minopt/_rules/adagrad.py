@@ -9,7 +9,11 @@ from minopt.kit import ops
 
 
 @kit.optimizer(
-    elementwise=True, slots=("params", "v", "m"), roles=dict(v="moment", m="moment"), pure=True
+    elementwise=True,
+    slots=("params", "v", "m"),
+    roles=dict(v="moment", m="moment"),
+    reads_count=False,
+    pure=True,
 )
 def adagrad(step_size: kit.Rate, momentum: kit.Number = 0.9) -> kit.ArrayTriple:
     """Adagrad (Duchi et al., 2011), with momentum.
@@ -33,7 +37,9 @@ def adagrad(step_size: kit.Rate, momentum: kit.Number = 0.9) -> kit.ArrayTriple:
     return init, update, kit.first_slot
 
 
-@kit.optimizer(slots=("params", "m", "v"), roles=dict(m="moment", v="exact"), pure=True)
+@kit.optimizer(
+    slots=("params", "m", "v"), roles=dict(m="moment", v="exact"), reads_count=False, pure=True
+)
 def sm3(step_size: kit.Rate, momentum: kit.Number = 0.9) -> kit.ArrayTriple:
     """SM3 (Anil et al., 2019): Adagrad with one vector of sums for each axis.
 

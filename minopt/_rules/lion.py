@@ -6,7 +6,9 @@ from minopt import kit
 from minopt.kit import ops
 
 
-@kit.optimizer(elementwise=True, slots=("params", "m"), roles=dict(m="moment"), pure=True)
+@kit.optimizer(
+    elementwise=True, slots=("params", "m"), roles=dict(m="moment"), reads_count=False, pure=True
+)
 def lion(
     step_size: kit.Rate,
     b1: kit.Fraction = 0.9,

@@ -6,7 +6,9 @@ from minopt import kit
 from minopt.kit import ops
 
 
-@kit.optimizer(elementwise=True, slots=("params", "v"), roles=dict(v="moment"), pure=True)
+@kit.optimizer(
+    elementwise=True, slots=("params", "v"), roles=dict(v="moment"), reads_count=False, pure=True
+)
 def rmsprop(
     step_size: kit.Rate, gamma: kit.Fraction = 0.9, eps: kit.NonNegative = 1e-8
 ) -> kit.ArrayTriple:
@@ -31,7 +33,11 @@ def rmsprop(
 
 
 @kit.optimizer(
-    elementwise=True, slots=("params", "v", "m"), roles=dict(v="moment", m="moment"), pure=True
+    elementwise=True,
+    slots=("params", "v", "m"),
+    roles=dict(v="moment", m="moment"),
+    reads_count=False,
+    pure=True,
 )
 def rmsprop_momentum(
     step_size: kit.Rate,

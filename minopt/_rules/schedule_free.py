@@ -13,7 +13,7 @@ from .adam import scaled
 def _fold_warmup_into_step_size(arguments: dict[str, Any]) -> dict[str, Any]:
     """Returns the arguments with `step_size` multiplied by the ramp that `warmup_steps` asks for.
 
-    A schedule reads the step and not the age, so the warmup does not restart when `lookahead`
+    A schedule reads the step and not the count, so the warmup does not restart when `lookahead`
     resets the rule.
     """
     if arguments["warmup_steps"] is None:

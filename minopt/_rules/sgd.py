@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from minopt import kit
 
 
-@kit.optimizer(elementwise=True, slots=("params",), pure=True)
+@kit.optimizer(elementwise=True, slots=("params",), reads_count=False, pure=True)
 def sgd(step_size: kit.Rate) -> kit.ArrayTriple:
     """Gradient descent: `x -= step_size g`.
 
@@ -26,7 +26,11 @@ def _init_velocity(x: kit.Array) -> kit.Slots:
 
 
 @kit.optimizer(
-    elementwise=True, slots=("params", "velocity"), roles=dict(velocity="moment"), pure=True
+    elementwise=True,
+    slots=("params", "velocity"),
+    roles=dict(velocity="moment"),
+    reads_count=False,
+    pure=True,
 )
 def momentum(step_size: kit.Rate, mass: kit.Number) -> kit.ArrayTriple:
     """Heavy-ball descent (Polyak, 1964).
@@ -47,7 +51,11 @@ def momentum(step_size: kit.Rate, mass: kit.Number) -> kit.ArrayTriple:
 
 
 @kit.optimizer(
-    elementwise=True, slots=("params", "velocity"), roles=dict(velocity="moment"), pure=True
+    elementwise=True,
+    slots=("params", "velocity"),
+    roles=dict(velocity="moment"),
+    reads_count=False,
+    pure=True,
 )
 def nesterov(step_size: kit.Rate, mass: kit.Number) -> kit.ArrayTriple:
     """Nesterov's momentum (as in Sutskever et al., 2013).

@@ -16,10 +16,10 @@ from .._base.types import Step
 from .._state.host import collector_paused, require_addressable
 from .._state.node import optimizer_name
 from .._state.state import OptimizerState, is_optax_state, layout_and_root, make_state
-from . import archive, atomic, manifest
+from . import archive, atomic, manifest, migrations
 from .entries import checkpoint_entries, entry_types, evaluated_slots, frozen_weights_only
 from .manifest import Manifest
-from .restore import build_state, describe_differences, expected_entries
+from .restore import build_state, current_types, describe_differences, expected_entries
 
 Path = str | os.PathLike[str]
 
@@ -61,8 +61,7 @@ def save(path: Path, state: OptimizerState, step: Step, *, frozen: bool = True) 
     contents = Manifest(
         step, optimizer_name(root.inner), entry_types(state), checksums, evaluated_slots(root)
     )
-    # The lowest version that can describe the file, so that earlier releases open it if they can.
-    text = contents.encode(version=2 if checksums or root.slots.get("evaluated") else 1)
+    text = contents.encode()
     if len(text) > manifest.LIMIT:
         raise ValueError(f"cannot save {path}: its manifest would exceed {manifest.LIMIT} bytes")
     with atomic.atomic_write(path) as file:
@@ -91,23 +90,24 @@ def load(path: Path, like: OptimizerState) -> tuple[OptimizerState, Step]:
     # Checksums and evaluated weights can make a manifest more than twice that of a fresh state.
     room = 3 * len(json.dumps([rule, entry_types(like)]))
     with open_checkpoint(path, room=room) as (reader, contents):
-        like, expected = expected_entries(like, contents.types)
-        problems = describe_differences(expected, contents.types)
-        if contents.optimizer != rule:
+        like, expected, entries = expected_entries(like, contents.types)
+        problems = describe_differences(expected, current_types(entries, contents.types, expected))
+        if not migrations.is_same_optimizer(contents.optimizer, rule):
             raise ValueError(f"it holds a state of {contents.optimizer}, not of {rule}{problems}")
         if problems:
             raise ValueError(f"its entries differ from those of `like`{problems}")
-        stored = {
-            name: entry_type
-            for name, entry_type in expected.items()
-            if name not in contents.checksums
-        }
-        for name, entry_type in stored.items():
-            reader.check_size(name, *entry_type)
-        state = build_state(
-            like, stored, contents.checksums, lambda name: reader.array(name, *stored[name])
-        )
-        return state, contents.step
+        sources = {k: x for k, x in entries.sources.items() if k not in contents.checksums}
+        for name, source in sources.items():
+            if source:
+                reader.check_size(source, *expected[name])
+
+        def read(name: str) -> np.ndarray:
+            dtype, shape = expected[name]
+            if source := sources[name]:
+                return reader.array(source, dtype, shape)
+            return entries.count(name, shape, lambda old: reader.array(old, "int32", shape))
+
+        return build_state(like, sources, contents.checksums, read), contents.step
 
 
 @contextlib.contextmanager

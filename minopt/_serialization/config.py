@@ -13,6 +13,7 @@ import numpy as np
 from .._base.arrays import is_traced
 from .._base.checks import describe, signature_of
 from .._recipes.recipe import BUILT_IN, Recipe, RecipeValue, recipe_of
+from . import migrations
 
 VERSION = 1
 DEPTH_LIMIT = 32
@@ -182,6 +183,7 @@ def _look_up_function(entry: Any, custom: Mapping[str, Any]) -> Any:
 
 def _call_maker(entry: Mapping[str, Any], custom: Mapping[str, Any], depth: int) -> Any:
     """Returns the triple or schedule from calling an entry's maker with its decoded arguments."""
+    entry = migrations.without_restarted(entry, custom)
     function, arguments = _look_up_function(entry, custom), entry.get("args", {})
     if not hasattr(function, "_maker"):
         raise TypeError(f"{entry['name']} is no rule, wrapper or schedule made by minopt")

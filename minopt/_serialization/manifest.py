@@ -8,7 +8,7 @@ from .._base.types import Step
 
 NAME = "manifest"  # Of the archive's member that holds it.
 FORMAT = "minopt checkpoint"
-VERSION = 2
+VERSION = 3
 LIMIT = 32 * 2**20  # The most bytes that a manifest may have.
 
 # An entry's dtype and shape.
@@ -24,11 +24,11 @@ class Manifest(NamedTuple):
     checksums: dict[str, int]  # Of the entries that are left out.
     evaluate: list[list[str]] | None  # See `evaluated_slots`. Earlier releases did not say.
 
-    def encode(self, version: int) -> bytes:
-        """Returns the manifest as JSON that declares this version of the format."""
+    def encode(self) -> bytes:
+        """Returns the manifest as JSON."""
         fields = {
             "format": FORMAT,
-            "version": version,
+            "version": VERSION,
             "step": self.step,
             "optimizer": self.optimizer,
             "arrays": {

@@ -1,7 +1,7 @@
 """Checks stored entries against `like`, and builds a state from them."""
 
 import re
-from collections.abc import Callable, Container, Mapping
+from collections.abc import Callable, Collection, Container, Mapping
 from typing import Any
 
 import jax
@@ -13,15 +13,16 @@ from .._base import workarounds
 from .._base.arrays import is_key, is_traced
 from .._state import flat
 from .._state.state import OptimizerState, layout_and_root, make_state
+from . import migrations
 from .archive import checksum
 from .entries import StoredArray, entry_types, frozen_weights_only, label, stored_arrays
 from .manifest import Type
 
 
 def expected_entries(
-    like: OptimizerState, stored_names: Container[str]
-) -> tuple[OptimizerState, dict[str, Type]]:
-    """Returns `like`, extended to match what was stored, and the types of the entries it needs.
+    like: OptimizerState, stored_names: Collection[str]
+) -> tuple[OptimizerState, dict[str, Type], migrations.Entries]:
+    """Returns `like`, extended to match what was stored, its entries' types, and their sources.
 
     The slot "evaluated" holds what `eval_params` gave for leaves that `carry_over` has since
     frozen. No fresh state has it, so it is added to `like` for the buffers that have it among
@@ -38,8 +39,17 @@ def expected_entries(
     slots = {"params": frozen} | ({"evaluated": evaluated} if evaluated else {})
     like = make_state(layout, root.replace(slots=slots))
     types = entry_types(like)
-    return like, {
-        name: types[name] for name in types if name in stored_names or name not in optional
+    types = {name: types[name] for name in types if name in stored_names or name not in optional}
+    return like, types, migrations.entries_of_file(stored_names, types)
+
+
+def current_types(
+    entries: migrations.Entries, stored: Mapping[str, Type], expected: Mapping[str, Type]
+) -> dict[str, Type]:
+    """Returns the types of the stored entries by today's names, with the counts to be made."""
+    return {
+        name: expected[name] if source is None else stored[source]
+        for name, source in entries.sources.items()
     }
 
 

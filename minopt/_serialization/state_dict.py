@@ -9,7 +9,7 @@ from .._base.checks import describe
 from .._state.state import OptimizerState
 from . import manifest
 from .entries import checkpoint_entries
-from .restore import build_state, describe_differences, expected_entries
+from .restore import build_state, current_types, describe_differences, expected_entries
 
 
 def state_dict(state: OptimizerState) -> dict[str, np.ndarray]:
@@ -44,12 +44,21 @@ def load_state_dict(like: OptimizerState, arrays: Mapping[str, Any]) -> Optimize
             raise ValueError(f"cannot read the manifest among the arrays: {error}") from error
         checksums = {name: crc for name, crc in contents.checksums.items() if name not in given}
         left_out = {name: contents.types[name] for name in checksums}
-    like, expected = expected_entries(like, given)
-    for name, x in given.items():
+    like, expected, entries = expected_entries(like, given | left_out)
+    sources = {name: source for name, source in entries.sources.items() if name not in left_out}
+    for name, source in sources.items():
         # NumPy's own files keep bfloat16 as raw bytes.
-        if name in expected and x.dtype == f"V{np.dtype(expected[name][0]).itemsize}":
-            given[name] = x.view(expected[name][0])
-    given_types = {name: (x.dtype.name, x.shape) for name, x in given.items()}
-    if problems := describe_differences(expected, given_types | left_out):
+        raw = name in expected and f"V{np.dtype(expected[name][0]).itemsize}"
+        if source is not None and raw and given[source].dtype == raw:
+            given[source] = given[source].view(expected[name][0])
+    given_types = {name: (x.dtype.name, x.shape) for name, x in given.items()} | left_out
+    if problems := describe_differences(expected, current_types(entries, given_types, expected)):
         raise ValueError(f"the state dict's entries differ from those of `like`{problems}")
-    return build_state(like, given, checksums, lambda name: given[name].astype(expected[name][0]))
+
+    def read(name: str) -> np.ndarray:
+        dtype, shape = expected[name]
+        if source := sources[name]:
+            return given[source].astype(dtype)
+        return entries.count(name, shape, given.__getitem__)
+
+    return build_state(like, sources, checksums, read)

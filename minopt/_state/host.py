@@ -11,8 +11,8 @@ import numpy as np
 from .._base.arrays import is_key, is_traced
 
 # Every pickle starts with this number. Pickles name their loading functions, `Node` and
-# `Triple` by module: if one moves, `_released.py` must list its old place.
-PICKLE_VERSION = 1
+# `Triple` by module: if one moves, `migrations.py` must list its old place.
+PICKLE_VERSION = 2
 
 
 def check_pickle_version(version: int) -> None:

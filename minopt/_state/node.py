@@ -7,7 +7,9 @@ from typing import Any, TypeAlias, cast
 import jax
 
 from .._base.types import Buffers
+from . import counts
 from .array_states import Form, SlotNames, to_array_state, to_entries
+from .host import PICKLE_VERSION, check_pickle_version
 from .roles import Roles
 
 # A parameter's shape and dtype. Either is None if unknown, and so is a dtype that is not inexact.
@@ -64,7 +66,7 @@ class Node:
 
     def __reduce__(self) -> tuple[Any, ...]:
         *fields, roles = (getattr(self, f.name) for f in dataclasses.fields(self))
-        return load_node, (*fields, self.lasting, roles.for_pickle())
+        return unpickle_node, (PICKLE_VERSION, fields, self.lasting, roles.for_pickle())
 
     def __iter__(self) -> Iterator[Any]:
         """Iterates over the rule's array state in a parameter's view: `x, m, v = point.subtree`."""
@@ -81,6 +83,20 @@ class Node:
     def entries(self) -> dict[str, Any]:
         """Returns the slots and the counters in one dict."""
         return self.slots | self.counters
+
+    @property
+    def counts(self) -> dict[str, Any]:
+        """Returns those counters that the lift keeps, and not the node's author."""
+        return {name: x for name, x in self.counters.items() if name in counts.NAMES}
+
+    def without_counts(self) -> "Node":
+        """Returns a copy with only the author's own entries."""
+        own = {name: x for name, x in self.counters.items() if name not in counts.NAMES}
+        return self.replace(counters=own)
+
+    def with_counts(self, new: Mapping[str, Any]) -> "Node":
+        """Returns a copy with these counts, whether or not it had them."""
+        return self.replace(counters={**self.counters, **new})
 
     @property
     def lasting(self) -> tuple[str, ...]:
@@ -165,14 +181,13 @@ class Node:
             yield from child.walk()
 
 
-def load_node(*fields: Any) -> Node:
+def unpickle_node(version: int, fields: list[Any], lasting: tuple[str, ...], roles: Any) -> Node:
     """Returns the node that a pickle stored. Pickles name this function.
 
-    The arguments are the first six fields of `Node`, the names of the entries that a reset keeps,
-    and the roles. Pickles of earlier releases may lack the roles.
+    `fields` are the first six of `Node`, and `lasting` names the entries that a reset keeps.
     """
-    lasting, *roles = fields[6:]
-    return Node(*fields[:6]).replace(roles=Roles.from_pickle(dict(*roles), lasting))
+    check_pickle_version(version)
+    return Node(*fields).replace(roles=Roles.from_pickle(roles, lasting))
 
 
 def map_nodes(function: Callable[..., Node], node: Node, *others: Node) -> Node:
@@ -209,7 +224,8 @@ def named_entries(
     counter's name starts with its group's label. `prefix` and `taken` are for the recursion.
     """
     entries = getattr(node, field)
-    names = [name for name in node.slot_order or sorted(entries) if name in entries]
+    order = (*node.slot_order, *counts.NAMES) if node.slot_order else sorted(entries)
+    names = [name for name in order if name in entries]
     taken += tuple(prefix + name for name in names)
     for label, child in sorted(node.children.items()):
         label = f"{label}/" if label and field == "counters" else ""

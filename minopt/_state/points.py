@@ -4,15 +4,18 @@ A "point" is another position in the space of the weights, such as lookahead's s
 stores it as it is, or relative to the weights, as the slot's role says (see `roles.py`).
 """
 
+import functools
 from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 
 from .._base.arrays import widen_tree
 from .._base.coding import decode_tree, encode_like
 from .._base.types import Array, Buffers, Step
+from . import counts
 from .node import Node, map_nodes, read_params
 
 # `(is_relative, sign)` for each role that describes a point. The point is `weights + sign · slot`
@@ -72,6 +75,25 @@ def move_params(root: Node, params: Buffers, step: Step = None) -> Node:
                     key: extend_travel(key, travels[key]) for key in travels if key in params
                 }
     return write_slots(root, changes, step)
+
+
+def move_fresh_points(root: Node) -> Node:
+    """Returns `root` with each point at the weights, in every node that has not been called yet."""
+    weights = widen_tree(read_params(root))
+
+    def follow(calls: Array, key: str, point: Array) -> Array:
+        # A stack of runs has a count for each.
+        is_fresh = jnp.expand_dims(calls == 0, range(calls.ndim, point.ndim))
+        return jnp.where(is_fresh, jnp.broadcast_to(weights[key], point.shape), point)
+
+    changes: Changes = {}
+    for node in (node for node in root.walk() if counts.CALLS in node.counters):
+        for name in (name for name in node.slots if node.role(name) == "point"):
+            changes[id(node), name] = {
+                key: jax.tree.map(functools.partial(follow, node.counters[counts.CALLS], key), slot)
+                for key, slot in _decoded_slot(node, name).items()
+            }
+    return write_slots(root, changes) if changes else root
 
 
 def map_points(root: Node, function: Callable[[Buffers], Buffers], step: Step = None) -> Node:

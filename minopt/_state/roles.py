@@ -3,6 +3,8 @@
 import dataclasses
 from collections.abc import Callable, Iterable, Mapping
 
+from . import counts
+
 # What a slot may hold.
 SLOT_ROLES = (
     "moment",  # A statistic of the gradients, which may be rounded.
@@ -11,7 +13,7 @@ SLOT_ROLES = (
     "travel",  # The weights minus such a point: how far they have moved from it.
     "exact",  # Anything that must not be rounded.
 )
-AGE = "age"  # The role of a counter that the wrapped optimizer's bias correction reads.
+ROUNDINGS = "roundings"  # The role of a counter that tells apart the roundings of inner slots.
 _CLOCK = "clock"  # Marks the clock among the roles in a pickle.
 
 
@@ -28,6 +30,8 @@ class Roles:
     lasting: tuple[str, ...] | Callable[[str], bool] = ()  # The entries that a reset keeps.
     sparse: bool = False  # Whether it may be given only some rows, or no frozen leaves.
     clock: str | None = None  # The counter that inner stages see as the step. A reset keeps it.
+    period: str | None = None  # The argument that says how many calls make one tick of the clock.
+    reads_count: bool = False  # Whether it is a rule that keeps a count, to get as its `i`.
     is_unpickled: bool = False
 
     def __eq__(self, other: object) -> bool:
@@ -44,7 +48,7 @@ class Roles:
         return 0
 
     def for_pickle(self) -> dict[str, str]:
-        """Returns `by_name`, with the clock as one more role, which earlier releases ignore."""
+        """Returns `by_name`, with the clock as one more role."""
         return ({self.clock: _CLOCK} if self.clock else {}) | dict(self.by_name)
 
     @staticmethod
@@ -58,6 +62,7 @@ class Roles:
         return Roles(by_name, lasting, clock=clock, is_unpickled=True)
 
     def lasting_among(self, names: Iterable[str]) -> tuple[str, ...]:
-        """Returns those of `names` that a reset keeps: the lasting entries and the clock."""
+        """Returns those of `names` that a reset keeps: the lasting ones, the clock and `CALLS`."""
         is_lasting = self.lasting if callable(self.lasting) else self.lasting.__contains__
-        return tuple(name for name in names if name == self.clock or is_lasting(name))
+        always = (self.clock, counts.CALLS)
+        return tuple(x for x in names if x in always or (x != counts.COUNT and is_lasting(x)))

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from jax.tree_util import GetAttrKey, PyTreeDef
 
-from .._base.arrays import is_key
+from .._base.arrays import copy_aliased, is_key
 from .._base.checks import describe
 from .._base.paths import flatten_like_params, leaf_names
 from . import unpacked
@@ -37,6 +37,8 @@ class _Packed(list[Any]):
 
 class _ReadOnly(_Packed):
     """A `_Packed` that raises on writes. It is a copy of a state, so a write would be lost."""
+
+    counts: Any = None  # Those of the rule, in the outer list of an unchanged `packed_state`.
 
     def _refuse(self, *_: Any) -> NoReturn:
         """Raises. It stands in for the methods that change a list."""
@@ -107,6 +109,8 @@ class OptimizerState:
             )
         subtrees = list(map(jax.tree.unflatten, subtree_defs, packed_state))
         hints = getattr(subtree_defs, "hints", [unpacked.PackingHint()] * len(subtrees))
+        if known_counts := getattr(packed_state, "counts", None):
+            hints = [hint._replace(counts=known_counts) for hint in hints]
         self._layout, self._root = unpacked.from_subtrees(tree_def, subtrees, hints)
 
     def __iter__(self) -> Iterator[Any]:
@@ -114,8 +118,10 @@ class OptimizerState:
         _register_lists_with_flax()
         pairs = unpacked.to_subtrees(self._layout, self._root)
         subtree_defs = _SubtreeDefs(jax.tree.structure(subtree) for subtree, _ in pairs)
-        subtree_defs.hints = [hint for _, hint in pairs]
+        # A program may use these at every later step, so they must hold no count.
+        subtree_defs.hints = [hint._replace(counts=None) for _, hint in pairs]
         packed = _ReadOnly(_ReadOnly(jax.tree.leaves(subtree)) for subtree, _ in pairs)
+        packed.counts = pairs[0][1].counts if pairs else None
         return iter((packed, self.tree_def, subtree_defs))
 
     def __len__(self) -> int:
@@ -139,7 +145,9 @@ class OptimizerState:
     def _replace(self, **fields: Any) -> "OptimizerState":
         """Returns a state with some of its three fields replaced, as JAX's named tuple does."""
         names = ("packed_state", "tree_def", "subtree_defs")
-        return OptimizerState(**dict(zip(names, self, strict=True)) | fields)
+        new = OptimizerState(**dict(zip(names, self, strict=True)) | fields)
+        kept = copy_aliased(self._root.inner.counts, self._root)
+        return make_state(new._layout, new._root.replace(inner=new._root.inner.with_counters(kept)))
 
     def __eq__(self, other: object) -> bool:
         """Compares states by value, whatever buffers they share. NaNs count as equal."""
@@ -243,7 +251,8 @@ class JoinPoint:
         return f"JoinPoint({self.subtree!r})"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return load_join_point, (PICKLE_VERSION, picklable(self.subtree), *self._hint)
+        hint = self._hint._replace(counts=picklable(self._hint.counts))
+        return load_join_point, (PICKLE_VERSION, picklable(self.subtree), *hint)
 
 
 def load_join_point(version: int, subtree: Any, *hint: Any) -> JoinPoint:

@@ -17,10 +17,11 @@ import numpy as np
 from jax.tree_util import PyTreeDef
 
 from .._base import arrays
+from . import counts
 from .array_states import to_array_state, to_entries
 from .host import collector_paused
 from .layout import Layout, Leaf, sharing_key
-from .node import Node, map_nodes, optimizer_name
+from .node import Node, map_nodes, optimizer_name, read_params
 
 
 class PackingHint(NamedTuple):
@@ -28,6 +29,7 @@ class PackingHint(NamedTuple):
 
     group: Hashable = None  # Parameters of one group shared a buffer.
     empty_view: Node | None = None  # For a plain array state: its view, without the arrays.
+    counts: Any = None  # And the dict of its rule's counts, if they are known.
 
 
 # The empty view of a rule about which nothing is known, as for a state of JAX's own module.
@@ -74,7 +76,23 @@ def from_views(
         return nodes[0].replace(slots=slots)
 
     root = map_nodes(join_nodes, *views).replace(form=None)
-    return layout, arrays.copy_aliased(root, original_views)
+    return layout, arrays.copy_aliased(_with_batched_counts(layout, root), original_views)
+
+
+def _with_batched_counts(layout: Layout, root: Node) -> Node:
+    """Returns `root` with a count for each run, if its weights are those of `vmap(opt_init)`."""
+    batch_shapes = {
+        x.shape[: x.ndim - (len(leaf.shape) if len(layout.leaf_indices[key]) == 1 else 1)]
+        for key, x in read_params(root).items()
+        if (leaf := layout.first_leaf(key)).shape is not None
+    }
+    if len(batch_shapes) != 1 or not (shape := batch_shapes.pop()):
+        return root
+
+    def broadcast(node: Node) -> Node:
+        return node.with_counts({k: jnp.broadcast_to(x, shape) for k, x in node.counts.items()})
+
+    return map_nodes(broadcast, root)
 
 
 def _to_jax_if_exact(x: Any) -> Any:
@@ -128,7 +146,7 @@ def to_subtrees(layout: Layout, root: Node) -> list[tuple[Any, PackingHint]]:
             results.append((view, PackingHint(leaf.group)))
         else:
             if leaf not in hints:
-                hints[leaf] = PackingHint(leaf.group, _empty_view(view))
+                hints[leaf] = PackingHint(leaf.group, _empty_view(view), rule.counts)
             results.append((to_array_state(rule.rule_form, rule.entries), hints[leaf]))
     return results
 
@@ -138,10 +156,26 @@ def _empty_view(view: Node) -> Node:
     return map_nodes(lambda node: node.with_entries(dict.fromkeys(node.entries)), view)
 
 
-def _fill_view(empty_view: Node, array_state: Any) -> Node:
+def _fill_view(empty_view: Node, array_state: Any, known_counts: dict[str, Any]) -> Node:
     """Returns the view that has this array state's entries in the rule's node of `empty_view`."""
     rule = empty_view.inner
-    return empty_view.replace(inner=rule.with_entries(to_entries(rule.rule_form, array_state)))
+    entries = dict.fromkeys(rule.counts, np.float32(counts.UNKNOWN)) | known_counts
+    entries |= to_entries(rule.rule_form, array_state)
+    return empty_view.replace(inner=rule.with_entries(entries))
+
+
+def _agreed_counts(hints: Sequence[PackingHint]) -> dict[str, Any]:
+    """Returns the counts in these hints, or none if they may come from different states."""
+    distinct = {id(hint.counts): hint.counts for hint in hints if hint.counts}
+    if not distinct:
+        return {}
+    first, *others = distinct.values()
+
+    def are_equal(a: Any, b: Any) -> bool:
+        return a is b or not (arrays.is_traced(a) or arrays.is_traced(b) or np.any(a != b))
+
+    is_agreed = all(are_equal(first[k], x[k]) for x in others for k in x.keys() & first.keys())
+    return first if is_agreed else {}
 
 
 @collector_paused()
@@ -158,18 +192,18 @@ def from_subtrees(
     ]
     # An array state that the user built takes its rule from the other parameters.
     default_view = _empty_view(next((view for view in known_views if view is not None), _UNNAMED))
-    views = []
+    views, known_counts = [], _agreed_counts(hints)
     for subtree, known_view in zip(subtrees, known_views, strict=True):
         if isinstance(subtree, Node):
             views.append(subtree)
         elif known_view is not None:
-            views.append(_fill_view(known_view, subtree))
+            views.append(_fill_view(known_view, subtree, known_counts))
         elif default_view.inner.children:
             raise TypeError(
                 f"a plain state cannot be packed with {optimizer_name(default_view.inner)}"
             )
         else:
-            view = _fill_view(default_view, subtree)
+            view = _fill_view(default_view, subtree, known_counts)
             x = view.inner.slots.get("params")
             if x is not None and default_view.leaf_type[0] is not None:
                 view = view.replace(form=(jnp.shape(x), jnp.result_type(x).name))
@@ -192,14 +226,18 @@ def from_subtrees_like(
     adjustables = {} if isinstance(subtrees[0], Node) else arrays.copy_aliased(root.counters, root)
     like_root = root.replace(counters={}) if adjustables else root
     like_views = to_views(layout, arrays.shapes_and_dtypes(like_root))
-    views = [
-        _conform_view(*row) for row in zip(layout.names, subtrees, hints, like_views, strict=True)
-    ]
+    rows, known_counts = (
+        zip(layout.names, subtrees, hints, like_views, strict=True),
+        _agreed_counts(hints),
+    )
+    views = [_conform_view(*row, known_counts) for row in rows]
     layout, root = from_views(layout.tree_def, views, [leaf.group for leaf in layout.leaves])
     return layout, root.replace(counters=root.counters | adjustables)
 
 
-def _conform_view(path: str, subtree: Any, hint: PackingHint, like_view: Node) -> Node:
+def _conform_view(
+    path: str, subtree: Any, hint: PackingHint, like_view: Node, known_counts: dict[str, Any]
+) -> Node:
     """Returns one parameter's subtree as a view with the structure and dtypes of `like_view`.
 
     It raises, naming `path`, if the subtree is of another optimizer, or has other shapes or wider
@@ -222,13 +260,29 @@ def _conform_view(path: str, subtree: Any, hint: PackingHint, like_view: Node) -
             raise ValueError(f"expected dtype {like.dtype}, got {x.dtype}")
         return x if arrays.is_key(x) else x.astype(like.dtype).reshape(like.shape)
 
+    def conform_counts(node: Node, like: Node) -> Node:
+        had = node.counts
+        return node.without_counts().with_counts(
+            {
+                k: np.full(x.shape, counts.UNKNOWN, x.dtype) if had.get(k) is None else had[k]
+                for k, x in like.counts.items()
+            }
+        )
+
     try:
         if isinstance(subtree, Node):
             view = subtree.replace(form=like_view.leaf_type)
         else:
-            view = _fill_view(_empty_view(like_view), _drop_sm3_shape(subtree, rule.rule_form))
+            array_state = _drop_sm3_shape(subtree, rule.rule_form)
+            view = _fill_view(
+                _empty_view(like_view), array_state, dict.fromkeys(rule.counts) | known_counts
+            )
             if like_view.slots["params"] is not None:  # JAX keeps moments for integers too.
-                view = like_view.with_slots({"params": view.inner.slots["params"]})
+                weights = {"params": view.inner.slots["params"]}
+                view = like_view.with_slots(weights).replace(
+                    inner=rule.with_counts(view.inner.counts)
+                )
+        view = map_nodes(conform_counts, view, like_view)
         return jax.tree.map(conform_array, view, like_view)
     except (TypeError, ValueError) as error:
         raise type(error)(

@@ -1,7 +1,7 @@
 """Moves what still applies from one state into another.
 
 `matching.py` decides which old leaf and which old slots belong to a new one, `continuing.py` fits
-a leaf's old arrays into its new ones, and `node_views.py` does the same for the counters.
+a leaf's old arrays into its new ones, and `carried_counters.py` does the same for the counters.
 """
 
 import warnings
@@ -16,9 +16,11 @@ from .._base.coding import decode_tree, encode, is_coded
 from .._base.paths import leaf_name
 from .._base.rounding import NEAREST
 from .._base.types import Buffers
+from .._state import counts
 from .._state.node import Node, map_nodes, read_params, require_findable_weights
 from .._state.state import OptimizerState, layout_and_root, make_state
 from . import node_views
+from .carried_counters import continued_clock, continued_counters, refuse_jump_of_schedules
 from .continuing import LeafPair, embed
 from .matching import rename_paths
 from .node_views import NodeView
@@ -61,11 +63,11 @@ def _with_ids(pairs: dict[str, LeafPair], take: Any, like: OptimizerState) -> di
 
 def _continue_slots(
     view: NodeView, old_views: list[NodeView], pairs: dict[str, LeafPair], evaluated: dict[str, Any]
-) -> list[str]:
+) -> tuple[set[str], list[str]]:
     """Fills the old values into `view.slots`, master copies included.
 
-    It returns the paths of the leaves that had slots which cannot be continued. A leaf that had
-    none keeps its fresh slots too, but is not in that list.
+    It returns the paths of the leaves whose slots go on, and of those whose slots cannot. A leaf
+    that had none is in neither.
 
     Args:
         old_views: the old nodes that correspond to this one.
@@ -86,7 +88,7 @@ def _continue_slots(
             slots[name] = jnp.where(pair.is_unchanged(), value, slots[name])
         if "params" in slots and is_narrow(pair.new_leaf.dtype or float):  # It is a master copy.
             slots["params"] = pair.continued_if_unchanged(pair.old_weights, slots["params"])
-    return fresh_paths
+    return (view.slots.keys() & old_slots.keys()) - set(fresh_paths), fresh_paths
 
 
 def _evaluated_keys(root: Node) -> set[str]:
@@ -150,9 +152,10 @@ def carry_over(
     The weights are `like`'s. An unchanged one keeps its master copy and its slow or averaged
     value. Slots match by parameter path, rule and name, whatever wrappers and labels are around
     them. A grown axis keeps its old part. A leaf whose slots no longer mean the same, as when it
-    shrank, starts fresh, with a warning. Counters and adjustable values go on. Wrap a rule in
-    `restarted` for leaves that have no moments yet. A wrapper that is new starts at the count that
-    it has in `like`, which `set_step` sets.
+    shrank, starts fresh, with a warning. Counters, adjustable values and schedules go on.
+
+    A rule such as Adam has one count for all its leaves. So a leaf that starts fresh beside others
+    that go on is refused: give it a group of its own, with `partition`.
 
     Args:
         rename: maps old paths, or their beginnings, to new ones: `{"fc": "head/out"}`. They
@@ -185,36 +188,27 @@ def carry_over(
     kept = zip(old_paths, old_layout.split(old_root.slots.get("evaluated", {})), strict=True)
     evaluated = {path: x for path, x in kept if path and x is not None}
 
+    refuse_jump_of_schedules(views, old_views)
     new_nodes: dict[int, Node] = {}  # By the id of the node in `like` that each replaces.
     fresh_paths: list[str] = []
     for view in views:
         corresponding = [old_view for old_view in old_views if old_view.identity == view.identity]
-        fresh_paths += _continue_slots(view, corresponding, pairs, evaluated)
+        continued, fresh = _continue_slots(view, corresponding, pairs, evaluated)
+        fresh_paths += fresh
         buffers = {
             name: layout.join([view.slots.get(path, {}).get(name) for path in layout.paths])
             for name in view.node.slots
         }
-        counters = node_views.continued_counters(view, corresponding)
+        counters = continued_counters(view, old_views, continued)
+        counters |= continued_clock(view, views, old_views, counters)
+        if view.node.evaluate and evaluated.keys() & view.slots.keys():  # Its average has begun.
+            counters.setdefault(counts.CALLS, jnp.float32(counts.UNKNOWN))
         new_nodes[id(view.node)] = view.node.with_slots(buffers).with_counters(counters)
 
     if fresh_paths:
         warnings.warn(
             f"{', '.join(map(leaf_name, dict.fromkeys(fresh_paths)))} shrank, or its slots changed "
             "their shape or meaning or cannot follow take, and starts with fresh slots",
-            stacklevel=2,
-        )
-    if late_paths := node_views.leaves_joining_late(views, old_views):
-        warnings.warn(
-            f"{', '.join(map(leaf_name, late_paths))} has no moments yet, but joins a "
-            "restarted rule whose count goes on, so its first steps will be too large: give it a "
-            "group of its own",
-            stacklevel=2,
-        )
-    if rewound := node_views.wrappers_rewinding_schedules(views, old_views):
-        warnings.warn(
-            f"{rewound[0]} is new and counts its own steps from 0, so the schedules and the bias "
-            "correction inside it start over. If the rule has made n updates, use "
-            "carry_over(old, set_step(like, n))",
             stacklevel=2,
         )
     if old_paths and layout.paths and not set(old_paths) & set(layout.paths):

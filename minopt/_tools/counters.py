@@ -1,20 +1,34 @@
 """Reads what a state keeps once for the whole tree."""
 
 import functools
-import warnings
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 
 from .._base.arrays import copy_aliased
 from .._base.types import Array
 from .._recipes.recipe import BUILT_IN
+from .._state import counts
 from .._state.node import Node, named_entries, optimizer_name
 from .._state.state import OptimizerState, layout_and_root
+from .clocks import clock_name
+
+
+def _as_shown(node: Node, name: str) -> Any:
+    """Returns a counter's value, without the marks that a stored count or clock may have."""
+    x = node.counters[name]
+    if isinstance(x, jax.ShapeDtypeStruct):
+        return x
+    if name == counts.COUNT:
+        return counts.latest(x)
+    return jnp.maximum(x, 0) if name == clock_name(node) else x
 
 
 def counters(state: OptimizerState) -> dict[str, Any]:
     """The scalars in `state` by name: counts, adjustable values and the last skip report.
+
+    A rule's `update_count` is -1 while it is unknown, and a clock is 0 until it has started.
 
     A counter `norms` that is a dict gives each entry as `norms/a`, and as `a` too if those names
     are free. One that is named `report` gives only the short names, or else stays a dict.
@@ -24,8 +38,8 @@ def counters(state: OptimizerState) -> dict[str, Any]:
     {'steps_since_sync': Array(0, dtype=int32)}
     """
     _, root = layout_and_root(state)
-    entries = list(named_entries(root.inner, "counters"))
-    found = {public: node.counters[name] for public, node, name in entries} | root.counters
+    entries = [entry for entry in named_entries(root.inner, "counters") if entry[2] != counts.CALLS]
+    found = {public: _as_shown(node, name) for public, node, name in entries} | root.counters
     for public, _, name in entries:
         if not isinstance(tree := found[public], dict):
             continue
@@ -43,22 +57,14 @@ def counters(state: OptimizerState) -> dict[str, Any]:
 def _update_flags(node: Node) -> list[Array]:
     """Returns whether the last call ran the rule, for each innermost wrapper that may skip it.
 
-    Such a wrapper is known by its counters `gradient_step` and `age`. Parameter groups may each
-    have one, and a flag is true only if all the wrappers around it let the update through too.
+    Parameter groups may each have one, and a flag is true only if all the wrappers around it let
+    the update through too.
     """
     inner_flags = [flag for child in node.children.values() for flag in _update_flags(child)]
-    if not node.children or not {"gradient_step", "age"} <= node.counters.keys():
+    if node.maker_name not in BUILT_IN or not (clock := clock_name(node)):
         return inner_flags
-    if node.maker_name not in BUILT_IN:
-        warnings.warn(
-            f"has_updated guesses whether {node.maker_name} ran its rule from the counters "
-            "mini_step and should_skip, as for accumulate. That may be wrong: compare its "
-            "gradient_step before and after the update",
-            stacklevel=1,
-        )
-    counts = node.counters
-    has_run = (counts.get("mini_step", 0) == 0) & (counts["gradient_step"] > 0)
-    has_run &= jnp.logical_not(counts.get("should_skip", False))
+    has_run = (node.counters.get("mini_step", 0) == 0) & (node.counters[clock] > 0)
+    has_run &= jnp.logical_not(node.counters.get("should_skip", False))
     return [has_run & flag for flag in inner_flags] or [has_run]
 
 

@@ -104,7 +104,10 @@ def from_optax_dicts(dicts: dict[str, Any], params: Params, like: OptimizerState
         _arrays_by_name(to_optax_dicts(make_state(layout, root), params)),
     )
     if jax.tree.map(jnp.shape, given) != jax.tree.map(lambda x: x.shape, placeholders):
-        raise TypeError(MISMATCH)
+        raise TypeError(
+            f"{MISMATCH}. If an earlier minopt stored it, convert it with "
+            "minopt.migrate(tx.init(params), opt_state)"
+        )
     weights = layout.join(jax.tree.leaves(params))
     arrays = {id(x): jnp.asarray(weights[key], x.dtype) for key, x in read_params(root).items()}
     arrays |= zip(map(id, jax.tree.leaves(placeholders)), jax.tree.leaves(given), strict=True)

@@ -95,9 +95,9 @@ def state_shardings(
         slots: another, which takes its place for every slot but the weights, except where
             it holds None.
 
-    >>> state = minopt.adam(0.1).init_fn(jnp.ones((8, 4)))
+    >>> state = minopt.momentum(0.1, 0.9).init_fn(jnp.ones((8, 4)))
     >>> [tuple(spec) for spec in jax.tree.leaves(minopt.state_shardings(state, jax.P("d")))]
-    [('d',), ('d',), ('d',)]
+    [('d',), ('d',)]
     """
     layout, root = layout_and_root(state)
     if slots is not None:

@@ -14,9 +14,17 @@ from .._base.leaves import as_arrays
 from .._base.paths import flatten_like_params, leaf_name
 from .._base.types import Buffers, Params
 from .._lift.gradients import check_and_cast_leaves
+from .._state import counts
 from .._state.layout import Layout
-from .._state.node import Node, named_entries, read_params, require_findable_weights, write_params
-from .._state.points import move_params, write_slots
+from .._state.node import (
+    Node,
+    map_nodes,
+    named_entries,
+    read_params,
+    require_findable_weights,
+    write_params,
+)
+from .._state.points import move_fresh_points, move_params, write_slots
 from .._state.state import OptimizerState, layout_and_root, make_state
 
 
@@ -99,6 +107,9 @@ def set_slot(state: OptimizerState, name: str, tree: Params) -> OptimizerState:
     Entries for leaves that lack the slot are ignored, so the moments of a whole model fit a
     state in which some leaves are frozen. A slot of fewer bits is rounded without bias.
 
+    If this gives moments to a fresh rule, its next update takes `i` for the number of updates that
+    they have had.
+
     >>> state = minopt.set_slot(minopt.adam(0.1).init_fn([0.0]), "v", [4.0])
     >>> print(*minopt.get_slot(state, "v"))
     4.0
@@ -122,7 +133,23 @@ def set_slot(state: OptimizerState, name: str, tree: Params) -> OptimizerState:
         for public_name, node, node_slot in _named_slots(root)
         if public_name == name
     }
-    return make_state(layout, match_shardings(write_slots(root, changes), root, given))
+    written = map_nodes(_with_unknown_counts_if_changed, write_slots(root, changes), root)
+    return make_state(layout, match_shardings(written, root, given))
+
+
+def _with_unknown_counts_if_changed(new: Node, old: Node) -> Node:
+    """Returns `new`, with unknown counts if it was fresh, and its slots now differ from `old`'s."""
+    pairs = zip(jax.tree.leaves(new.slots), jax.tree.leaves(old.slots), strict=True)
+    differences = [jnp.any(a != b) for a, b in pairs if a is not b and new.counts]
+    if not differences:
+        return new
+    is_changed = functools.reduce(operator.or_, differences)
+    return new.with_counts(
+        {
+            k: counts.replaced(x, counts.UNKNOWN, is_changed & (x == 0))
+            for k, x in new.counts.items()
+        }
+    )
 
 
 def _conform_slot_value(what: str, value: Any, like: Any) -> Any:
@@ -172,8 +199,9 @@ def eval_params(state: OptimizerState) -> Params:
 def set_params(state: OptimizerState, params: Params) -> OptimizerState:
     """`state` with `params` as its live weights. Moments, and slow or averaged weights, stay.
 
-    Where a half-precision weight is unchanged, its float32 master copy is kept too. For a
-    constraint that `eval_params` must meet as well, use `projected`.
+    Before their first update, slow and averaged weights are replaced too, so you may load a model
+    after `opt_init`. Where a half-precision weight is unchanged, its float32 master copy is kept.
+    For a constraint that `eval_params` must meet as well, use `projected`.
 
     >>> opt_init, _, get_params = minopt.adam(0.1)
     >>> state = opt_init(jnp.array([-2.0, 3.0]))
@@ -202,7 +230,7 @@ def set_params(state: OptimizerState, params: Params) -> OptimizerState:
             raise TypeError(
                 f"the new value of {leaf_name(key)} must have dtype {x.dtype}, got {new[key].dtype}"
             )
-    root = move_params(root, new)
+    root = move_fresh_points(move_params(root, new))
     if evaluated := root.slots.get("evaluated"):
         # Where a frozen weight is replaced, its earlier average no longer applies.
         kept = {key: jnp.where(new[key] == old[key], x, new[key]) for key, x in evaluated.items()}

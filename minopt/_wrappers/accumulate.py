@@ -24,7 +24,8 @@ def _clear_accumulator(
     slots=("accumulator",),
     roles=dict(accumulator="moment"),
     clock="gradient_step",
-    lasting=lambda name: name != "age",  # A reset restarts bias correction, and loses no gradient.
+    period="every",
+    lasting=lambda name: True,  # A reset loses no gradient.
     pure=True,
 )
 def accumulate(
@@ -36,8 +37,9 @@ def accumulate(
 ) -> kit.WrapperPair:
     """Averages `every` gradients, then runs `inner` once.
 
-    The step that `inner` and its schedules see is the count of finished updates. `given`
-    values are averaged, or summed, as the gradients are.
+    The schedules inside read the count of finished updates. In a fresh state that starts from the
+    first `i`, as `i // every`, or at 0 if `every` is no constant. `given` values are averaged, or
+    summed, as the gradients are.
 
     Args:
         every: a whole number, or a function of the count of finished updates.
@@ -53,7 +55,7 @@ def accumulate(
     """
 
     def init(params: kit.Params) -> tuple[kit.State, kit.Own]:
-        counters: kit.Own = {name: jnp.int32(0) for name in ("mini_step", "gradient_step", "age")}
+        counters: kit.Own = {"mini_step": jnp.int32(0), "gradient_step": jnp.int32(-1)}
         total = {"accumulator": jax.tree.map(lambda x: ops.zeros(x, accumulator_dtype), params)}
         if inner.given:
             counters["given"] = {name: jnp.zeros(()) for name in inner.given}
@@ -64,7 +66,7 @@ def accumulate(
     def update(
         i: kit.Step, grads: kit.Params, state: kit.State, own: kit.Own
     ) -> tuple[kit.State, kit.Own]:
-        mini_step, step, age = own["mini_step"], own["gradient_step"], own["age"]
+        mini_step, step = own["mini_step"], own["gradient_step"]
         same_givens = own.get("given", {}).keys() == inner.given.keys()
         if ("report" in own) != (skip is not None) or not same_givens:
             raise TypeError(
@@ -95,7 +97,7 @@ def accumulate(
             state_and_total: tuple[kit.State, kit.Params],
         ) -> tuple[kit.State, kit.Params]:
             state, total = state_and_total
-            return inner.update(age, total, state, **given), total
+            return inner.update(i, total, state, **given), total
 
         # A branch that is always taken would wait for the device, and skip nothing.
         always_applies = isinstance(every, int) and every == 1 and skip is None
@@ -108,7 +110,6 @@ def accumulate(
             "accumulator": total,
             "mini_step": jnp.where(should_apply, 0, jnp.where(skipped, mini_step, mini_step + 1)),
             "gradient_step": jnp.where(should_apply, ops.increment(step), step),
-            "age": jnp.where(should_apply, ops.increment(age), age),
         }
 
     return init, update

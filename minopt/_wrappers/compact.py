@@ -22,7 +22,7 @@ from .._recipes.recipe import Kind
 from .._recipes.stage import Stage, StageContext
 from .._state.layout import SHARE_LIMIT, Layout
 from .._state.node import Node, map_nodes
-from .._state.roles import Roles
+from .._state.roles import ROUNDINGS, Roles
 from ..kit.ops import increment
 
 
@@ -207,7 +207,7 @@ def _lengthen_axes(shape: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(size + axis for axis, size in enumerate(shape))
 
 
-@stage_maker(roles=Roles(lasting=("roundings",)))
+@stage_maker(roles=Roles({"roundings": ROUNDINGS}, lasting=("roundings",)))
 def compact(
     inner: OneTriple,
     *,
@@ -237,7 +237,7 @@ def compact(
     def init(context: StageContext, params: Buffers) -> Node:
         count, wide = jnp.int32(0), stage.init(context, params)
         node = compress(context.layout, count, wide, wide)
-        if context.step is None:  # Else this is a reset.
+        if context.step is None and context.call_count is None:  # Else this is a reset.
             _warn_if_shape_matches_by_coincidence(stage, context, params, node)
         return Node(node, counters={"roundings": count})
 

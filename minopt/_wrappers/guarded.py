@@ -9,19 +9,14 @@ from minopt.kit import ops
 
 from .skip import initial_skip_counters, run_skip_test, skip_not_finite
 
-_COUNTER_NAMES = ("gradient_step", "age", "skipped", "skipped_in_a_row")
-
 
 @kit.wrapper(
-    elementwise=True,
-    clock="gradient_step",
-    lasting=lambda name: name != "age",
-    sparse=True,
-    pure=True,
+    elementwise=True, clock="gradient_step", lasting=lambda name: True, sparse=True, pure=True
 )
 def guarded(inner: kit.Inner, skip: kit.Function = skip_not_finite) -> kit.WrapperPair:
     """Drops a bad gradient: `inner` does not run, and its schedules do not advance.
 
+    They read the count of finished updates, which in a fresh state starts from the first `i`.
     `counters` gives `skipped`, `skipped_in_a_row` and the last report.
 
     Args:
@@ -34,26 +29,23 @@ def guarded(inner: kit.Inner, skip: kit.Function = skip_not_finite) -> kit.Wrapp
     """
 
     def init(params: kit.Params) -> tuple[kit.State, kit.Own]:
-        own = {name: jnp.int32(0) for name in _COUNTER_NAMES}
+        own = {name: jnp.int32(0) for name in ("skipped", "skipped_in_a_row")}
+        own["gradient_step"] = jnp.int32(-1)
         state = inner.init(params)
         return state, own | initial_skip_counters(skip, inner, params, state)
 
     def update(
         i: kit.Step, grads: kit.Params, state: kit.State, own: kit.Own
     ) -> tuple[kit.State, kit.Own]:
-        test_result = run_skip_test(skip, inner, grads, own["gradient_step"], state)
+        test_result = run_skip_test(skip, inner, grads, i, state)
         should_skip = test_result["should_skip"]
         state = ops.when(
-            ~should_skip, functools.partial(inner.update, own["age"], grads), state, likely=True
+            ~should_skip, functools.partial(inner.update, i, grads), state, likely=True
         )
-        step_counts = {
-            name: jnp.where(should_skip, own[name], ops.increment(own[name]))
-            for name in ("gradient_step", "age")
-        }
-        skip_counts = {
+        return state, test_result | {
+            "gradient_step": jnp.where(should_skip, i, ops.increment(i)),
             "skipped": jnp.where(should_skip, ops.increment(own["skipped"]), own["skipped"]),
             "skipped_in_a_row": jnp.where(should_skip, ops.increment(own["skipped_in_a_row"]), 0),
         }
-        return state, test_result | step_counts | skip_counts
 
     return init, update

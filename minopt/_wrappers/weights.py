@@ -17,7 +17,7 @@ def decayed(
     """Weight decay for any rule: takes `decay` times the old weights off the new ones.
 
     So `decayed(adam(r), product(r, w))` is `adamw(r, weight_decay=w)`. It acts at every call, so
-    put it inside `accumulate` and `guarded`.
+    it must be inside `accumulate` and `guarded`.
 
     Args:
         mask: as in `adamw`.
@@ -35,6 +35,11 @@ def decayed(
         terms = {key: ops.decay_term(x, decay[key], mask and mask[key]) for key, x in old.items()}
         if coupled:
             return inner.update(i, {k: g + terms.get(k, 0) for k, g in grads.items()}, state), own
+        for name in inner.skipping:
+            raise TypeError(
+                f"decayed would act even at the calls in which {name} makes no update: write "
+                f"{name}(decayed(...)). carry_over converts a state"
+            )
         change = {key: -term for key, term in terms.items() if not isinstance(term, int)}
         return inner.shift(inner.update(i, grads, state), change), own
 

@@ -19,7 +19,7 @@ from clients import CLIENTS, require
 import minopt
 
 MODULES = [found.name for found in pkgutil.walk_packages(minopt.__path__, "minopt.")]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/**/*.md"))]
 
 
 PUBLIC = {

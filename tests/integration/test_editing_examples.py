@@ -89,4 +89,4 @@ def test_flax_unfreezes_with_its_moments_and_resumes_exactly(tmp_path, monkeypat
     assert scores[20]["live"][0] < scores[20]["averaged"][0] < scores[10]["averaged"][0]
     example.draw(scores, 20)
     printed = capsys.readouterr().out
-    assert all(x in printed for x in ("restarted > adamw", "body/kernel", "step 15", "Saved"))
+    assert all(x in printed for x in ("partition[late] > adamw", "body/kernel", "step 15", "Saved"))

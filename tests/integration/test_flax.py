@@ -36,6 +36,9 @@ def ours(opt=None):
     return to_optax(opt or minopt.adamw(0.01), like_params=True)
 
 
+COUNT = 4  # The bytes of the rule's count. optax has one number for that and for the step.
+
+
 def on_one_device(tree):
     return sum(x.addressable_data(0).nbytes for x in jax.tree.leaves(tree))
 
@@ -82,13 +85,13 @@ def train_nnx(tx, **metadata):
 def test_linen_shards_the_state_as_it_does_optaxs():
     got, want = train_linen(ours()), train_linen(optax.adamw(0.01))
     assert_close(got.params, want.params, 1e-4)
-    assert on_one_device(got.opt_state) <= on_one_device(want.opt_state) < 2.1 * 128**2
+    assert on_one_device(got.opt_state) - COUNT <= on_one_device(want.opt_state) < 2.1 * 128**2
 
 
 def test_nnx_shards_the_state_as_it_does_optaxs():
     (weights, state), (want, their_state) = train_nnx(ours()), train_nnx(optax.adamw(0.01))
     assert_close(weights, want, 1e-4)
-    assert on_one_device(state) <= on_one_device(their_state)
+    assert on_one_device(state) - COUNT <= on_one_device(their_state)
     spec = nnx.get_partition_spec(state)["opt_state"]["slots"]["m"]["kernel"]
     assert jax.tree.leaves(spec) == [P(None, "d")]
 
@@ -97,7 +100,7 @@ def test_nnx_shards_the_state_alone_as_it_does_optaxs():
     train = functools.partial(train_nnx, optimizer_sharding=(None, "d"))
     got, want = train(ours()), train(optax.adamw(0.01))
     assert_close(got[0], want[0], 1e-4)
-    assert list(map(on_one_device, got)) == list(map(on_one_device, want))
+    assert np.subtract(*(list(map(on_one_device, x)) for x in (got, want))).tolist() == [0, COUNT]
     with pytest.warns(UserWarning, match="like_params=True"):
         to_optax(minopt.sgd(0.1)).init(nnx.Param(jnp.ones(4), optimizer_sharding=("d",)))
 

@@ -69,7 +69,7 @@ def test_an_nnx_optimizers_state_is_the_triples_own(like_params, tmp_path):
 
 
 def recipe(labels):
-    groups = {"old": AVERAGED, "new": minopt.restarted(AVERAGED), "frozen": minopt.frozen()}
+    groups = {"old": AVERAGED, "new": AVERAGED, "frozen": minopt.frozen()}
     return minopt.partition(groups, by_path(labels))
 
 

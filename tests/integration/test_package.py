@@ -35,7 +35,7 @@ def in_order(names):
 
 LAYERS = in_order(
     "_base _state _recipes _lift _hyperparams _schedules _selection kit _rules _wrappers _tools "
-    "_serialization _released meta interop"
+    "_serialization meta interop"
 )
 
 

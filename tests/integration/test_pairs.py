@@ -135,11 +135,11 @@ def test_an_adjustable_may_have_the_name_of_a_slot(name, tmp_path):
     assert jax.tree.structure(minopt.state_shardings(state, jax.P())) == jax.tree.structure(state)
 
 
-def test_carry_over_warns_of_a_given_that_joins_in_mid_window():
+def test_carry_over_refuses_a_given_that_joins_in_mid_window():
     old, new = (minopt.accumulate(minopt.sgd(size), 4) for size in (0.1, given("lr")))
     with warnings.catch_warnings(action="error"):
         minopt.carry_over(old.init_fn(0.0), new.init_fn(0.0))
-    with pytest.warns(UserWarning, match="middle of a window.*'lr'"):
+    with pytest.raises(ValueError, match="middle of a window.*'lr'"):
         minopt.carry_over(old.update_fn(0, 1.0, old.init_fn(0.0)), new.init_fn(0.0))
 
 

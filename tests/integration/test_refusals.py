@@ -64,9 +64,9 @@ def relabelled(before, after):
         (lambda: SGD.init_fn({"n": np.int64(2**40)}), ValueError, r"\['n'\] needs 64-bit"),
         (lambda: SGD.params_fn(PARAMS), TypeError, "OptimizerState"),
         (
-            lambda: m.adam(0.1).update_fn(None, 1.0, m.adam(0.1).init_fn(1.0)),
+            lambda: m.adam(m.warmup(0.1, 2)).update_fn(None, 1.0, m.adam(0.1).init_fn(1.0)),
             TypeError,
-            "step i is None",
+            "i is None, but a schedule",
         ),
         (lambda: m.adam(np.nan), ValueError, "step_size.*nan"),
         (lambda: train(m.sgd(lambda i: np.nan), 1.0, 1), ValueError, "step_size.*nan"),

@@ -138,7 +138,9 @@ def test_options_that_differ_between_small_leaves_stay_python_values(sort, value
     maker, seen = recording(Option, sort, elementwise=True)
     state = use(maker(dict(zip(PARAMS, values, strict=True))))
     assert {repr(value) for value in jax.tree.leaves(seen)} == set(map(repr, values))
-    assert [x.shape for x in jax.tree.leaves(state)] == [(8,)]  # As the releases stored it.
+    assert [x.shape for x in jax.tree.leaves(state) if x.ndim] == [
+        (8,)
+    ]  # As the releases stored it.
 
 
 def test_such_options_give_each_leaf_its_own_step():
@@ -239,13 +241,13 @@ def test_two_rules_of_one_name_keep_their_own_roles_through_one_jit(roles):
         assert_same_bits(pickle.loads(pickle.dumps(state)), state)
 
 
-def test_has_updated_warns_that_it_guesses_for_a_users_wrapper():
+def test_has_updated_does_not_guess_for_a_users_wrapper():
     @kit.wrapper(clock="gradient_step")
     def lazy(inner):
-        own = {"age": 0, "gradient_step": 1}
+        own = {"gradient_step": 1}
         return lambda x: (inner.init(x), own), lambda i, g, state, own: (state, own)
 
-    with pytest.warns(UserWarning, match="guesses whether lazy"):
+    with pytest.raises(TypeError, match="needs a state of accumulate or guarded"):
         minopt.has_updated(lazy(minopt.sgd(1.0)).init_fn(1.0))
 
 

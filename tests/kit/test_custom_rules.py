@@ -84,7 +84,7 @@ def test_keywords_give_names_and_shared_buffers(elementwise):
     opt = ball(lambda i: 0.1, jnp.float32(0.5))
     assert_close(path(opt, PARAMS, GRADS), path(heavy_ball(0.1), PARAMS, GRADS))
     state = train(opt, PARAMS, 2)
-    assert len(jax.tree.leaves(state)) == (3 if elementwise else 3 * len(PARAMS))
+    assert len(jax.tree.leaves(state)) == 1 + (3 if elementwise else 3 * len(PARAMS))
     assert minopt.unpack_optimizer_state(state)["w"].subtree[2] == 2
 
 
@@ -92,7 +92,7 @@ def test_keywords_without_names():
     opt = minopt.optimizer(elementwise=True)(heavy_ball.__wrapped__)(0.1)
     assert_close(path(opt, PARAMS, GRADS), path(heavy_ball(0.1), PARAMS, GRADS))
     state = opt.init_fn(PARAMS)
-    assert len(jax.tree.leaves(state)) == 2
+    assert len(jax.tree.leaves(state)) == 3  # Two buffers, and the count.
     assert jax.tree.structure(minopt.OptimizerState(*state)) == jax.tree.structure(state)
 
 

@@ -174,10 +174,8 @@ def test_a_key_differs_by_step_buffer_place_and_seed_and_after_a_reset():
     assert len(set(np.round(seen, 6))) == len(seen) > 48
 
 
-def test_a_seed_needs_a_step_and_replicas_agree():
+def test_replicas_draw_alike():
     opt = draws()
-    with pytest.raises(TypeError, match="step i is None"):
-        opt.update_fn(None, 0.0, opt.init_fn(0.0))
     drawn = jax.pmap(lambda g: opt.params_fn(opt.update_fn(3, g, opt.init_fn(0.0))))(jnp.ones(2))
     assert (
         np.asarray(drawn).tolist() == [opt.params_fn(opt.update_fn(3, 1.0, opt.init_fn(0.0)))] * 2

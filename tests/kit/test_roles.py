@@ -214,7 +214,7 @@ def test_roles_survive_a_pickle_and_change_no_structure():
     assert minopt.get_slot(minopt.set_params(state, 3.0), "moved") == pytest.approx(2)
 
 
-@pytest.mark.parametrize("name", ["lookahead", "monitored", "average_params", "restarted"])
+@pytest.mark.parametrize("name", ["lookahead", "monitored", "average_params"])
 def test_lbfgs_needs_no_gradient_inside_a_wrapper(name):
     opt = getattr(minopt, name)(minopt.lbfgs(lambda x: (x - 3) ** 2))
     assert path(opt, 0.0, [None] * 2)[-1] == pytest.approx(3)

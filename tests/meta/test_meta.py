@@ -163,8 +163,10 @@ def test_finds_the_best_step_size_and_polyaks_settings(x64):
     root = np.sqrt(10)
     polyak = 4 / (root + 1) ** 2, ((root - 1) / (root + 1)) ** 2
     step_size, mass = tune(minopt.momentum, [0.02, 0.1])
-    # Polyak's settings are best in the limit. A finite run wants a little more momentum.
-    assert step_size == pytest.approx(polyak[0], 0.04) and mass == pytest.approx(polyak[1], 0.15)
+    # Polyak's settings are best in the limit. A finite run wants a little more momentum, and has
+    # many minima nearby, among which the last bits of the arithmetic choose.
+    assert step_size == pytest.approx(polyak[0], 0.08) and mass == pytest.approx(polyak[1], 0.3)
+    assert late_rate(minopt.momentum(step_size, mass)) < 0.9 * late_rate(minopt.momentum(*polyak))
 
 
 def test_the_objective_and_the_outer_loop_fit_together():

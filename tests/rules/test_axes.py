@@ -75,7 +75,7 @@ def test_the_program_does_not_grow_with_a_stacks_depth(name):
 
 def test_leaves_without_letters_share_a_buffer():
     state = minopt.muon(0.1, axes=lambda params: None).init_fn(STACK)
-    assert len(jax.tree.leaves(state)) == 3
+    assert len(jax.tree.leaves(state)) == 3 + 1
 
 
 def test_muon_warns_of_a_stack_without_axes():

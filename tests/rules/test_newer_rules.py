@@ -127,7 +127,7 @@ def test_soap_refreshes_its_bases_only_when_due():
 
 def test_adafactor_keeps_two_vectors_for_a_large_matrix():
     state = jax.eval_shape(minopt.adafactor(0.1).init_fn, jnp.zeros((300, 500)))
-    assert sum(x.size for x in jax.tree.leaves(state)) == 300 * 500 + 300 + 500
+    assert sum(x.size for x in jax.tree.leaves(state)) == 300 * 500 + 300 + 500 + 1
 
 
 @pytest.mark.parametrize("name", ["adamw", "lion", "muon"])

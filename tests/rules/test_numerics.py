@@ -91,7 +91,9 @@ def test_bias_correction_is_accurate():
     "i", [jnp.int32(2**31 - 1), np.int32(2**31 - 1), 2**40, jnp.uint32(2**32 - 1)]
 )
 def test_a_huge_step_still_updates(i):
-    assert_close(after(minopt.adam(0.1), 1.0, 1.0, i), 0.683772)
+    opt = minopt.adam(0.1)
+    from_elsewhere = minopt.set_slot(opt.init_fn(1.0), "v", 1e-20)  # It takes its count from i.
+    assert_close(opt.params_fn(opt.update_fn(i, 1.0, from_elsewhere)), 0.683772)
 
 
 @pytest.mark.parametrize(

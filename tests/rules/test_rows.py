@@ -20,7 +20,7 @@ SHAPES = {"table": (3000, 3), "small": (7, 3), "bias": (3,)}
 PARAMS = {name: RNG.normal(size=shape).astype("float32") for name, shape in SHAPES.items()}
 IDS, NAMED = np.array([[5, 1, 5], [-1, 3000, 2]]), np.array([1, 2, 5])
 ADAM = minopt.adam(0.1)
-TAKE_ROWS = {*RULES, "changing", "clipped", "decayed", "guarded", "monitored", "restarted", "trace"}
+TAKE_ROWS = {*RULES, "changing", "clipped", "decayed", "guarded", "monitored", "trace"}
 TAKE_ROWS -= {"sm3", "lamb", "prodigy", "adafactor", "muon", "soap"}
 
 

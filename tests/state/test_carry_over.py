@@ -1,4 +1,4 @@
-"""Changing a run's optimizer or model: carry_over, restarted and set_slot."""
+"""Changing a run's optimizer or model: carry_over and set_slot."""
 
 import pickle
 import warnings
@@ -45,7 +45,7 @@ def test_carrying_into_the_same_optimizer_loses_nothing(name):
 
 def staged(*trained):
     """The first group trains from the start, and each later one from when it is added."""
-    groups = {name: minopt.restarted(ADAM) if n else ADAM for n, name in enumerate(trained)}
+    groups = dict.fromkeys(trained, ADAM)
     labels = {name: name if name in trained else "frozen" for name in PARAMS}
     return minopt.accumulate(minopt.partition(groups | {"frozen": minopt.frozen()}, labels), 1)
 
@@ -65,26 +65,13 @@ def test_unfreezing_keeps_old_moments_and_starts_new_ones_as_a_first_step():
 
 
 def test_a_switched_rule_restarts_but_keeps_the_master_copy():
-    before, after = minopt.restarted(minopt.adam(1e-3)), minopt.restarted(minopt.adamax(1e-3))
+    before, after = minopt.adam(1e-3), minopt.adamax(1e-3)
     old = train(before, jnp.ones(2, jnp.bfloat16), 1)
     new = moved(old, before, after)
-    assert minopt.counters(new) == {"since_restart": 0} and not minopt.get_slot(new, "m").any()
+    assert minopt.counters(new) == {"update_count": 0} and not minopt.get_slot(new, "m").any()
     assert_same_bits(minopt.get_slot(new, "params"), minopt.get_slot(old, "params"))
     changed = minopt.carry_over(old, after.init_fn(jnp.full(2, 5, jnp.bfloat16)))
     assert minopt.get_slot(changed, "params").tolist() == [5, 5]
-
-
-def test_a_new_groups_clock_joins_the_others():
-    def make(label):
-        groups = {
-            "a": minopt.accumulate(ADAM, 2),
-            "b": minopt.accumulate(ADAM, 2),
-            "ice": minopt.frozen(),
-        }
-        return minopt.partition(groups, ["a", label])
-
-    counts = minopt.counters(moved(train(make("ice"), [1.0, 1.0], 5), make("ice"), make("b")))
-    assert [counts[f"b/{name}"] for name in ("gradient_step", "mini_step", "age")] == [2, 1, 0]
 
 
 def test_slots_and_adjustables_move_across_wrappers_labels_and_names():
@@ -93,7 +80,7 @@ def test_slots_and_adjustables_move_across_wrappers_labels_and_names():
     opt = minopt.clipped(minopt.partition({"x": inner}, "x"), value=1.0)
     new = minopt.carry_over(old, opt.init_fn({"head": PARAMS}), {"['fc']": "['head']"})
     assert_same_bits(minopt.get_slot(new, "v")["head"], minopt.get_slot(old, "v")["fc"])
-    assert minopt.counters(new) == {"rate": 0.5}
+    assert minopt.counters(new) == {"rate": 0.5, "x/update_count": 2}
 
 
 def test_a_grown_axis_keeps_its_old_part():
@@ -109,11 +96,11 @@ def test_a_grown_axis_keeps_its_old_part():
 
 @pytest.mark.parametrize("shape", [(2, 3), (9,), (2, 5)])
 def test_a_shrunk_or_reshaped_leaf_starts_fresh(shape):
+    opt = minopt.momentum(0.1, 0.9)
     with pytest.warns(UserWarning, match=r"\['w'\] shrank"):
-        new = minopt.carry_over(
-            train(ADAM, PARAMS, 1), ADAM.init_fn(PARAMS | {"w": jnp.ones(shape)})
-        )
-    assert not minopt.get_slot(new, "m")["w"].any() and minopt.get_slot(new, "m")["b"].all()
+        new = minopt.carry_over(train(opt, PARAMS, 1), opt.init_fn(PARAMS | {"w": jnp.ones(shape)}))
+    velocity = minopt.get_slot(new, "velocity")
+    assert not velocity["w"].any() and velocity["b"].all()
 
 
 def test_the_result_can_be_donated_without_harming_either_input():
@@ -155,13 +142,6 @@ def test_a_replaced_weight_is_replaced_for_evaluation_too(opt):
     head = jnp.full_like(PARAMS["b"], 10)
     new = minopt.carry_over(state, opt.init_fn(opt.params_fn(state) | {"b": head}))
     assert_same_bits(minopt.eval_params(new), minopt.eval_params(state) | {"b": head})
-
-
-def test_joining_a_restarted_group_late_warns():
-    groups = {"new": minopt.restarted(ADAM), "frozen": minopt.frozen()}
-    before, after = (minopt.partition(groups, ["new", label]) for label in ("frozen", "new"))
-    with pytest.warns(UserWarning, match=r"^\[1\] has no moments yet"):
-        moved(before.init_fn([1.0, 2.0]), before, after)
 
 
 def test_trees_with_no_path_in_common_warn():
@@ -266,7 +246,9 @@ def test_a_counter_that_is_a_tree_keeps_its_name_and_its_values():
     def noting(inner):
         return lambda x: (inner.init(x), {"norms": jax.tree.map(jnp.abs, x)}), None
 
-    old = noting(ADAM).init_fn({"a": 2.0, "b": 3.0})
+    old = noting(minopt.sgd(0.1)).init_fn({"a": 2.0, "b": 3.0})
     assert minopt.counters(old) == {"norms/a": 2, "norms/b": 3, "a": 2, "b": 3}
-    new = minopt.counters(minopt.carry_over(old, noting(ADAM).init_fn(dict.fromkeys("abc", 0.0))))
+    new = minopt.counters(
+        minopt.carry_over(old, noting(minopt.sgd(0.1)).init_fn(dict.fromkeys("abc", 0.0)))
+    )
     assert [new[f"norms/{name}"] for name in "abc"] == [2, 3, 0]

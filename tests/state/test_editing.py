@@ -19,42 +19,15 @@ PARAMS = {"w": np.arange(8, dtype="float32").reshape(4, 2) / 8, "b": np.ones(2, 
 IDS = np.array([2, 0, 0, -1, 3])
 
 
-@kit.wrapper(clock="calls")
-def counting(inner):
-    def update(i, grads, state, own):
-        return inner.update(own["age"], grads, state), jax.tree.map(lambda n: n + 1, own)
-
-    return lambda params: (inner.init(params), {"calls": 0, "age": 0}), update
-
-
-@pytest.mark.parametrize(
-    "wrap",
-    [minopt.guarded, lambda opt: minopt.accumulate(opt, 1), counting],
-    ids=["guarded", "accumulate", "users"],
-)
-def test_a_wrapper_added_in_mid_run_goes_on_as_the_rule_would(wrap):
-    old, opt = train(ADAM, PARAMS, 3), wrap(ADAM)
-    like = opt.init_fn(ADAM.params_fn(old))
-    with pytest.warns(UserWarning, match=r"carry_over\(old, set_step\(like, n\)\)"):
-        carry_over(old, like)
-    with warnings.catch_warnings(action="error"):
-        new = carry_over(old, jax.jit(set_step)(pickle.loads(pickle.dumps(like)), 3))
-        jax.jit(carry_over)(old, like)
-        carry_over(new, like)
-        carry_over(minopt.sgd(0.1).init_fn(PARAMS), like)
-    got = opt.params_fn(opt.update_fn(0, gradients(PARAMS, 3), new))
+def test_a_time_that_set_step_gave_a_new_wrapper_is_kept():
+    old, opt = train(ADAM, PARAMS, 3), minopt.guarded(ADAM)
+    like = jax.jit(set_step)(pickle.loads(pickle.dumps(opt.init_fn(ADAM.params_fn(old)))), 3)
+    got = opt.params_fn(opt.update_fn(0, gradients(PARAMS, 3), carry_over(old, like)))
     assert_close(got, ADAM.params_fn(train(ADAM, PARAMS, 4)))
 
 
-def test_restarted_keeps_its_count_and_so_does_an_age_inside_it():
-    state = minopt.guarded(minopt.restarted(minopt.accumulate(ADAM, 2))).init_fn(PARAMS)
-    counts = {name: int(n) for name, n in counters(set_step(state, 9)).items() if n}
-    assert counts == {"gradient_step": 9, "age": 9, "gradient_step_2": 9}
-
-
-def test_a_state_with_no_count_comes_back_and_a_bad_step_is_refused():
+def test_a_bad_step_is_refused():
     state = minopt.lookahead(ADAM).init_fn(PARAMS)
-    assert set_step(state, 5) is state
     for step in (-1, 2.5, 2**31, np.nan, None, np.ones(2)):
         with pytest.raises((TypeError, ValueError), match="step must be"):
             set_step(state, step)

@@ -22,8 +22,8 @@ def without_hints(state):
 
 def test_small_leaves_share_and_large_ones_do_not():
     params = PARAMS | {"large": jnp.ones(100_000)}
-    assert len(jax.tree.leaves(ADAM.init_fn(params))) == 2 * 3
-    assert len(jax.tree.leaves(minopt.unfused(ADAM).init_fn(params))) == len(params) * 3
+    assert len(jax.tree.leaves(ADAM.init_fn(params))) == 2 * 3 + 1
+    assert len(jax.tree.leaves(minopt.unfused(ADAM).init_fn(params))) == len(params) * 3 + 1
     inits = (
         ADAM.init_fn(params),
         jax.jit(ADAM.init_fn)(params),
@@ -171,15 +171,18 @@ def test_packed_state_joins_with_tuples_and_lists():
         assert_same_bits(changed, PARAMS | {"b": jnp.zeros(3)})
 
 
+HEAVY = minopt.momentum(0.1, 0.9)  # It has no count, which could not be indexed at all.
+
+
 @pytest.mark.parametrize(
     "use",
     [
-        lambda state: ADAM.params_fn(jax.tree.map(lambda x: x[1], state)),
-        lambda state: ADAM.update_fn(0, PARAMS, jax.tree.map(lambda x: x[1], state)),
+        lambda state: HEAVY.params_fn(jax.tree.map(lambda x: x[1], state)),
+        lambda state: HEAVY.update_fn(0, PARAMS, jax.tree.map(lambda x: x[1], state)),
         lambda state: minopt.state_dict(jax.tree.map(lambda x: x[:2], state)),
-        jax.vmap(ADAM.params_fn),
+        jax.vmap(HEAVY.params_fn),
     ],
 )
 def test_indexing_a_state_of_stacked_parameters_is_refused(use):
     with pytest.raises(ValueError, match=r"vmap\(opt_init\).*unfused"):
-        use(ADAM.init_fn(stack([PARAMS, PARAMS])))
+        use(HEAVY.init_fn(stack([PARAMS, PARAMS])))

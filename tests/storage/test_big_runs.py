@@ -119,16 +119,9 @@ def test_a_frozen_leaf_that_differs_or_is_abstract_is_refused_by_name(file, name
         minopt.load(file, abstract(LORA.init_fn(PARAMS)))
 
 
-def test_only_a_file_that_a_release_could_not_read_has_a_new_version(file):
-    def version(state, **options):
-        minopt.save(file, state, 0, **options)
-        return manifest(file)["version"]
-
-    state = LORA.init_fn(PARAMS)
-    assert version(state) == version(ADAM.init_fn(1.0), frozen=False) == 1
-    assert version(state, frozen=False) == version(with_evaluated(state, "['base']['x']")) == 2
+def test_frozen_must_be_a_flag(file):
     with pytest.raises(TypeError, match="frozen must be True or False"):
-        version(state, frozen="no")
+        minopt.save(file, LORA.init_fn(PARAMS), 0, frozen="no")
 
 
 @pytest.mark.parametrize("frozen", [True, False])

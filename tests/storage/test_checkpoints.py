@@ -76,7 +76,7 @@ def test_odd_keys_never_collide_and_numpy_opens_the_file(tmp_path):
     with np.load(file) as arrays:
         assert json.loads(arrays["manifest"].item())["optimizer"] == "adamw"
         assert arrays["['é']/adamw/params"] == opt.params_fn(state)["é"]
-        assert len(arrays) == 3 * len(params) + 1
+        assert len(arrays) == 3 * len(params) + 2
         assert_same_bits(minopt.load_state_dict(opt.init_fn(params), arrays), state)
     with pytest.raises(ValueError, match=r"\['1'\]"):
         minopt.load_state_dict(opt.init_fn({1: 0.0}), minopt.state_dict(opt.init_fn({"1": 0.0})))
@@ -144,7 +144,7 @@ def manifest(**fields):
         (lambda: npz(x=np.ones(2)), "no minopt checkpoint"),
         (lambda: npz(manifest=np.array([Explosive()])), "damaged"),
         (lambda: npz(manifest=np.array(b"[" * 10**5)), "damaged"),
-        (lambda: npz(manifest=manifest(version=3)), "version 3.*newer"),
+        (lambda: npz(manifest=manifest(version=4)), "version 4.*newer"),
         (lambda: npz(manifest=np.zeros(2**25 + 2000, "uint8")), "larger than the limit"),
         (lambda: npz(True, manifest=np.zeros(2**22)), "compressed"),
     ],

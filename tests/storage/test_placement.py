@@ -93,7 +93,7 @@ def test_sharded_moments_under_replicated_weights_train_as_one_device_does(kind)
         placement = minopt.state_shardings(state, on(kind=kind), slots=on("d", kind=kind))
         opt = ADAM._replace(update_fn=jax.jit(ADAM.update_fn, out_shardings=placement))
         state = train(opt, params, 2, jax.device_put(state, placement))
-    assert [x.addressable_data(0).shape[0] for x in jax.tree.leaves(state)] == [2, 8, 2]
+    assert [x.addressable_data(0).shape[0] for x in jax.tree.leaves(state) if x.ndim] == [2, 8, 2]
     assert_close(state, want)
 
 
@@ -119,7 +119,7 @@ def test_orbax_restores_shared_buffers_for_an_explicit_mesh_that_shards_them(tmp
             restored = checkpointer.restore(tmp_path / "run", like)
             state = minopt.load_state_dict(fresh, minopt.state_dict(restored))
     assert jax.tree.structure(state) == jax.tree.structure(fresh)
-    assert all(4 * x.addressable_data(0).size == x.size for x in jax.tree.leaves(state))
+    assert all(4 * x.addressable_data(0).size == x.size for x in jax.tree.leaves(state) if x.ndim)
     assert_same_bits(minopt.state_dict(state), minopt.state_dict(saved))
 
 

@@ -147,7 +147,6 @@ WRAPPERS = {
     "projected": lambda o: minopt.projected(o, in_box),
     "guarded": minopt.guarded,
     "monitored": minopt.monitored,
-    "restarted": minopt.restarted,
     "trace": lambda o: minopt.trace(o, 0.5, nesterov=True),
     "ema": lambda o: minopt.ema(o, 0.5),
     "average_params": lambda o: minopt.average_params(o, 0.8),

@@ -1,6 +1,7 @@
 """The optimizers behind `golden/v1-additions`: all that the second release added.
 
-Never change them. The stored pickles name this module and its functions.
+Change them only by the changelog's upgrade steps. The stored pickles name this module and its
+functions.
 """
 
 from typing import NamedTuple

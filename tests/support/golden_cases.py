@@ -1,7 +1,7 @@
-"""The optimizers, parameters and gradients behind `golden/v1/cases.zip`. Never change them.
+"""The optimizers, parameters and gradients behind `golden/v1/cases.zip`.
 
-The stored pickles name this module and its functions. It takes nothing from `catalog`,
-which grows with the library.
+Change them only by the changelog's upgrade steps. The stored pickles name this module and its
+functions. It takes nothing from `catalog`, which grows with the library.
 """
 
 import functools

@@ -1,6 +1,7 @@
 """The optimizers behind `golden/v2`: all that the third release added.
 
-Never change them. The stored pickles name this module and its functions.
+Change them only by the changelog's upgrade steps. The stored pickles name this module and its
+functions.
 """
 
 from typing import NamedTuple
@@ -43,7 +44,7 @@ def noisy_rule(size: kit.Rate, seed: kit.Seed = 0):
     return lambda x: (x, jax.random.uniform(seed, (2,))), update, kit.first_slot
 
 
-@kit.wrapper(roles=dict(calls="age"))
+@kit.wrapper  # The release had roles=dict(calls="age") here.
 def noisy_wrapper(inner, seed: kit.Seed = 0):
     def update(i, grads, state, own):
         grads = jax.tree.map(lambda g: g * jax.random.uniform(seed), grads)

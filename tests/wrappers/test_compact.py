@@ -140,7 +140,7 @@ def test_every_rule_follows_its_float32_self_in_fewer_bytes(name):
         "wrapped": lambda s: minopt.lookahead(minopt.trace(minopt.sgd(s), 0.5), 2),
     }
     opt, x, grads = (RULES | others)[name](0.1), 0 * ONES, normal(4, *SHAPE)
-    opt = minopt.restarted(opt) if name == "bare" else opt  # A wrapper gives it a master copy.
+    opt = minopt.clipped(opt) if name == "bare" else opt  # A wrapper gives it a master copy.
     (full, want), (state, got) = (
         jax.jit(scan, static_argnums=0)(o, x, grads) for o in (opt, small(opt, 8))
     )

@@ -309,7 +309,7 @@ def test_guarded_follows_optax_and_counts_what_it_drops():
     assert path((init, update, report), PARAMS, grads) == reports
 
 
-@pytest.mark.parametrize("wrap", [minopt.guarded, minopt.monitored, minopt.restarted])
+@pytest.mark.parametrize("wrap", [minopt.guarded, minopt.monitored])
 def test_a_wrapper_of_counters_keeps_no_other_array(wrap):
     state = wrap(minopt.adam(0.1)).init_fn(jnp.ones(5))
     assert [x.shape for x in jax.tree.leaves(state) if x.ndim] == [(5,)] * 3

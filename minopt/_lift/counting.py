@@ -1,0 +1,83 @@
+"""Gives a node the counts that it needs, and advances them around the author's `update`."""
+
+import functools
+
+import jax
+import numpy as np
+
+from .._base.arrays import as_strongly_typed, is_narrow, is_traced
+from .._base.coding import is_coded
+from .._base.types import Buffers, Step
+from .._recipes.recipe import Recipe
+from .._recipes.stage import Stage, StageContext
+from .._recipes.template import SeedPlaceholder
+from .._state import counts
+from .._state.node import Node
+from .._state.roles import ROUNDINGS
+
+
+def _needed_counts(template: Recipe, node: Node) -> list[str]:
+    """Returns the names of the counts that a node of this maker must have."""
+    if template.maker.bare:
+        return []
+    names = [counts.COUNT] if template.maker.roles.reads_count else []
+    slots = [x for name, x in node.slots.items() if name != "params"]
+    is_rounded = any(
+        not is_coded(x) and is_narrow(x.dtype) for x in jax.tree.leaves(slots, is_coded)
+    )
+    has_seed = any(isinstance(x, SeedPlaceholder) for x in template.arguments.values())
+    has_point = any(node.role(name) == "point" for name in node.slots)
+    if has_seed or has_point or (is_rounded and not names):
+        names.append(counts.CALLS)
+    return names
+
+
+def with_counts(template: Recipe, node: Node, start: int) -> Node:
+    """Returns the node with each count that it needs. One that it lacks begins at `start`."""
+    lacking = [name for name in _needed_counts(template, node) if name not in node.counters]
+    return node.with_counts(as_strongly_typed(dict.fromkeys(lacking, np.float32(start))))
+
+
+def counted_update(stage: Stage, context: StageContext, grads: Buffers, node: Node) -> Node:
+    """Returns the result of `stage.update`, which finds the node's counts in its context."""
+    stored = node.counts
+    if any(x.ndim for x in stored.values()):  # A stack of runs, as `vmap(opt_init)` makes.
+        return jax.vmap(functools.partial(counted_update, stage, context))(grads, node)
+    passed = {counts.COUNT: context.update_count}
+    now = {name: counts.current(x, context.step, passed.get(name)) for name, x in stored.items()}
+    context = context._replace(
+        update_count=now.get(counts.COUNT, context.update_count),
+        call_count=now.get(counts.CALLS, now.get(counts.COUNT, context.step)),
+    )
+    new = stage.update(context, grads, node.without_counts())
+    return new.with_counts({name: counts.replaced(stored[name], n + 1) for name, n in now.items()})
+
+
+def latest_call(node: Node) -> Step:
+    """Returns the number of a nest's last update, by the first count in it, or else None.
+
+    A nest that has a rounded slot has such a count, and a wrapper that writes the slot draws its
+    noise from that.
+    """
+    for part in node.walk():
+        for name, x in part.counters.items():
+            if name in counts.NAMES:
+                return counts.decode(x) - 1
+            if part.role(name) == ROUNDINGS:
+                return x - 1
+    return None
+
+
+def require_known_counts(node: Node) -> None:
+    """Raises if a rule must take its count from `i`, in an update whose `i` is None.
+
+    Under `jit` that cannot be seen.
+    """
+    count = node.counters.get(counts.COUNT, 0)
+    if not is_traced(count) and np.any(np.asarray(count) == counts.UNKNOWN):
+        raise TypeError(
+            f"i is None, but {node.maker_name} does not know how many updates its moments have "
+            "had: pass that number as i once, or use set_step(state, updates)"
+        )
+    for child in () if node.roles.clock else node.children.values():
+        require_known_counts(child)

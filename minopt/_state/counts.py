@@ -1,0 +1,80 @@
+"""The two counts that the lift keeps in a node, unseen by the node's author.
+
+`COUNT` is the number of a rule's updates since it was made or reset, which its `update` gets as
+`i`. `CALLS` is never reset. It is kept where noise must differ between updates, and where
+`set_params` must know whether a run has begun.
+
+A count is negative while it is unknown, as when the moments came from another library. The next
+update then takes it from the step.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from .._base.arrays import is_narrow
+from .._base.checks import step_as_int32
+from .._base.types import Array, Step
+
+COUNT, CALLS = NAMES = "update_count", "call_count"
+UNKNOWN = -1
+
+# A count is stored as a float32, so that a state can be averaged and differentiated. That type has
+# every whole number up to `_EXACT`. Beyond it, each next float stands for the next count.
+_EXACT, _BITS_OF_EXACT = 2**24, 0x4B800000
+_LARGEST = 2**29
+_SETTLED = 2**20  # A count at which bias correction no longer does anything.
+
+
+@jax.jit
+def encode(count: Any) -> Array:
+    """Returns the float32 that is stored for a count."""
+    count = jnp.minimum(step_as_int32(count), _LARGEST)
+    beyond = lax.bitcast_convert_type(count - _EXACT + _BITS_OF_EXACT, jnp.float32)
+    return jnp.where(count <= _EXACT, count.astype(jnp.float32), beyond)
+
+
+@jax.jit
+def decode(stored: Array) -> Array:
+    """Returns the int32 count that a stored float stands for. This is the inverse of `encode`."""
+    if is_narrow(stored.dtype):
+        raise TypeError(
+            f"this state was cast to {stored.dtype}, which cannot hold its count of updates: to "
+            "store a state in fewer bits, use minopt.compact(opt)"
+        )
+    stored = stored.astype(jnp.float32)
+    beyond = lax.bitcast_convert_type(stored, jnp.int32) - _BITS_OF_EXACT + _EXACT
+    return jnp.where(stored <= _EXACT, jnp.round(stored).astype(jnp.int32), beyond)
+
+
+def presumed(count: Any) -> Any:
+    """Returns a count that is marked as right unless a wrapper around the rule restarts it.
+
+    An old state does not show whether its `lookahead` does that. See `migrations.py`.
+    """
+    return UNKNOWN - 1 - count
+
+
+def latest(stored: Array) -> Array:
+    """Returns the count, be it known or presumed, or else `UNKNOWN`."""
+    count = decode(stored)
+    return jnp.where(count < UNKNOWN, presumed(count), count)
+
+
+def current(stored: Array, step: Step, passed: Step = None) -> Array:
+    """Returns the count for this update.
+
+    One that is not known is what a wrapper has `passed` in place of the step, or else the step.
+    Without either, the moments are taken for those of a long run.
+    """
+    if passed is not None:
+        return jnp.where(stored >= 0, decode(stored), step_as_int32(passed))
+    count = latest(stored)
+    return jnp.where(count >= 0, count, _SETTLED if step is None else step_as_int32(step))
+
+
+def replaced(stored: Array, count: Any, where: Any = True) -> Array:
+    """Returns another count, with the dtype, the batch axes and the sharding of `stored`."""
+    return jnp.where(where, encode(count).astype(stored.dtype), stored)

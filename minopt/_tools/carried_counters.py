@@ -1,0 +1,134 @@
+"""How counters, counts and clocks go on in `carry_over`, and the changes that they cannot follow.
+
+Each of them is kept once for many leaves, so it can go on only if it is right for all of those.
+"""
+
+from collections.abc import Iterable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from .._base.arrays import is_traced
+from .._base.paths import leaf_name, leaf_paths
+from .._state import clocks, counts
+from .._state.host import to_numpy
+from .clocks import clock_name, declared_roles
+from .continuing import embed
+from .matching import fits_inside
+from .node_views import NodeView, closest
+
+
+def _listed(paths: Iterable[str]) -> str:
+    """Returns the first of these leaves' names, and how many more there are."""
+    first, *others = sorted(paths)
+    return f"{leaf_name(first)} and {len(others)} more" if others else leaf_name(first)
+
+
+def _may_differ(a: Any, b: Any) -> bool:
+    """Returns whether two counters differ, or are traced, so that they may."""
+    return is_traced(a) or is_traced(b) or bool(np.any(to_numpy(a) != to_numpy(b)))
+
+
+def _continued_counter(old: Any, new: Any) -> Any:
+    """Returns the counter `new`, which may be a pytree, with each old array that fits in it."""
+    old_arrays, old_structure = jax.tree.flatten(old)
+    old_by_path = dict(zip(leaf_paths(old_structure), old_arrays, strict=True))
+    new_arrays, structure = jax.tree.flatten(new)
+    pairs = zip(map(old_by_path.get, leaf_paths(structure)), new_arrays, strict=True)
+    return structure.unflatten(embed(a, b) if fits_inside(a, b) else b for a, b in pairs)
+
+
+def _require_one_count(rule: NodeView, old_rules: list[NodeView], continued: set[str]) -> None:
+    """Raises unless all of a rule's leaves have moments of one age, as bias correction needs."""
+    name = rule.node.maker_name
+    if fresh := rule.trains - continued:
+        raise ValueError(
+            f"{_listed(fresh)} would start with fresh moments in a group whose {name} has a count "
+            "of its updates, so the first steps would be too large. Give what is fresh a group of "
+            'its own: partition({"old": opt, "new": opt}, labels)'
+        )
+    first, *others = (old for old in old_rules if old.trains & continued)
+    for other in others:
+        if _may_differ(*(x.node.counts.get(counts.COUNT, counts.UNKNOWN) for x in (first, other))):
+            raise ValueError(
+                f"{_listed(other.trains & continued)} would join a group whose {name} may have "
+                "made another number of updates: keep the groups apart. If their counts are "
+                "equal, call carry_over outside jit"
+            )
+
+
+def _require_whole_window(view: NodeView, old: NodeView, was_trained: set[str]) -> None:
+    """Raises if a half-finished accumulation would now need something that it has not summed."""
+    new_givens = (
+        view.node.counters.get("given", {}).keys() - old.node.counters.get("given", {}).keys()
+    )
+    joining = view.trains - (old.serves & was_trained)
+    if (joining or new_givens) and _may_differ(old.node.counters["mini_step"], 0):
+        lacked = f"gradient for {_listed(joining)}" if joining else f"given {min(new_givens)!r}"
+        raise ValueError(
+            f"{view.node.maker_name} may be in the middle of a window, whose earlier calls had no "
+            f"{lacked}: call carry_over outside jit, when has_updated(state) is true"
+        )
+
+
+def _rules(views: list[NodeView]) -> list[NodeView]:
+    """Returns those of the views that are of rules."""
+    return [view for view in views if not view.node.children]
+
+
+def continued_counters(
+    view: NodeView, old_views: list[NodeView], continued: set[str]
+) -> dict[str, Any]:
+    """Returns a node's counters, taken from the old node that served most of the same leaves.
+
+    `continued` has the paths of the leaves whose slots in this node go on.
+    """
+    node, namesakes = view.node, [old for old in old_views if old.identity == view.identity]
+    if not (old := closest(namesakes, view.serves if node.children else continued)):
+        return {}
+    if counts.COUNT in node.counters:
+        _require_one_count(view, namesakes, continued)
+    if node.roles.period and "mini_step" in node.counters:
+        _require_whole_window(view, old, old_views[0].trains)
+    old_counters = dict.fromkeys(node.counts, np.float32(counts.UNKNOWN)) | old.node.counters
+    return {
+        name: _continued_counter(old_counters.get(name), x) for name, x in node.counters.items()
+    }
+
+
+def continued_clock(
+    view: NodeView, views: list[NodeView], old_views: list[NodeView], counters: dict[str, Any]
+) -> dict[str, Any]:
+    """Returns a wrapper's clock, if it has one, at the time that the schedules inside were reading.
+
+    `counters` are those that the wrapper has continued, if any. A new wrapper keeps a time that
+    `set_step` gave it, and stays fresh if all its leaves are new.
+    """
+    if not (name := clock_name(view.node)):
+        return {}
+    governed = [rule for rule in _rules(views) if view.node in rule.clocks[-1:]]
+    if old_rule := closest(_rules(old_views), set().union(*(rule.trains for rule in governed))):
+        old_clocks = old_rule.clocks
+    elif not counters and view.trains & old_views[0].trains:
+        old_clocks = ()
+    else:
+        return {}
+    own = view.node.counters[name]
+    time = (
+        old_clocks[-1].counters[clock_name(old_clocks[-1]) or ""] if old_clocks else clocks.CARRIED
+    )
+    return {name: embed(time, own) if counters else jnp.where(own > 0, own, embed(time, own))}
+
+
+def refuse_jump_of_schedules(views: list[NodeView], old_views: list[NodeView]) -> None:
+    """Raises if a rule's schedules would read `i`, where they read a clock that runs slower."""
+    unclocked = set().union(*(rule.trains for rule in _rules(views) if not rule.clocks))
+    for old in (old for old in _rules(old_views) if old.trains & unclocked):
+        for wrapper in (node for node in old.clocks if declared_roles(node).period):
+            raise ValueError(
+                f"without {wrapper.maker_name}, the schedules of {_listed(old.trains & unclocked)} "
+                "would jump from the count of its updates to that of its calls. Put guarded(...) "
+                "in its place, which goes on counting updates"
+            )

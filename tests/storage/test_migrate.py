@@ -1,0 +1,118 @@
+"""What the fourth release stored through other libraries opens, and goes on as it would have."""
+
+import json
+import pickle
+import zipfile
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from catalog import assert_same_bits, mixed_tree, train
+from golden_trees import NAMES, final_weights, ocp, run_of, serialization
+
+import minopt
+
+
+@pytest.fixture(scope="module")
+def golden(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("trees")
+    with zipfile.ZipFile(Path(__file__).with_name("golden") / "v2-additions/trees.zip") as archive:
+        archive.extractall(folder)
+    return folder
+
+
+def without_a_target(folder):
+    """Restores on the host, since the devices that wrote the arrays may not be here."""
+    with ocp.PyTreeCheckpointer() as checkpointer:
+        tree = checkpointer.metadata(folder).item_metadata.tree
+        on_host = jax.tree.map(lambda _: ocp.RestoreArgs(restore_type=np.ndarray), tree)
+        return checkpointer.restore(folder, restore_args=on_host)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_a_stored_tree_goes_on_as_in_the_release(golden, name):
+    (case, run), folder = run_of(name), golden / name
+    like = run.fresh()
+    states = [minopt.migrate(jax.eval_shape(run.fresh), without_a_target(folder / "orbax"))]
+    if (file := folder / "msgpack").exists():
+        states.append(minopt.migrate(like, serialization.msgpack_restore(file.read_bytes())))
+    if (file := folder / "state_dict").exists():
+        states.append(minopt.load_state_dict(like, pickle.loads(file.read_bytes())))
+    if (file := folder / "pickle").exists():
+        stored = pickle.loads(file.read_bytes())
+        if hasattr(like, "opt_state"):
+            states.append(states[0].replace(opt_state=minopt.migrate(like.opt_state, stored)))
+        else:
+            states.append(minopt.migrate(like, stored))
+    want = json.loads((folder / "end.json").read_text())
+    for state in states:
+        assert jax.tree.structure(state) == jax.tree.structure(like)
+        for x, y in zip(final_weights(case, run, state), want, strict=True):
+            np.testing.assert_allclose(x, y, 1e-5, 1e-5)
+
+
+def test_a_state_that_gained_no_count_needs_no_migration(golden):
+    case, run = run_of("state-momentum")
+    with ocp.StandardCheckpointer() as checkpointer:
+        state = checkpointer.restore(golden / "state-momentum/orbax", run.fresh())
+    want = json.loads((golden / "state-momentum/end.json").read_text())
+    np.testing.assert_allclose(final_weights(case, run, state)[-1], want[-1], 1e-5)
+
+
+def test_old_dicts_that_reach_an_update_get_an_error_that_names_migrate(golden):
+    case, run = run_of("like_params-adam")
+    stored = pickle.loads((golden / "like_params-adam/pickle").read_bytes())
+    with pytest.raises(TypeError, match=r"minopt\.migrate"):
+        final_weights(case, run, run.fresh().replace(opt_state=stored))
+
+
+def test_todays_tree_comes_back_whole_with_the_shardings_of_like(tmp_path):
+    opt = minopt.guarded(minopt.lookahead(minopt.adam(0.1)))
+    params = mixed_tree() | {"large": jnp.ones((4, 4000))}
+    del params["empty"]  # Orbax takes none.
+    state = train(opt, params, 2)
+    with ocp.StandardCheckpointer() as checkpointer:
+        checkpointer.save(tmp_path / "run", state)
+        checkpointer.wait_until_finished()
+        stored = checkpointer.restore(tmp_path / "run")
+    mesh = jax.sharding.Mesh(np.array(jax.devices()), ("d",))
+    specs = dict.fromkeys(params, jax.P()) | {"large": jax.P("d")}
+    placement = jax.tree.map(lambda spec: jax.NamedSharding(mesh, spec), specs)
+    shardings = minopt.state_shardings(state, placement)
+    migrated = minopt.migrate(
+        jax.jit(opt.init_fn, out_shardings=shardings).eval_shape(params), stored
+    )
+    assert_same_bits(migrated, state)
+    assert minopt.get_slot(migrated, "v")["large"].sharding.spec == jax.P("d")
+
+
+@pytest.mark.parametrize(
+    ("other", "message"),
+    [
+        (minopt.adamax(0.1), "missing: .*/u/.*\n  unexpected: .*/v/"),
+        (minopt.guarded(minopt.adam(0.1)), "missing: .*gradient_step"),
+        (minopt.adamw(0.1, mu_dtype="bfloat16"), "is float32.*expected bfloat16"),
+    ],
+)
+def test_nothing_is_lost_or_cast_silently(golden, other, message):
+    like = other.init_fn(run_of("state-adam")[0].params())
+    with pytest.raises(ValueError, match=message):
+        minopt.migrate(like, without_a_target(golden / "state-adam/orbax"))
+
+
+def test_restarted_is_gone_but_a_config_that_names_it_opens():
+    with pytest.raises(TypeError, match="write opt in place of restarted"):
+        minopt.restarted(minopt.adam(0.1))
+    inner = {"name": "sgd", "args": {"step_size": 0.1}}
+    assert minopt.from_config({"name": "restarted", "args": {"inner": inner}}) == minopt.sgd(0.1)
+
+
+def test_a_leaf_may_be_named_like_what_is_gone():
+    opt, params = minopt.adam(0.1), {"a/restarted/b": 1.0, "counters/age": 2.0, "age": 1}
+    state = train(opt, params, 1)
+    assert_same_bits(minopt.load_state_dict(opt.init_fn(params), minopt.state_dict(state)), state)
+    tx = minopt.interop.to_optax(opt, like_params=True)
+    like = {"counters": {"age": 1}, "opt": tx.init({"counters": {"update_count": 1.0}})}
+    assert_same_bits(minopt.migrate(like, like), like)
