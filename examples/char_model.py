@@ -74,14 +74,14 @@ def loss(params, codes):
 
 
 def all_three(step_size):
-    rule = minopt.per_matrix(normuon(step_size, coefficients=POLAR_EXPRESS), None)
+    rule = minopt.per_matrix(normuon(step_size, coefficients=POLAR_EXPRESS), "*")
     return cautiously_decayed(rule, minopt.product(step_size, 0.1))
 
 
 # Rules for the blocks' matrices. `muon_decayed` shows what plain decay does.
 MUONS = {
     "muon": minopt.muon,
-    "normuon": lambda s: minopt.per_matrix(normuon(s), None),
+    "normuon": lambda s: minopt.per_matrix(normuon(s), "*"),
     "polar_express": lambda s: minopt.muon(s, ns_coeffs=POLAR_EXPRESS),
     "muon_decayed": lambda s: minopt.muon(s, weight_decay=0.1),
     "cautious_decay": lambda s: cautiously_decayed(minopt.muon(s), minopt.product(s, 0.1)),

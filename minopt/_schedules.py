@@ -108,10 +108,18 @@ def exponential_decay(step_size: Scalar, decay_steps: Scalar, decay_rate: Scalar
     >>> minopt.exponential_decay(1.0, 10, 0.5)(20)
     0.25
     """
-    checks.check_number(step_size=step_size)
+    checks.check_finite(step_size=step_size)
     checks.check_positive(decay_steps=decay_steps)
     checks.check_nonnegative(decay_rate=decay_rate)
-    return lambda xp, i: step_size * xp.power(decay_rate, checks.step_as_float(i) / decay_steps)
+
+    def formula(xp: Any, i: Step) -> Scalar:
+        periods = checks.step_as_float(i) / decay_steps
+        # A float32 has few of the digits by which a rate differs from 1, but its logarithm has all.
+        if xp is jnp and not is_traced(decay_rate) and 0.5 < float(decay_rate) < 2:
+            return step_size * jnp.exp(periods * math.log(decay_rate))
+        return step_size * xp.power(decay_rate, periods)
+
+    return formula
 
 
 @_schedule_maker
@@ -123,7 +131,7 @@ def inverse_time_decay(
     >>> minopt.inverse_time_decay(1.0, 10, 1.0)(30)
     0.25
     """
-    checks.check_number(step_size=step_size, decay_rate=decay_rate)
+    checks.check_finite(step_size=step_size, decay_rate=decay_rate)
     checks.check_positive(decay_steps=decay_steps)
     checks.as_flag(staircase=staircase)
 
@@ -150,8 +158,14 @@ def polynomial_decay(
     >>> minopt.polynomial_decay(1.0, 10, 0.5)(5)
     0.75
     """
-    checks.check_number(step_size=step_size, final_step_size=final_step_size)
-    checks.check_positive(decay_steps=decay_steps)
+    checks.check_finite(step_size=step_size, final_step_size=final_step_size)
+    try:
+        checks.check_at_least_one(decay_steps=decay_steps)
+    except ValueError as error:
+        raise ValueError(
+            f"{error}. The order is not optax's: write "
+            "polynomial_decay(step_size, decay_steps, final_step_size, power)"
+        ) from None
     checks.check_nonnegative(power=power)
 
     def formula(xp: Any, i: Step) -> Scalar:
@@ -164,14 +178,16 @@ def polynomial_decay(
 
 
 @_schedule_maker
-def cosine_decay(step_size: Scalar, decay_steps: Scalar, final_step_size: Scalar = 0.0) -> Any:
+def cosine_decay(step_size: Scalar, decay_steps: Scalar, *, final_step_size: Scalar = 0.0) -> Any:
     """Half a cosine from `step_size` to `final_step_size` over `decay_steps`, then flat.
+
+    The final value is no fraction of the first, as optax's `alpha` is.
 
     >>> schedule = minopt.cosine_decay(1.0, 100)
     >>> [round(schedule(i), 3) for i in (0, 50, 100, 200)]
     [1.0, 0.5, 0.0, 0.0]
     """
-    checks.check_number(step_size=step_size, final_step_size=final_step_size)
+    checks.check_finite(step_size=step_size, final_step_size=final_step_size)
     checks.check_positive(decay_steps=decay_steps)
 
     def formula(xp: Any, i: Step) -> Scalar:
@@ -235,6 +251,8 @@ def warmup(schedule: StepSize, warmup_steps: Scalar) -> Any:
     """
     checks.check_nonnegative(warmup_steps=warmup_steps)
     after_warmup = make_schedule(schedule)
+    if not callable(schedule):
+        checks.check_finite(schedule=schedule)
 
     def formula(xp: Any, i: Step) -> Scalar:
         ramp = checks.step_as_float(i) / xp.where(warmup_steps > 0, warmup_steps, 1)

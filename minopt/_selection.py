@@ -1,5 +1,6 @@
 """`by_path`, which gives each parameter a value by matching regular expressions on its path."""
 
+import contextlib
 import re
 from collections.abc import Callable, Mapping
 from typing import Any, ParamSpec
@@ -39,6 +40,18 @@ def _tree_function_maker(function: Callable[P, Any]) -> Callable[P, Callable[[Pa
     return Maker(function, Recipe.call, TreeFunction, kinds, returns="function", pure=True).public
 
 
+def alternatives(pattern: str) -> list[str]:
+    """Returns the parts of a regular expression between each `|` that is not inside brackets."""
+    parts: list[str] = []
+    pending: list[str] = []
+    for piece in pattern.split("|"):
+        pending.append(piece)
+        with contextlib.suppress(re.error):  # Then this `|` is inside brackets, or is escaped.
+            parts.append(re.compile("|".join(pending)).pattern)
+            pending = []
+    return parts
+
+
 def _examples(paths: list[str]) -> str:
     """Returns a few of the paths, spread over the whole list, for an error message."""
     return ", ".join(map(repr, paths[:: -(-len(paths) // 5)]))
@@ -49,8 +62,8 @@ def by_path(patterns: Any, *, default: Any = ...) -> Callable[[Params], Any]:
     """A function from the parameters to a tree, for a mask, `labels`, `axes` or `per_leaf`.
 
     A path is spelled `encoder/layers/0/kernel`, for dicts, lists, dataclasses and Flax's states
-    alike. A pattern that decides no leaf is a `ValueError`, so give each name a pattern of its own:
-    a typing mistake beside a `|` would go unseen.
+    alike. A pattern that decides no leaf is a `ValueError`, and so is an alternative of a plain
+    `a|b` that matches none. Write `(?:a|b)` if some may be absent.
 
     Args:
         patterns: maps regular expressions to values. Each leaf gets the value of the first one
@@ -62,6 +75,11 @@ def by_path(patterns: Any, *, default: Any = ...) -> Callable[[Params], Any]:
     {'embed': {'table': False}, 'layers': [{'bias': False, 'kernel': True}]}
     """
     expressions = [re.compile(pattern) for pattern, _ in patterns]
+    parts = [
+        (re.compile(part, expression.flags), expression.pattern)
+        for expression in expressions
+        for part in alternatives(expression.pattern)
+    ]
 
     def select(params: Params) -> Any:
         tree_def = jax.tree.structure(params)
@@ -79,6 +97,12 @@ def by_path(patterns: Any, *, default: Any = ...) -> Callable[[Params], Any]:
                 f"the pattern '{expression.pattern}' of by_path decides no leaf, since {reason}. "
                 f"The paths are like {_examples(paths)}"
             )
+        for part, whole in parts if paths else ():
+            if not any(map(part.search, paths)):
+                raise ValueError(
+                    f"'{part.pattern}', in the pattern '{whole}' of by_path, matches no leaf. The "
+                    f"paths are like {_examples(paths)}. If it may be absent, write '(?:{whole})'"
+                )
         if default is ... and None in choices:
             undecided = [path for path, n in zip(paths, choices, strict=True) if n is None]
             raise ValueError(

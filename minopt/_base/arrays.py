@@ -1,7 +1,6 @@
 """Tests of an array's type, casts, and arithmetic whose derivatives are finite at 0."""
 
 import functools
-import warnings
 from typing import Any
 
 import jax
@@ -9,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from . import workarounds
-from .rounding import round_to, step_noise
+from .rounding import round_to, step_noise, value_noise
 from .types import Array, Step
 
 NUMERIC_TYPES = (int, float, complex, np.number, np.bool_, np.ndarray, jax.Array)
@@ -105,6 +104,21 @@ def narrow(x: Array, dtype: Any, step: Step) -> Array:
     return round_to(x, dtype, step_noise(step))
 
 
+def add(x: Array, change: Array, step: Step = None) -> Array:
+    """`x + change`, rounded without bias in float32, so that tiny changes add up.
+
+    The noise comes from the `step`. Without one it comes from the sum, which must then vary.
+    """
+    total = x + change
+    if total.dtype != jnp.float32:
+        return total
+    nearest, lost = jax.lax.stop_gradient((total, change - (total - x)))
+    gap = jnp.nextafter(nearest, jnp.copysign(jnp.inf, lost)) - nearest
+    noise = value_noise(nearest) if step is None else step_noise(step)
+    chance = (noise >> 8).astype(jnp.float32) * 2.0**-24
+    return jnp.where(chance * jnp.abs(gap) < jnp.abs(lost), total + gap, total)
+
+
 def square(x: Array) -> Array:
     """The squared modulus."""
     return x.real * x.real + x.imag * x.imag if jnp.iscomplexobj(x) else x * x
@@ -157,8 +171,8 @@ def match_dtypes(new: Any, old: Any, step: Step = None) -> Any:
     """Returns the pytree `new` cast to the dtypes of `old`, so that a state keeps its types.
 
     With a `step`, a cast to a narrow float is rounded without bias. A leaf is not cast if the old
-    one is weakly typed, a PRNG key or no array. A change of shape raises a `TypeError`, and a float
-    that is cast to an integer gives a warning.
+    one is weakly typed, a PRNG key or no array. A change of shape raises a `TypeError`, and so
+    does a float in place of an integer.
     """
 
     def match_leaf(new: Any, old: Any) -> Any:
@@ -172,10 +186,9 @@ def match_dtypes(new: Any, old: Any, step: Step = None) -> Any:
         old_type = jax.typeof(old)
         holds_only_integers = not (old_type.weak_type or is_inexact(old_type.dtype))
         if is_inexact(jnp.result_type(new)) and holds_only_integers:
-            warnings.warn(
+            raise TypeError(
                 f"an update put a float into an entry of type {old_type.dtype}, which drops its "
-                "fraction: start the entry at 0.0 and not at 0, or cast the value yourself",
-                stacklevel=1,
+                "fraction: start the entry at 0.0 and not at 0, or cast the value yourself"
             )
         if old_type.weak_type:
             return new

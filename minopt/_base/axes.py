@@ -12,12 +12,19 @@ import numpy as np
 
 from .types import Array
 
+BY_RANK = "*"  # In place of a leaf's letters, it lets the rule go by the number of axes.
 
-def as_axis_letters(name: str, axes: Any, shape: tuple[int, ...], required: str = "io") -> str:
+
+def as_axis_letters(
+    name: str, axes: Any, shape: tuple[int, ...], required: str = "io"
+) -> str | None:
     """Returns one leaf's string of axis letters after checking it, or "" if `axes` is None.
 
-    It must have a letter for each axis of `shape`, and contain every letter of `required`.
+    It must have a letter for each axis of `shape`, and contain every letter of `required`. For
+    `BY_RANK` the result is None, as if no axes had been given.
     """
+    if axes == BY_RANK:
+        return None
     if axes is None:
         return ""
     if not isinstance(axes, str):

@@ -1,7 +1,6 @@
 """`when`, which runs a function only if a condition holds, in the way that suits each platform."""
 
 import functools
-import warnings
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -43,7 +42,7 @@ def when(
     functions = [function] if then is None else [function, then]
     if not is_traced(condition):
         for f in functions if condition else ():
-            value = _with_old_dtypes(f(value), value)
+            value = match_dtypes(f(value), value)
         return value
     leaves, tree_def = jax.tree.flatten(value)
     leaves = [workarounds.mark_varying(x, workarounds.varying_axes(condition)) for x in leaves]
@@ -70,22 +69,6 @@ def when(
         on_gpu = functools.partial(_run_and_select, [trace.jaxpr for trace in traces])
     new_leaves = _run_conditionally(phases, on_gpu, condition.astype(bool), closures, leaves)
     return tree_def.unflatten(new_leaves)
-
-
-def _with_old_dtypes(new: T, old: T) -> T:
-    """Returns `new` cast to the dtypes of `old`, as `when` would under a traced condition.
-
-    If their structures or shapes differ, it warns and returns `new` as it is.
-    """
-    try:
-        return match_dtypes(new, old)
-    except (TypeError, ValueError):
-        warnings.warn(
-            "the function in `when` changed the structure or a shape of its value, which will "
-            "fail once the condition is traced",
-            stacklevel=3,
-        )
-        return new
 
 
 def _is_safe_to_discard(trace: Any) -> bool:

@@ -59,9 +59,11 @@ def _make_number_check(expected: str, test: Callable[[float], bool]) -> Callable
 
 
 check_number = _make_number_check("a number", lambda x: not math.isnan(x))
+check_finite = _make_number_check("a finite number", math.isfinite)
 check_fraction = _make_number_check("a number in [0, 1)", lambda x: 0 <= x < 1)
 check_nonnegative = _make_number_check("a number, 0 or more", lambda x: x >= 0)
 check_positive = _make_number_check("a number above 0", lambda x: x > 0)
+check_at_least_one = _make_number_check("a number, 1 or more", lambda x: x >= 1)
 check_count = _make_number_check("a whole number, 1 or more", lambda x: x >= 1 and x % 1 == 0)
 
 

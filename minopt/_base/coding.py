@@ -8,8 +8,7 @@ moment.
 """
 
 import dataclasses
-import warnings
-from typing import Any
+from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -25,7 +24,6 @@ BLOCK = 32  # Elements along the last axis that share a scale.
 _SIGNED = 256
 
 
-@jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Coded:
     """A float32 array of a state, stored in 16 or 8 bits. Pickles name this class.
@@ -36,11 +34,27 @@ class Coded:
 
     codes: Array
     scales: Array | None = None
+    known_bits: int | None = (
+        None  # Set by JAX's functions on pytrees, which may put None in a leaf.
+    )
 
     @property
     def bits(self) -> int:
         """Returns how many bits each code has."""
-        return 16 if self.scales is None else 8
+        return self.known_bits or (16 if self.scales is None else 8)
+
+
+def _flatten_coded(x: Coded) -> tuple[list[Any], int]:
+    """Gives 16 bits no key "scales", so that Orbax refuses to restore one width as the other."""
+    names = ("codes", "scales") if x.bits == 8 else ("codes",)
+    return [(jax.tree_util.GetAttrKey(name), getattr(x, name)) for name in names], x.bits
+
+
+def _unflatten_coded(bits: int, arrays: Any) -> Coded:
+    return Coded(arrays[0], arrays[1] if bits == 8 else None, bits)
+
+
+jax.tree_util.register_pytree_with_keys(Coded, _flatten_coded, _unflatten_coded)
 
 
 def is_coded(value: Any) -> bool:
@@ -86,7 +100,14 @@ def decode_tree(tree: Any) -> Any:
     def decode(x: Any) -> Any:
         if not is_coded(x):
             return x
-        return x.codes.astype(jnp.float32) if x.scales is None else _decode_8_bit(x.codes, x.scales)
+        if x.scales is not None:
+            return _decode_8_bit(x.codes, x.scales)
+        if x.codes.dtype == jnp.uint8:
+            raise TypeError(
+                "16-bit moments were restored as 8-bit ones: restore them into the optimizer that "
+                "saved them, and then use carry_over"
+            )
+        return x.codes.astype(jnp.float32)
 
     return jax.tree.map(decode, tree, is_leaf=is_coded)
 
@@ -183,15 +204,12 @@ def _encode_8_bit(x: Array, scales: Array, noise: Array) -> Coded:
 
 
 @_encode_8_bit.defjvp
-def _encode_8_bit_jvp(primals: Any, tangents: Any) -> tuple[Coded, Any]:
-    """Warns that integer codes cannot carry a derivative, and gives them a zero tangent."""
-    warnings.warn(
-        "8-bit moments cannot hold a derivative, so later steps take them for constants. Use "
-        "compact(moments=16) to differentiate through training",
-        stacklevel=1,
+def _encode_8_bit_jvp(primals: Any, tangents: Any) -> NoReturn:
+    """Raises, since integer codes would drop the derivative, and later steps would not know."""
+    raise TypeError(
+        "8-bit moments cannot hold a derivative: use compact(moments=16) to differentiate through "
+        "training"
     )
-    coded = _encode_8_bit(*primals)
-    return coded, jax.tree.map(lambda x: jnp.zeros(x.shape, jax.dtypes.float0), coded)
 
 
 @jax.jit  # Traced once for each shape.

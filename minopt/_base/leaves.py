@@ -1,13 +1,14 @@
 """The leaves of a user's pytree: arrays, and gradients that name only some rows of an array."""
 
 import dataclasses
-from typing import Any
+from typing import Any, NoReturn
 
 import jax
+import jax.extend
 import jax.numpy as jnp
 import numpy as np
 
-from .arrays import NUMERIC_TYPES, is_traced
+from .arrays import NUMERIC_TYPES, is_key, is_traced
 from .checks import describe
 
 
@@ -20,8 +21,38 @@ class Rows:
     that parameter's path.
     """
 
-    ids: Any
+    ids: Any  # Integers, which `rows` has sealed as `_SEALED` keys.
     values: Any
+
+    def plain_ids(self) -> Any:
+        """Returns the ids as integers."""
+        if not is_key(self.ids):
+            return self.ids
+        return jax.random.key_data(self.ids)[..., 0].astype(jnp.int32)
+
+
+def _draws_nothing(*_: Any) -> NoReturn:
+    raise TypeError("the ids of rows(...) are no random keys")
+
+
+# `jax.tree.map` would add or scale the ids along with the values. JAX moves keys as it moves any
+# array, but refuses arithmetic on them, in an error that shows this tag.
+_SEALED = jax.extend.random.define_prng_impl(
+    key_shape=(1,),
+    **dict.fromkeys(("seed", "split", "random_bits", "fold_in"), _draws_nothing),
+    name="minopt_row_ids",
+    tag="ids of rows(...): compute with the values first, or concatenate",
+)
+
+
+@jax.jit
+def _sealed(ids: Any) -> Any:
+    """Returns integer ids as `_SEALED` keys. One beyond 32 bits is past the end of any table."""
+    if ids.dtype.itemsize > 4:
+        ids = jnp.where(ids == ids.astype(jnp.int32).astype(ids.dtype), ids.astype(jnp.int32), -1)
+    return jax.random.wrap_key_data(
+        ids.astype(jnp.int32).astype(jnp.uint32)[..., None], impl=_SEALED
+    )
 
 
 def rows(ids: Any, values: Any) -> Rows:
@@ -47,6 +78,8 @@ def rows(ids: Any, values: Any) -> Rows:
         # JAX would wrap such an id around, onto a real row. It lies past the end of any table.
         ids = np.asarray(ids)
         ids = np.where(ids == ids.astype(np.int32), ids.astype(np.int32), -1)
+    if isinstance(ids, NUMERIC_TYPES) and jnp.issubdtype(jnp.result_type(ids), jnp.integer):
+        ids = _sealed(ids)
     return Rows(ids, jnp.array(values) if isinstance(values, list | tuple) else values)
 
 

@@ -78,6 +78,11 @@ def element_noise(shape: tuple[int, ...], step: Step, key: Array, even: bool = F
     return (stride * position + start) + ((key[0] | 1) * position + key[1])
 
 
+def value_noise(x: Array) -> Array:
+    """Returns 32 uniform bits for each element of the float32 `x`, from its value alone."""
+    return _hash(lax.bitcast_convert_type(x, jnp.uint32))
+
+
 def content_noise(x: Array, key: Array) -> Array:
     """Returns rounding noise for each element of `x`, for use where the step is not known.
 

@@ -8,6 +8,7 @@ The root node of a state belongs to this module. Its slot "params" holds the wei
 moves, its counters are the adjustable values, and its `inner` is the stage's node.
 """
 
+import dataclasses
 import functools
 from typing import Any
 
@@ -35,7 +36,7 @@ from .._state import counts, unpacked
 from .._state.layout import Layout, Leaf, plan_layout
 from .._state.node import Node, map_nodes, named_entries
 from .._state.state import OptimizerState, layout_and_root, make_state
-from . import rows
+from . import rows, shards
 from .counting import with_counts
 from .explicit import has_slots_sharded_unlike_weights, spec_of
 from .gradients import gradient_buffers
@@ -68,7 +69,7 @@ def init(
         layout = stored_layout = Layout(tree_def, [Leaf()] * len(leaves))
         all_weights, floats = {}, layout.join(leaves)
     adjustables = {name: jnp.array(x, jnp.result_type(float)) for name, x in adjustables.items()}
-    shard_axes = _shard_axes(floats) if checked else {}
+    shard_axes = shards.shard_axes(floats) if checked else {}
     # Which weights are fixed is known only after `stage.init`, so the context has them all.
     context = StageContext(layout, all_weights, (), adjustables, shard_axes=shard_axes)
     with jax.numpy_dtype_promotion("standard"):
@@ -122,7 +123,7 @@ def update(
     with jax.numpy_dtype_promotion("standard"):
         if checked:
             trained = stage.params(context, node)
-            context = context._replace(shard_axes=_shard_axes(trained))
+            context = context._replace(shard_axes=shards.shard_axes(trained))
             buffers, selections = gradient_buffers(context, trained, grads, stage.needs_gradients)
         else:
             buffers, selections = layout.join(_bare_gradient_leaves(node, layout, grads)), {}
@@ -173,7 +174,12 @@ def match_varying_axes(split: SplitRecipe, state: OptimizerState) -> OptimizerSt
 
     def record_axes_after_update(state: OptimizerState) -> None:
         weights = params(template, split.constant_inputs, state)
-        grads = jax.tree.map(lambda x: x if is_inexact(x.dtype) else None, weights)
+        # Each replica has a gradient of its own.
+        replicas = shards.replica_axes(template) & set(jax.sharding.get_abstract_mesh().manual_axes)
+        grads = jax.tree.map(
+            lambda x: workarounds.mark_varying(x, replicas) if is_inexact(x.dtype) else None,
+            weights,
+        )
         given = dict.fromkeys(split.givens, 0.0)
         new_state = update(template, split.constant_inputs, jnp.int32(0), grads, state, given)
         axes_after_update[:] = map(workarounds.varying_axes, jax.tree.leaves(new_state))
@@ -204,13 +210,6 @@ def _with_counters_on_mesh(root: Node, weights: Buffers) -> Node:
     return map_nodes(lambda node: node.with_counters(jax.tree.map(replicate, node.counters)), root)
 
 
-def _shard_axes(weights: Buffers) -> dict[str, frozenset[Any]]:
-    """Returns, inside `shard_map`, the mesh axes along which each buffer of weights differs."""
-    if not jax.sharding.get_abstract_mesh().manual_axes:
-        return {}
-    return {key: workarounds.varying_axes(x) for key, x in weights.items()}
-
-
 def _make_context(layout: Layout, root: Node, inputs: list[Any], i: Step = None) -> StageContext:
     """Returns the context for the outermost stage, in which the step is `i`."""
     return StageContext(layout, root.slots["params"], inputs, root.counters, step=i)
@@ -225,7 +224,8 @@ def _completed(template: Recipe, node: Node) -> Node:
     children = {
         label: _completed(inner, node.children[label]) for label, inner in template.inner.items()
     }
-    node = node.with_children(children).replace(roles=template.maker.roles)
+    roles = dataclasses.replace(template.maker.roles, axes=node.roles.axes)
+    node = node.with_children(children).replace(roles=roles)
     return with_counts(template, node, counts.UNKNOWN)
 
 

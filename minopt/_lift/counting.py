@@ -16,20 +16,20 @@ from .._state.node import Node
 from .._state.roles import ROUNDINGS
 
 
+def has_slots_that_need_calls(node: Node) -> bool:
+    """Returns whether a node keeps a point, or a slot that is rounded to a narrow dtype."""
+    arrays = jax.tree.leaves([x for name, x in node.slots.items() if name != "params"], is_coded)
+    is_rounded = any(not is_coded(x) and is_narrow(getattr(x, "dtype", bool)) for x in arrays)
+    return is_rounded or any(node.role(name) == "point" for name in node.slots)
+
+
 def _needed_counts(template: Recipe, node: Node) -> list[str]:
     """Returns the names of the counts that a node of this maker must have."""
     if template.maker.bare:
         return []
     names = [counts.COUNT] if template.maker.roles.reads_count else []
-    slots = [x for name, x in node.slots.items() if name != "params"]
-    is_rounded = any(
-        not is_coded(x) and is_narrow(x.dtype) for x in jax.tree.leaves(slots, is_coded)
-    )
     has_seed = any(isinstance(x, SeedPlaceholder) for x in template.arguments.values())
-    has_point = any(node.role(name) == "point" for name in node.slots)
-    if has_seed or has_point or (is_rounded and not names):
-        names.append(counts.CALLS)
-    return names
+    return [*names, counts.CALLS] if has_seed or has_slots_that_need_calls(node) else names
 
 
 def with_counts(template: Recipe, node: Node, start: int) -> Node:
@@ -44,13 +44,16 @@ def counted_update(stage: Stage, context: StageContext, grads: Buffers, node: No
     if any(x.ndim for x in stored.values()):  # A stack of runs, as `vmap(opt_init)` makes.
         return jax.vmap(functools.partial(counted_update, stage, context))(grads, node)
     passed = {counts.COUNT: context.update_count}
-    now = {name: counts.current(x, context.step, passed.get(name)) for name, x in stored.items()}
+    new_counts = {
+        name: counts.advanced(x, context.step, passed.get(name)) for name, x in stored.items()
+    }
+    # If the update read the old counts, a GPU would copy them before it overwrites them.
+    now = {name: counts.decode(x) - 1 for name, x in new_counts.items()}
     context = context._replace(
         update_count=now.get(counts.COUNT, context.update_count),
-        call_count=now.get(counts.CALLS, now.get(counts.COUNT, context.step)),
+        call_count=now.get(counts.CALLS, context.step),
     )
-    new = stage.update(context, grads, node.without_counts())
-    return new.with_counts({name: counts.replaced(stored[name], n + 1) for name, n in now.items()})
+    return stage.update(context, grads, node.without_counts()).with_counts(new_counts)
 
 
 def latest_call(node: Node) -> Step:
@@ -61,7 +64,7 @@ def latest_call(node: Node) -> Step:
     """
     for part in node.walk():
         for name, x in part.counters.items():
-            if name in counts.NAMES:
+            if name == counts.CALLS:
                 return counts.decode(x) - 1
             if part.role(name) == ROUNDINGS:
                 return x - 1

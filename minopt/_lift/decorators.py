@@ -14,7 +14,7 @@ from .._base.checks import as_flag, as_names, check_callable, signature_of
 from .._recipes.kinds import Hyperparam, guess_kind
 from .._recipes.recipe import Recipe, Wrapped
 from .._recipes.stage import Stage
-from .._state.roles import SLOT_ROLES, Roles
+from .._state.roles import COUNTER_ROLES, SLOT_ROLES, Roles
 from .makers import declared_kinds, make_triple_with_trial_call, public_maker
 from .rule import ArrayRule
 from .triple import Optimizer
@@ -65,15 +65,16 @@ def _checked_roles(
 ) -> Roles:
     """Returns the `Roles` that a decorator's keywords declare, after checking them.
 
-    The names in `roles` and `evaluate` must be slots, with a role that fits.
+    The names in `roles` and `evaluate` must be slots, with a role that fits. Some roles are for
+    a counter, whose name is checked later, when `init` has made the counters.
     """
     roles = {} if roles is None else roles
     if not isinstance(roles, Mapping):
         raise TypeError(f"roles must map names of slots to any of {SLOT_ROLES}, got {roles!r}")
     for name, role in roles.items():
-        if name not in slots:
+        if name not in slots and role not in COUNTER_ROLES:
             raise ValueError(f"roles has {name!r}, which is none of the slots {tuple(slots)}")
-        if role not in (valid := ("exact",) if name == "params" else SLOT_ROLES):
+        if name in slots and role not in (valid := ("exact",) if name == "params" else SLOT_ROLES):
             raise ValueError(f"the role of {name!r} must be one of {valid}, got {role!r}")
     other_slots = tuple(name for name in slots if name != "params")
     if evaluate is not None and evaluate not in other_slots:
@@ -104,7 +105,7 @@ def optimizer(opt_maker: Callable[P, Any], /) -> Callable[P, Optimizer]: ...
 @overload
 def optimizer(
     *,
-    elementwise: bool | Callable[..., bool] | None = None,
+    elementwise: bool | Callable[..., Any] | None = None,
     slots: Sequence[str] | None = None,
     hyperparams: Sequence[str] | None = None,
     whole_tree: bool = False,
@@ -115,6 +116,7 @@ def optimizer(
     lasting: Lasting = (),
     reads_count: bool = True,
     together: Callable[..., Any] | None = None,
+    check_params: Callable[..., None] | None = None,
     prepare: Callable[[dict[str, Any]], dict[str, Any]] | None = None,
     pure: bool = False,
 ) -> Callable[[Callable[P, Any]], Callable[P, Optimizer]]: ...
@@ -122,7 +124,7 @@ def optimizer(
 def optimizer(
     opt_maker: Any = None,
     *,
-    elementwise: bool | Callable[..., bool] | None = None,
+    elementwise: bool | Callable[..., Any] | None = None,
     slots: Sequence[str] | None = None,
     hyperparams: Sequence[str] | None = None,
     whole_tree: bool = False,
@@ -133,6 +135,7 @@ def optimizer(
     lasting: Lasting = (),
     reads_count: bool = True,
     together: Callable[..., Any] | None = None,
+    check_params: Callable[..., None] | None = None,
     prepare: Callable[[dict[str, Any]], dict[str, Any]] | None = None,
     pure: bool = False,
 ) -> Any:
@@ -147,7 +150,8 @@ def optimizer(
         elementwise: promises that each element is updated on its own, so that the rule may be
             given small leaves in one buffer, or some rows of a leaf. A whole-tree rule may also
             take sums over the whole tree. A rule on one array may decide for each leaf, with a
-            function that gets the leaf and a dict of its masks and other options.
+            function that gets the leaf and a dict of its masks and other options. If that returns
+            a name in place of True, `summary` shows the name.
         slots: a name for each entry of the state. The weights' slot is `"params"`.
         hyperparams: arguments to treat as if they were annotated `Number`.
         whole_tree: if True, the functions get whole trees in place of single arrays.
@@ -155,7 +159,8 @@ def optimizer(
             not trees like the parameters.
         leaf_hyperparams: for a whole-tree rule, arguments to treat as `PerLeaf[Number]`.
         roles: a dict that says what each slot holds: `"moment"`, `"point"`, `"offset"`, `"travel"`
-            or `"exact"`.
+            or `"exact"`. For `carry_over`, a counter may be a `"sum"` over the leaves, which no
+            leaf may leave, or a `"count"` of updates, which no fresh leaf may join.
         evaluate: the slot that `eval_params` reads. It holds the weights to evaluate with or, if
             its role is `"offset"`, their difference from the current weights.
         lasting: the names of the entries that a reset keeps, or a predicate on a name.
@@ -164,6 +169,8 @@ def optimizer(
         together: a function that works on all leaves at once. Each leaf's `update` may `yield` one
             value. `together(i, values)` gets a dict of those values, and returns a dict with the
             same keys, whose entries become the results of the `yield` expressions.
+        check_params: a function that `init` calls to refuse a model. It gets the rule's leaves as a
+            tree of shapes and dtypes, the list of their paths, and the dict of the arguments.
         prepare: a function that gets the dict of the user's arguments and returns the dict to use
             in its place, for example to multiply the step size by a warmup.
         pure: promises that the maker reads nothing but its arguments, so that equal triples
@@ -182,10 +189,10 @@ def optimizer(
         raise ValueError(f'slots must be distinct names that include "params", got {slots!r}')
     if not whole_tree and (counters or leaf_hyperparams):
         raise ValueError("counters and leaf_hyperparams are for a rule with whole_tree=True")
-    if whole_tree and together:
-        raise ValueError("together is for a rule on one array: whole_tree=True needs none")
-    if together is not None:
-        check_callable(together=together)
+    for name, function in {"together": together, "check_params": check_params}.items():
+        if function is not None and whole_tree:
+            raise ValueError(f"{name} is for a rule on one array: whole_tree=True needs none")
+        check_callable(**{name: function or dict})
     checked_elementwise: Any = elementwise
     if whole_tree or not callable(elementwise):
         checked_elementwise = as_flag(elementwise=elementwise or False)
@@ -198,7 +205,9 @@ def optimizer(
     fields = _maker_fields(prepare, pure) | {"roles": declared_roles}
     listed = _listed_kinds(hyperparams, leaf_hyperparams)
     has_keywords = any(x is not None for x in (elementwise, slots, hyperparams))
-    has_keywords = has_keywords or bool(lasting or together or prepare or pure or not reads_count)
+    has_keywords = has_keywords or bool(
+        lasting or together or check_params or prepare or pure or not reads_count
+    )
 
     def tree_stage(template: Recipe) -> Stage:
         assert names
@@ -207,7 +216,9 @@ def optimizer(
         return TreeRule(template, names, checked_elementwise, evaluated, counter_names).stage()
 
     def array_stage(template: Recipe) -> Stage:
-        return ArrayRule(template, names, checked_elementwise, evaluated, together).stage()
+        return ArrayRule(
+            template, names, checked_elementwise, evaluated, together, check_params
+        ).stage()
 
     def decorate(function: Callable[..., Any]) -> Any:
         kinds = declared_kinds(function, "step" if whole_tree else "element", listed)
@@ -236,7 +247,7 @@ def wrapper(
     evaluate: str | None = None,
     lasting: Lasting = (),
     clock: str | None = None,
-    period: str | None = None,
+    period: str | int | None = None,
     sparse: bool = False,
     roles: Mapping[str, str] | None = None,
     prepare: Callable[[dict[str, Any]], dict[str, Any]] | None = None,
@@ -253,7 +264,7 @@ def wrapper(
     evaluate: str | None = None,
     lasting: Lasting = (),
     clock: str | None = None,
-    period: str | None = None,
+    period: str | int | None = None,
     sparse: bool = False,
     roles: Mapping[str, str] | None = None,
     prepare: Callable[[dict[str, Any]], dict[str, Any]] | None = None,
@@ -275,10 +286,9 @@ def wrapper(
         leaf_hyperparams: arguments to treat as if they were annotated `PerLeaf[Number]`.
         evaluate: the slot that holds the weights for `eval_params`.
         clock: the name of a counter. The schedules of the wrapper and of all inside it read that
-            counter in place of the step, and `update` gets it as `i`. A reset keeps it. If `init`
-            puts it at -1, it starts from the first step that the wrapper sees.
-        period: the name of the argument that says how many calls make one tick of the clock, if
-            that is not one.
+            counter in place of the step, and `update` gets it as `i`. A reset keeps it.
+        period: how many calls make one tick of the clock, or the name of the argument that says
+            so. With it, a fresh clock starts at `i // period`, and not where `init` put it.
         sparse: promises that the wrapper is still right if it sees only part of the tree: only the
             rows that a `rows` gradient names, and no frozen leaf whose gradient is None. Without
             this promise, `rows` gradients are refused, and a gradient of None arrives as zeros.
@@ -309,9 +319,11 @@ def wrapper(
 
     def decorate(function: Callable[..., Any]) -> Any:
         arguments = list(signature_of(function).parameters)
-        if period is not None and (clock is None or period not in arguments):
+        if period is not None and (
+            clock is None or not (period in arguments or type(period) is int)
+        ):
             raise ValueError(
-                f"period must be one of {arguments}, and needs a clock, got {period!r}"
+                f"period needs a clock, and must be a number or among {arguments}, got {period!r}"
             )
         first_argument = next(iter(arguments), "inner")
         kinds = declared_kinds(function, "step", listed) | {first_argument: Wrapped()}

@@ -53,11 +53,12 @@ def gradient_buffers(
     """Returns each float buffer's checked gradient, and a `RowSelection` for each sparse one.
 
     `trained` holds the weights that the optimizer moves. A gradient of None for one of those is an
-    error if gradients are `required`, and otherwise becomes zeros. A frozen buffer with no gradient
-    gets None. The gradients of integer leaves are checked and then dropped.
+    error if gradients are `required`, and otherwise becomes zeros. The gradients of frozen and
+    integer leaves are checked and then dropped, and a frozen buffer gets None.
     """
     layout, all_weights = context.layout, context.fixed_weights | trained
-    values, buffers, selections = gradient_leaves(layout, grads), {}, {}
+    values, selections = gradient_leaves(layout, grads), {}
+    buffers: Buffers = {}
     for key, indices in layout.leaf_indices.items():
         weights = all_weights[key]
         layout.check_buffer_length(key, weights)
@@ -73,8 +74,10 @@ def gradient_buffers(
         leaf_grads = [values[n] for n in indices]
         if not is_inexact(weights.dtype):
             continue
-        if all(g is None for g in leaf_grads):
-            buffers[key] = jnp.zeros_like(weights) if key in trained else None
+        if key not in trained:
+            buffers[key] = None
+        elif all(g is None for g in leaf_grads):
+            buffers[key] = jnp.zeros_like(weights)
         elif len(indices) == 1 and is_rows(leaf_grads[0]):
             buffers[key], selections[key] = rows.select(leaf_grads[0], weights, leaf_name(key))
         elif len(indices) == 1:
@@ -124,7 +127,12 @@ def _check_and_cast(
 
 def _check_and_cast_rows(layout: Layout, n: int, weights: Array, gradient: Rows) -> Rows:
     """Checks a `rows(...)` gradient against its leaf, and returns it in float32 at least."""
-    leaf, path, ids, values = layout.leaves[n], layout.names[n], gradient.ids, gradient.values
+    leaf, path, ids, values = (
+        layout.leaves[n],
+        layout.names[n],
+        gradient.plain_ids(),
+        gradient.values,
+    )
     if not leaf.dtype or not leaf.shape or not leaf.shape[0]:
         raise TypeError(f"{path} has no rows of floats, so its gradient cannot be rows(...)")
     if not jnp.issubdtype(ids.dtype, jnp.integer):

@@ -4,14 +4,13 @@ Its methods convert the wrapper's pytrees to buffers, and call the inner stage. 
 wrapper passes around is that stage's `Node`.
 """
 
-import warnings
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from .._base.arrays import cast, compute_dtype, is_inexact, is_narrow, widen, widen_tree
+from .._base.arrays import add, cast, compute_dtype, is_inexact, is_narrow, widen, widen_tree
 from .._base.checks import describe
 from .._base.coding import decode_tree
 from .._base.norms import l2_norm
@@ -21,6 +20,7 @@ from .._recipes.template import given_names
 from .._state import node as nodes
 from .._state.node import Node
 from .._state.points import map_points, move_params
+from . import shards
 from .counting import latest_call
 from .rows import norms_of_other_rows
 from .trees import TreeView
@@ -33,9 +33,12 @@ class Inner:
     gradients that the wrapper gets, and their floats have 32 bits at least.
     """
 
-    def __init__(self, outer: Recipe, view: TreeView) -> None:
+    def __init__(self, outer: Recipe, view: TreeView, is_idle: bool = False) -> None:
         self._name, self._template = outer.maker.name, outer.inner[""]
-        self._stage, self._view, self._context = self._template.built, view, view.context
+        self._stage, self._view = self._template.built, view
+        self._context = shards.inside(outer, view.context)
+        if is_idle:
+            self._stage = self._stage._replace(update=lambda context, grads, node: node)
         self._last_update: tuple[Node, Node] | None = None  # The states before and after.
         self._read_states: list[Node] = []  # The states whose weights the wrapper has read.
 
@@ -46,9 +49,18 @@ class Inner:
         return {name: self._context.given.get(name, nan) for name in given_names(self._template)}
 
     @property
-    def skipping(self) -> list[str]:
-        """The names of the wrappers inside that have a clock, and so may not run their rule."""
-        return _names_with_clock(self._template)
+    def given_rates(self) -> list[str]:
+        """The names of those `given` values that are a factor of a step size."""
+        return given_names(self._template, only_rates=True)
+
+    @property
+    def call_count(self) -> Step:
+        """The number of the wrapper's calls so far if it has a point or a seed, and else `i`."""
+        return self._context.call_count
+
+    def makers_with(self, role: str) -> list[str]:
+        """Returns the names of the rules and wrappers inside that declare a role, or a "clock"."""
+        return _makers_with(self._template, role)
 
     def _to_float_buffers(self, tree: Any, what: str) -> Buffers:
         """Returns a wrapper's pytree as buffers, in the dtypes that rules compute in."""
@@ -78,7 +90,9 @@ class Inner:
             key: original[key] if g is widened.get(key) else self._zero_outside_rows(key, g)
             for key, g in buffers.items()
         }
-        buffers |= dict.fromkeys(self._view.hidden_keys)
+        # Whatever the wrapper made of a frozen leaf's gradient, it counts nowhere further inside.
+        frozen = buffers.keys() & self._context.fixed_weights.keys()
+        buffers |= dict.fromkeys((*self._view.hidden_keys, *frozen))
         context = self._context._replace(given={**self._context.given, **given})
         if i is not context.step:
             context = context._replace(update_count=i)
@@ -95,8 +109,8 @@ class Inner:
             return gradient
         return jnp.where(jnp.broadcast_to(selection.is_named, gradient.shape), gradient, 0)
 
-    def _warn_if_step_is_rounding_noise(self, state: Node) -> None:
-        """Notes that the wrapper reads the weights of `state`, and warns if that is unsound.
+    def _refuse_step_of_rounding_noise(self, state: Node) -> None:
+        """Notes that the wrapper reads the weights of `state`, and raises if that is unsound.
 
         It is if they are stored in 16 bits, and the wrapper has now read them both before and after
         an update, presumably to take their difference.
@@ -105,18 +119,16 @@ class Inner:
         if self._last_update is None or not all(x in self._read_states for x in self._last_update):
             return
         if any(is_narrow(x.dtype) for x in nodes.read_params(state).values()):
-            self._last_update = None
-            warnings.warn(
+            raise TypeError(
                 f"{self._name} reads the weights before and after an update, but inside it they "
                 "are rounded to 16 bits, so their difference is mostly noise: put compact outside "
-                f"{self._name}",
-                stacklevel=3,
+                f"{self._name}"
             )
 
     def params(self, state: State, frozen: bool = True) -> Any:
         """Returns the weights. With `frozen=False`, it leaves out those that are frozen."""
         _check_is_state(state)
-        self._warn_if_step_is_rounding_noise(state)
+        self._refuse_step_of_rounding_noise(state)
         trained = self._stage.params(self._context, state)
         weights = self._context.fixed_weights | trained
         keys = self._view.keys if frozen else trained
@@ -157,11 +169,14 @@ class Inner:
         return move_params(state, self._view.to_buffers(params, "the weights"), latest_call(state))
 
     def shift(self, state: State, change: Any) -> State:
-        """Returns the state with `change` added to its weights, as `set_params` would set them."""
+        """Returns the state with `change` added to its weights, as `set_params` would set them.
+
+        The sum is rounded without bias, so a tiny change is not lost.
+        """
         _check_is_state(state)
         nodes.require_findable_weights(state)
         weights, change = nodes.read_params(state), self._view.to_buffers(change, "the change")
-        new = {key: widen(x) + change[key] for key, x in weights.items() if key in change}
+        new = {key: add(widen(x), change[key]) for key, x in weights.items() if key in change}
         return move_params(state, new, latest_call(state))
 
     def map_points(self, state: State, function: Callable[[Any], Any]) -> State:
@@ -230,10 +245,11 @@ class Inner:
         return self._view.to_tree(layout.join(layout.tree_def.flatten_up_to(tree)))
 
 
-def _names_with_clock(template: Recipe) -> list[str]:
-    """Returns the names of this maker and those inside it that have a clock, outermost first."""
-    inside = [name for inner in template.inner.values() for name in _names_with_clock(inner)]
-    return [template.maker.name, *inside] if template.maker.roles.clock else inside
+def _makers_with(template: Recipe, role: str) -> list[str]:
+    """Returns the names of a nest's makers that have an entry of this role, outermost first."""
+    inside = [name for inner in template.inner.values() for name in _makers_with(inner, role)]
+    has_role = role in template.maker.roles.for_pickle().values()
+    return [template.maker.name, *inside] if has_role else inside
 
 
 def _check_is_state(state: Any) -> None:

@@ -22,6 +22,7 @@ from .._state.layout import Layout
 from .._state.node import Node, optimizer_name
 from .counting import counted_update, with_counts
 from .rows import refuse_rows, restore_unnamed_rows
+from .rule import letters_by_path
 from .triple import Optimizer, make_triple
 
 P = ParamSpec("P")
@@ -100,7 +101,9 @@ def with_name_and_roles(template: Recipe, stage: Stage, checks_rows: bool = Fals
         return node
 
     def init(context: StageContext, params: Any) -> Node:
-        node = stage.init(context, params).replace(maker_name=maker_name, roles=roles)
+        node = stage.init(context, params)
+        with_axes = dataclasses.replace(roles, axes=letters_by_path(template, context, node))
+        node = node.replace(maker_name=maker_name, roles=with_axes)
         names_by_keyword = {
             "roles": roles.by_name,
             "lasting": () if callable(roles.lasting) else roles.lasting,

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import jax
 
 from .._base.arrays import as_strongly_typed, is_explicitly_sharded, match_dtypes, widen_tree
-from .._base.axes import as_axis_letters
+from .._base.axes import BY_RANK, as_axis_letters
 from .._base.matrices import map_matrices
 from .._base.paths import python_values_per_leaf
 from .._base.types import Array, Buffers, Params, Slots
@@ -18,6 +18,7 @@ from .._recipes.stage import Stage, StageContext
 from .._state.array_states import check_structure, find_form
 from .._state.node import Node
 from .._state.roles import Roles
+from . import shards
 from .explicit import run_automatically_if_sharded, run_with_automatic_axes, spec_of
 from .groups import grouped_stage
 from .makers import OneTriple, stage_maker, with_name_and_roles
@@ -52,7 +53,9 @@ def per_matrix(
             f"per_matrix cannot lift {name}, which works on the whole tree: give it a rule on "
             f"one array, and give {name} its leaves with otherwise="
         )
-    if rule.arguments.get("axes") is not None:
+    if axes is None:
+        raise TypeError('per_matrix needs axes: "*" makes a matrix of each leaf that has two')
+    if rule.arguments.get("axes") not in (None, BY_RANK):
         raise TypeError(f"per_matrix gives {name} one matrix at a time, so it takes no axes")
     letters = functools.partial(_letters_per_leaf, axes)
     lifted = rule.built  # To an elementwise rule, matrices make no difference.
@@ -77,10 +80,9 @@ def per_matrix(
 
 
 def _letters_per_leaf(axes: Any, params: Params) -> list[Any]:
-    """Returns each leaf's letters, or None. Without `axes`, a leaf of two axes is a matrix."""
-    if axes is None:
-        return ["io" if x.ndim == 2 else None for x in jax.tree.leaves(params)]
-    return python_values_per_leaf("axes", axes, params)
+    """Returns each leaf's letters, or None. For `BY_RANK`, a leaf of two axes is a matrix."""
+    pairs = zip(python_values_per_leaf("axes", axes, params), jax.tree.leaves(params), strict=True)
+    return [("io" if x.ndim == 2 else None) if entry == BY_RANK else entry for entry, x in pairs]
 
 
 def _check_letters(context: StageContext, params: Buffers, letters: list[Any]) -> None:
@@ -196,6 +198,10 @@ class MatrixRule(ArrayRule):
         )
         run = functools.partial(self._update_lettered, node)
         lettered_grads = {key: grads[key] for key in lettered}
+        if context.shard_axes:  # A stack of matrices may be split along its `b` axes.
+            letters = self._letters_by_key(context)
+            whole = {key: x for key, x in lettered.items() if "b" not in letters[key]}
+            shards.refuse_mixing(node, context, whole, lambda: run(context, grads, whole))
         lettered = run_automatically_if_sharded(run, context, lettered_grads, lettered, True)
         return node.with_array_states(states | rest_node.array_states() | lettered)
 

@@ -9,7 +9,6 @@ arithmetic.
 import contextlib
 import dataclasses
 import inspect
-import warnings
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
@@ -17,8 +16,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._base.arrays import as_strongly_typed, is_traced, match_dtypes, widen_tree
-from .._base.paths import python_values_per_leaf
+from .._base.arrays import as_strongly_typed, is_traced, match_dtypes, shapes_and_dtypes, widen_tree
+from .._base.axes import BY_RANK
+from .._base.paths import python_values_per_leaf, simple_paths
 from .._base.types import Array, Buffers, Params, Slots, Step
 from .._recipes.arguments import MakerArguments
 from .._recipes.kinds import LeafOption, StaticValues
@@ -27,8 +27,9 @@ from .._recipes.stage import Stage, StageContext
 from .._state import array_states
 from .._state.grams import shard_gram_matrices
 from .._state.node import Node
+from . import shards
 from .explicit import run_automatically_if_sharded
-from .promises import check_scalar_slots, warn_unless_elementwise
+from .promises import check_scalar_slots, require_elementwise
 
 
 @dataclasses.dataclass
@@ -38,10 +39,12 @@ class ArrayRule:
     template: Recipe
     slot_names: array_states.SlotNames | None = None  # None if the author named no slots.
     # It may be a function of a leaf and of that leaf's options, which decides for each leaf.
-    elementwise: bool | Callable[..., bool] = False
+    elementwise: bool | Callable[..., Any] = False
     evaluate: tuple[str, ...] = ()  # The slots whose sum is the weights to evaluate with.
     # `together(i, values)` gets what each buffer's update yields, and returns an answer for each.
     together: Callable[..., Buffers] | None = None
+    # `check_params(params, paths, arguments)` raises if the rule cannot serve these leaves.
+    check_params: Callable[..., None] | None = None
 
     def stage(self) -> Stage:
         """Returns this rule as a stage."""
@@ -49,9 +52,13 @@ class ArrayRule:
 
     def sharing_tags(self, params: Params) -> list[Hashable]:
         """Returns True for each leaf that the rule treats elementwise, and None for the others."""
+        return [bool(answer) or None for answer in self.elementwise_per_leaf(params)]
+
+    def elementwise_per_leaf(self, params: Params) -> list[Any]:
+        """Returns what the author says of each leaf: a flag, or an elementwise rule's name."""
         leaves = jax.tree.leaves(params)
         if not callable(self.elementwise):
-            return [self.elementwise or None] * len(leaves)
+            return [self.elementwise] * len(leaves)
         options = {
             name: python_values_per_leaf(name, value, params)
             for name, value in self.template.arguments.items()
@@ -60,7 +67,7 @@ class ArrayRule:
         options_by_leaf = [
             {name: values[n] for name, values in options.items()} for n in range(len(leaves))
         ]
-        return [bool(answer) or None for answer in map(self.elementwise, leaves, options_by_leaf)]
+        return list(map(self.elementwise, leaves, options_by_leaf))
 
     def _functions(
         self, arguments: MakerArguments, leaf_values: Any, gradient: Any = None, i: Any = None
@@ -75,6 +82,11 @@ class ArrayRule:
         self, context: StageContext, arguments: MakerArguments, params: Buffers
     ) -> Buffers:
         """Returns what the author's `init` makes of each buffer of weights."""
+        if self.check_params and params:
+            layout, all_paths = context.layout, simple_paths(context.layout.tree_def)
+            indices = sorted(n for key in params for n in layout.leaf_indices[key])
+            own_params = layout.tree(shapes_and_dtypes(params))
+            self.check_params(own_params, [all_paths[n] for n in indices], self.template.arguments)
         states = {}
         for key, x in params.items():
             init = self._functions(arguments, arguments.for_buffer(key))[0]
@@ -90,7 +102,7 @@ class ArrayRule:
         init, _, get_params = self._functions(arguments, probe_values)
         form = self.slot_names or array_states.find_form(list(states.values()), get_params)
         if self.slot_names and states:
-            self._warn_if_slots_are_misordered(next(iter(states.values())), get_params)
+            self._refuse_misordered_slots(next(iter(states.values())), get_params)
         tags = self.sharing_tags(context.abstract_params()) if callable(self.elementwise) else None
         for key, state in states.items():
             if tags and tags[context.layout.leaf_indices[key][0]]:
@@ -104,8 +116,8 @@ class ArrayRule:
             return node
         return shard_gram_matrices(node, params, self.template.maker.roles.by_name)
 
-    def _warn_if_slots_are_misordered(self, state: Slots, get_params: Any) -> None:
-        """Warns if the author's `get_params` returns another slot than the one named "params".
+    def _refuse_misordered_slots(self, state: Slots, get_params: Any) -> None:
+        """Raises if the author's `get_params` returns another slot than the one named "params".
 
         `set_params` and `eval_params` take that slot for the weights, so they would be wrong.
         """
@@ -113,10 +125,9 @@ class ArrayRule:
         dummy_state = array_states.to_array_state(self.slot_names, one_leaf_per_slot, state)
         position = array_states.find_form([dummy_state], get_params)
         if position is not None and (name := list(one_leaf_per_slot)[position]) != "params":
-            warnings.warn(
+            raise TypeError(
                 f"the get_params of {self.template.maker.name} returns the slot {name!r} and not "
-                f'"params": give the slots {self.slot_names} in the order of the state',
-                stacklevel=1,
+                f'"params": give the slots {self.slot_names} in the order of the state'
             )
 
     def _initial_scalar_slots(self, init: Any) -> dict[str, Array]:
@@ -188,6 +199,10 @@ class ArrayRule:
         grads = {key: grads[key] for key in states}
         if self.elementwise is True:  # Elementwise arithmetic needs no help on an explicit mesh.
             return node.with_array_states(run(context, grads, states))
+        if context.shard_axes:  # A stack of matrices may be split along its `b` axes.
+            letters = letters_by_path(self.template, context, node)
+            whole = {key: x for key, x in states.items() if "b" not in letters.get(key, "")}
+            shards.refuse_mixing(node, context, whole, lambda: run(context, grads, whole))
         return node.with_array_states(
             run_automatically_if_sharded(
                 run, context, grads, states, spreads_matrices=bool(self.together)
@@ -243,10 +258,10 @@ class ArrayRule:
         jitted_update = jax.jit(update_one, static_argnums=0)
         is_eager = not any(map(is_traced, grads.values()))
         if node.counters and calls:
-            check_scalar_slots(update_one, *next(iter(calls.values())), node, len(calls) > 1)
+            check_scalar_slots(update_one, *next(iter(calls.values())), node)
         if not is_eager and (key := self._buffer_to_check(context, grads)):
             jaxpr = jitted_update.trace(*calls[key]).jaxpr
-            warn_unless_elementwise(self.template.maker.name, jaxpr, grads[key].size)
+            require_elementwise(self.template.maker.name, jaxpr, grads[key].size)
         if self.together or is_eager:
             return update_group(calls)
         return {key: jitted_update(*call) for key, call in calls.items()}
@@ -314,6 +329,22 @@ class ArrayRule:
                 state = array_states.to_array_state(node.slot_order, entries, like)
             weights[key] = get_params(state)
         return weights
+
+
+def letters_by_path(template: Recipe, context: StageContext, node: Node) -> dict[str, str]:
+    """Returns the `axes` of each leaf in this nest that has letters, if its maker takes any."""
+    layout, axes = context.layout, template.arguments.get("axes")
+    if axes is None or not isinstance(template.maker.kinds.get("axes"), LeafOption):
+        return {}
+    letters = python_values_per_leaf("axes", axes, context.abstract_params())
+    indices = {
+        n for part in node.walk() for key in part.buffer_keys for n in layout.leaf_indices[key]
+    }
+    return {
+        layout.paths[n]: letters[n]
+        for n in indices
+        if isinstance(letters[n], str) and letters[n] != BY_RANK
+    }
 
 
 def i_of_rule(template: Recipe, context: StageContext) -> Step:

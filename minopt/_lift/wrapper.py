@@ -18,8 +18,9 @@ from .._recipes.recipe import Recipe
 from .._recipes.stage import Stage, StageContext, same_tag_for_all
 from .._recipes.template import period_of
 from .._state.array_states import SlotNames, check_structure, to_array_state, to_entries
-from .._state.clocks import time_of
+from .._state.clocks import FRESH, time_of
 from .._state.node import Node
+from . import shards
 from .inner import Inner
 from .rule import i_of_rule
 from .trees import TreeView
@@ -78,10 +79,13 @@ class Wrapper(_TreeStage):
             params=lambda context, node: inner.params(context, node.inner),
         )
 
-    def _functions(self, view: TreeView) -> Any:
-        """Calls the maker with an `Inner` as its first argument, and returns `(init, update)`."""
+    def _functions(self, view: TreeView, is_idle: bool = False) -> Any:
+        """Calls the maker with an `Inner` as its first argument, and returns `(init, update)`.
+
+        If that `is_idle`, its updates do nothing, so a trace shows only the wrapper's own work.
+        """
         first_argument = next(iter(self.template.arguments))
-        inner = Inner(self.template, view)
+        inner = Inner(self.template, view, is_idle)
         return view.call_maker(self.template, **{first_argument: inner})
 
     def _check_result(self, result: Any) -> tuple[Node, Any]:
@@ -101,20 +105,29 @@ class Wrapper(_TreeStage):
         node = as_strongly_typed(self._node_from_entries(view, entries))
         if (clock := self.template.maker.roles.clock) and clock not in node.counters:
             raise ValueError(f"the clock {clock!r} is none of the counters {list(node.counters)}")
+        if clock and self.template.maker.roles.period:
+            node = node.with_counters({clock: jnp.zeros_like(node.counters[clock]) + FRESH})
         return node.replace(inner=inner_node)
 
-    def _refuse_memory_of_bad_gradients(self, node: Node) -> None:
-        """Refuses a moving average of the gradients around a wrapper that drops bad ones.
+    def _check_nesting(self, node: Node) -> None:
+        """Refuses the two places in which a wrapper that drops bad gradients cannot do its job.
 
-        A wrapper with a clock is let through, since it clears its moment at each tick.
+        One is inside a moving average of the gradients. A wrapper with a clock is none, since it
+        clears its moment at each tick. The other is outside the average over replicas.
         """
-        if node.roles.clock or not any(node.role(name) == "moment" for name in node.slots):
-            return
-        for guard in (part for part in node.inner.walk() if "should_skip" in part.counters):
-            outer, inner = node.maker_name, guard.maker_name
+        name = node.maker_name
+        if not node.roles.clock and any(node.role(slot) == "moment" for slot in node.slots):
+            for guard in (
+                part.maker_name for part in node.walk() if "should_skip" in part.counters
+            ):
+                raise TypeError(
+                    f"{name} would keep a bad gradient that {guard} then drops, and spoil all "
+                    f"later ones: write {guard}({name}(...)). carry_over converts a state"
+                )
+        if "should_skip" in node.counters and shards.replica_axes(self.template.inner[""]):
             raise TypeError(
-                f"{outer} would keep a bad gradient that {inner} then drops, and spoil all later "
-                f"ones: write {inner}({outer}(...)). carry_over converts a state"
+                f"{name} would judge each replica's gradient before they are averaged, so one "
+                f"could skip while the others wait for it: write all_reduce({name}(...), axis_name)"
             )
 
     def update(self, context: StageContext, grads: Buffers, node: Node) -> Node:
@@ -124,7 +137,7 @@ class Wrapper(_TreeStage):
             time = time_of(stored, context.step, period_of(self.template))
             node = node.with_counters({clock: jnp.asarray(time, stored.dtype)})
             context = context._replace(step=node.counters[clock], update_count=None)
-        self._refuse_memory_of_bad_gradients(node)
+        self._check_nesting(node)
         widened, keys_with_slots = widen_tree(grads), node.buffer_keys
         # A frozen buffer with no gradient is hidden from a sparse wrapper that has no slot for it.
         # Any other wrapper sees zeros.
@@ -136,10 +149,13 @@ class Wrapper(_TreeStage):
         hidden_keys = tuple(key for key in grads if key not in widened)
         shown_keys = [key for key in grads if key in widened]
         view = TreeView(context, shown_keys, self.elementwise, grads, widened, hidden_keys)
-        update = self._functions(view)[1]
-        grad_tree, entries = view.to_tree(widened), self._entries_as_trees(view, node)
-        result = update(context.step, grad_tree, node.inner, entries)
-        inner_node, new_entries = self._check_result(result)
+
+        def run(is_idle: bool = False) -> Any:
+            update, entries = self._functions(view, is_idle)[1], self._entries_as_trees(view, node)
+            return update(context.step, view.to_tree(widened), node.inner, entries)
+
+        shards.refuse_mixing(node, context, shown_keys, lambda: self._check_result(run(True)))
+        inner_node, new_entries = self._check_result(run())
         return self._store_entries(view, new_entries, node).replace(inner=inner_node)
 
 
@@ -200,8 +216,9 @@ class TreeRule(_TreeStage):
             )
         view, (_, update, _), state = self._view_functions_and_state(context, node)
         grad_tree = view.to_tree(widen_tree(grads))
-        new_state = update(i_of_rule(self.template, context), grad_tree, state)
-        entries = _entries_by_name(self.entry_names, new_state, grad_tree)
+        i = i_of_rule(self.template, context)
+        shards.refuse_mixing(node, context, view.keys, lambda: update(i, grad_tree, state))
+        entries = _entries_by_name(self.entry_names, update(i, grad_tree, state), grad_tree)
         return self._store_entries(view, entries, node)
 
     def params(self, context: StageContext, node: Node) -> Buffers:

@@ -9,7 +9,6 @@ import inspect
 import re
 import types
 import typing
-import warnings
 from collections.abc import Callable, Iterator, Mapping
 from typing import Annotated, Any, Literal
 
@@ -44,7 +43,7 @@ class Argument:
             kind's own check, such as a `Fraction`'s range. If the argument never changes during a
             run, `check` may return a converted value, which is stored in place of the user's.
             Otherwise its result is ignored. For a mask, or together with `entry`, it gets the
-            whole argument and not one leaf's value, and an error that it raises becomes a warning.
+            whole argument and not one leaf's value.
         varies_by: how much a number may vary. `"nothing"` allows only a constant. `"step"` allows
             one value for the whole tree, which may change at each step. `"leaf"` also allows a
             number for each leaf, and `"element"` an array for each leaf.
@@ -121,6 +120,8 @@ def _kind_of_annotation(annotation: Any, label: str) -> Kind | None:
     if typing.get_origin(without_none) is not Annotated or len(kinds) > 1:
         raise TypeError(f"{label} must be annotated with one of {_KIND_NAMES}, perhaps `| None`")
     kind = kinds[0] if kinds else Kind()
+    if any(isinstance(item, Argument) and item.entry for item in metadata):
+        kind = Kind(optional=kind.optional, added=kind.added)  # Its check is not for a tree.
     for item in metadata:
         if isinstance(item, Argument):
             kind = _refine_kind(kind, item, label)
@@ -172,7 +173,7 @@ def annotated_kinds(
 
     `local_names` are the local variables where the maker is defined. An annotation that cannot be
     evaluated may be an unrelated type that is imported only for a type checker. So it is an error
-    only if it clearly names the kit, and a warning if it may have been meant as a kind.
+    only if it may have been meant as a kind.
     """
     kinds, unresolved = {}, {}
     any_kind_name = "|".join(_KIND_NAMES)
@@ -193,6 +194,5 @@ def annotated_kinds(
             kinds[name] = kind
     for problem, names_a_kind in unresolved.items():
         if kinds or names_a_kind:
-            advice = "If it is a kind, import it at the top of the file, or it declares nothing"
-            warnings.warn(f"{problem}. {advice}", stacklevel=4)
+            raise TypeError(f"{problem}. It may be a kind, so import it at the top of the file")
     return kinds

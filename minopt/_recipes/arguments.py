@@ -89,14 +89,15 @@ class MakerArguments:
         step = calls if context.step is None else step_as_int32(context.step)
         count = step if context.update_count is None else context.update_count
         # A reset repeats the rule's count, so that serves only as long as the step is a count too.
-        times = step, jnp.where(step == calls, count, calls)
+        # Otherwise a negative number takes its place, which no such count can equal.
+        times = step, jnp.where(step == calls, count, ~calls)
         # Unlike the default, which a user may change, this generator is the same under `vmap`.
         key = jax.random.key(self._fill_inputs(placeholder.seed), impl="threefry2x32")
         for number in (2 * placeholder.ordinal + is_update, *times):
             key = jax.random.fold_in(key, jnp.asarray(number).astype(jnp.uint32))
         return key
 
-    def _shard_offset(self, name: str, keys: list[str]) -> Any:
+    def _shard_offset(self, keys: list[str]) -> Any:
         """Returns a number that differs between the shards of these buffers, to fold into a key.
 
         It is 0 outside `shard_map`. Only an axis along which all the buffers are sharded counts,
@@ -105,7 +106,6 @@ class MakerArguments:
         """
         axes_by_buffer = [self._context.shard_axes.get(key, frozenset()) for key in keys]
         axes = frozenset.intersection(*axes_by_buffer) if axes_by_buffer else frozenset()
-        axes -= set(self.template.arguments[name].replica_axes)
         if not axes:
             return 0
         axis_names = tuple(sorted(axes, key=str))
@@ -117,7 +117,7 @@ class MakerArguments:
 
         The result is empty unless the buffers are sharded inside a `shard_map`.
         """
-        offsets = {name: self._shard_offset(name, keys) for name in self._seed_names}
+        offsets = {name: self._shard_offset(keys) for name in self._seed_names}
         return {name: offset for name, offset in offsets.items() if is_traced(offset)}
 
     def for_leaf(self, n: int) -> dict[str, Any]:
@@ -163,7 +163,7 @@ class MakerArguments:
         """
         layout = self._context.layout
         buffer_values = {
-            name: np.uint32(layout.leaf_indices[key][0]) + self._shard_offset(name, [key])
+            name: np.uint32(layout.leaf_indices[key][0]) + self._shard_offset([key])
             for name in self._seed_names
         }
         if not self._per_leaf:

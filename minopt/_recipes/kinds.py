@@ -32,7 +32,6 @@ A kind says what a user may pass for an argument, and what the maker gets in its
 
 import dataclasses
 import math
-import warnings
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
@@ -111,7 +110,8 @@ class Hyperparam(Kind):
             raise TypeError(f"{name} is one value for the whole tree, so it cannot be per_leaf")
         # The kind's range holds for the whole product, so one factor of several may be outside it.
         is_single_factor = sum(map(len, factors)) == 1
-        check_factor = self.check if is_single_factor else checks.check_number
+        any_factor = checks.check_finite if self.always_input else checks.check_number
+        check_factor = self.check if is_single_factor else any_factor
         for number in (*numbers, *(initial for _, initial in adjustables)):
             check_factor(**{name: number})
         if not (schedules or adjustables or trees or givens) and len(numbers) > 1:
@@ -166,10 +166,7 @@ class LeafOption(Kind):
         """
         if _is_schedule_or_product(value):
             raise TypeError(f"{name} takes a tree, a prefix or a function as it is, not {value!r}")
-        try:
-            self.check(**{name: value})
-        except Exception as error:  # Earlier releases never ran this check, so it may only warn.
-            warnings.warn(f"the check of {name} failed: {error}", stacklevel=1)
+        self.check(**{name: value})
         return value if is_function(value) else jax.tree.map(checks.as_python_scalar, value)
 
 

@@ -129,6 +129,9 @@ class Maker:
                 other_names = kwargs.keys() & {"learning_rate", "lr"} - names_only.parameters.keys()
                 is_renamed = other_names and "step_size" in names_only.parameters
                 hint = ". In minopt it is called step_size" if is_renamed else ""
+                keywords = [p.name for p in unannotated if p.kind is p.KEYWORD_ONLY]
+                if keywords and "positional" in str(error):
+                    hint = f". Pass those after the * by name, as in {keywords[0]}=..."
                 raise TypeError(f"{self.name}{names_only}: {error}{hint}") from None
             return self.make(bound.arguments)
 

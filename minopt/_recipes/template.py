@@ -59,22 +59,21 @@ class SeedPlaceholder(NamedTuple):
     """Stands in a template for a seed."""
 
     seed: InputPlaceholder
-    ordinal: (
-        int  # How many seeds come before it in the recipe, so that equal seeds give other keys.
-    )
-    # The `axis_name` of each wrapper around it, such as `all_reduce`. The devices along those axes
-    # hold replicas, so they must get the same key.
-    replica_axes: tuple[Any, ...]
+    ordinal: int  # How many seeds come before it in the recipe, so equal seeds give other keys.
 
 
-def given_names(template: Recipe) -> list[str]:
-    """Returns the sorted names of all `given` values in a template and in those that it wraps."""
+def given_names(template: Recipe, only_rates: bool = False) -> list[str]:
+    """Returns the sorted names of the `given` values in a template and in those that it wraps.
+
+    With `only_rates`, it leaves out those that are no factor of a step size.
+    """
     names: set[str] = set()
-    for value in template.arguments.values():
-        if isinstance(value, HyperparamPlaceholder):
+    for name, value in template.arguments.items():
+        is_rate = getattr(template.maker.kinds.get(name), "always_input", True)
+        if isinstance(value, HyperparamPlaceholder) and (is_rate or not only_rates):
             names.update(value.givens)
     for inner in template.inner.values():
-        names.update(given_names(inner))
+        names.update(given_names(inner, only_rates))
     return sorted(names)
 
 
@@ -91,9 +90,9 @@ Clock = _Clock | None  # None stands for the `i` of `opt_update`.
 
 
 def period_of(recipe: Recipe) -> Any:
-    """Returns how many calls of a wrapper make one tick of its clock. It need not be a number."""
-    name = recipe.maker.roles.period
-    return 1 if name is None else as_python_scalar(recipe.arguments[name])
+    """Returns the calls for each tick of a wrapper's clock: a number, a hyperparameter or None."""
+    period = recipe.maker.roles.period
+    return as_python_scalar(recipe.arguments[period]) if isinstance(period, str) else period
 
 
 class _ScheduledInput(NamedTuple):
@@ -140,7 +139,7 @@ class SplitRecipe:
         self.adjustables: dict[str, Scalar] = {}  # The initial value of each, by name.
         self._scheduled: dict[int, _ScheduledInput] = {}  # By position among the inputs.
         self._seed_count = 0
-        self.template = self._split(recipe, path=(), clock=None, replica_axes=())
+        self.template = self._split(recipe, path=(), clock=None)
         self.givens = given_names(self.template)
 
     def inputs(self, i: Step, node: Node) -> list[Any]:
@@ -177,24 +176,19 @@ class SplitRecipe:
                 return inputs_with({})
         return inputs_with({n: self._scheduled[n].value_at(0) for n in stand_ins})
 
-    def _split(
-        self, recipe: Recipe, path: tuple[str, ...], clock: Clock, replica_axes: tuple[Any, ...]
-    ) -> Recipe:
+    def _split(self, recipe: Recipe, path: tuple[str, ...], clock: Clock) -> Recipe:
         """Returns the template of a recipe and of all that it wraps, and records their inputs.
 
         Args:
             path: the labels that lead from the outermost node to this recipe's node.
             clock: the clock of the nearest wrapper around it that has one.
-            replica_axes: the `axis_name` of each wrapper around it.
         """
         maker, arguments = recipe.maker, {}
         if maker.bare:
             return recipe
         if maker.roles.clock:
             clock = _Clock(path, maker.roles.clock, period_of(recipe), clock)
-        if recipe.inner:
-            replica_axes += tuple(jax.tree.leaves(recipe.arguments.get("axis_name")))
-        split_inner = functools.partial(self._split, clock=clock, replica_axes=replica_axes)
+        split_inner = functools.partial(self._split, clock=clock)
         for name, value in maker.prepare(recipe.arguments).items():
             kind = maker.kind(name, value)
             if name == maker.roles.period:  # The stage must know a constant for one, too.
@@ -210,7 +204,7 @@ class SplitRecipe:
                 value = self._split_hyperparam(name, kind, value, clock)
             elif isinstance(kind, RandomSeed) and value is not None:
                 seed = self._add_input(value if is_traced(value) else np.uint32(value))
-                value = SeedPlaceholder(seed, self._seed_count, replica_axes)
+                value = SeedPlaceholder(seed, self._seed_count)
                 self._seed_count += 1
             elif not isinstance(kind, LeafOption):  # An option stays static, arrays and all.
                 value = jax.tree.map(self._add_input_if_array, value)

@@ -1,7 +1,6 @@
 """Muon."""
 
 import math
-import warnings
 from typing import Annotated, Any
 
 import jax
@@ -12,6 +11,7 @@ from minopt import kit
 from minopt.kit import ops
 
 from .adam import MOMENTS, debiased, scaled
+from .doubtful_axes import Leaf, refuse_doubt
 
 
 def _orthogonalize_all(i: kit.Step, requests: dict[str, Any]) -> dict[str, kit.Array]:
@@ -24,9 +24,27 @@ def _orthogonalize_all(i: kit.Step, requests: dict[str, Any]) -> dict[str, kit.A
     return ops.map_matrices(function, {key: request[1:] for key, request in requests.items()})
 
 
-def _gets_adamw(x: kit.Array, arguments: Any) -> bool:
-    """Returns whether a leaf is no matrix and so gets AdamW, which is elementwise."""
-    return arguments["axes"] is None if "axes" in arguments else x.ndim != 2
+def _gets_adamw(x: kit.Array, arguments: Any) -> Any:
+    """Returns "AdamW", which is elementwise, for a leaf that is no matrix, and else False."""
+    letters = arguments.get("axes", "*")
+    return (x.ndim != 2 if letters == "*" else letters is None) and "AdamW"
+
+
+def _doubt(leaf: Leaf) -> str | None:
+    """Returns why the number of a leaf's axes does not show what it is, or None if it does."""
+    if len(leaf.shape) > 2:
+        return "may be a stack of matrices, a convolution or neither"
+    if len(leaf.shape) == 2 and leaf.is_no_matrix:
+        return "is named as an embedding, a bias or a scale"
+    if len(leaf.shape) == 2 and leaf.equinox_layer is not None:
+        return "is one of Equinox's matrices, which have their outputs first"
+    return None
+
+
+def _check_model(params: kit.Params, paths: list[str], arguments: dict[str, Any]) -> None:
+    """Refuses a model that needs `axes`, if there are none."""
+    if arguments["axes"] is None:
+        refuse_doubt("muon", params, paths, _doubt)
 
 
 @kit.optimizer(
@@ -34,6 +52,7 @@ def _gets_adamw(x: kit.Array, arguments: Any) -> bool:
     slots=("params", "m", "v"),
     roles=MOMENTS,
     together=_orthogonalize_all,
+    check_params=_check_model,
     pure=True,
 )
 def muon(
@@ -72,7 +91,8 @@ def muon(
         consistent_rms: scales `O` by `consistent_rms·√max(fan_in, fan_out)` instead.
         axes: a tree, prefix or function that gives each leaf a letter for each axis, or None
             for AdamW. `b` axes hold separate matrices, `i` axes make the rows and `o` axes
-            the columns: stacked layers are `"bio"`. By default, two axes make a matrix.
+            the columns: stacked layers are `"bio"`. With `"*"`, two axes make a matrix. So they do
+            by default, but a model for which that is in doubt is refused, with a proposal.
         ns_dtype: that of the iteration's products. On an accelerator, bfloat16 is usual.
 
     >>> layers = {"w": jnp.ones((12, 4, 3)), "b": jnp.ones((12, 3))}
@@ -99,12 +119,6 @@ def muon(
         return ops.orthogonalize(matrix, ns_steps, ns_coeffs, eps, ns_dtype)
 
     def init(x: kit.Array) -> kit.Slots:
-        if axes is None and x.ndim > 2:
-            warnings.warn(
-                "muon gives AdamW the leaves of three axes or more. Say with axes= which are "
-                'matrices: "bio" for stacked layers, "iiio" for a convolution, None for AdamW',
-                stacklevel=1,
-            )
         return x, ops.zeros(x, mu_dtype), None if axis_letters(x) else ops.real_zeros(x)
 
     def update(i: kit.Step, g: kit.Array, slots: kit.Slots) -> kit.Slots:
@@ -112,7 +126,11 @@ def muon(
         if not axis_letters(x):
             m, v = ops.average(m, g, adam_b1), ops.average(v, ops.square(g), adam_b2)
             u = scaled(t, debiased(t, g, m, adam_b1, nesterov), v, adam_b2, eps, adam_eps_root)
-            return x - adam_step_size * (u + adam_weight_decay * x), m, v
+            return (
+                x - adam_step_size * (u + ops.decay_term(x, adam_weight_decay, weight_decay_mask)),
+                m,
+                v,
+            )
         m = ops.average(m, g, beta)
         ahead = ops.to_matrices(debiased(t, g, m, beta, nesterov), axis_letters(x))
         u = yield orthogonal, ahead, eps

@@ -31,7 +31,7 @@ def _split_betas(arguments: dict[str, Any]) -> dict[str, Any]:
     elementwise=True,
     slots=("params", "m", "v", "s", "moved"),
     counters=("estim_lr", "numerator"),
-    roles=dict(m="moment", v="moment", s="moment", moved="travel"),
+    roles=dict(m="moment", v="moment", s="moment", moved="travel", numerator="sum"),
     # A reset clears only the momentum. Else `d` would start over, or never let the steps shrink.
     lasting=lambda name: name not in ("params", "m"),
     prepare=_split_betas,

@@ -73,7 +73,7 @@ def schedule_free_adamw(
         dz = -rate * share * (scaled(t, g, v, b2, eps) + ops.decay_term(y, weight_decay, mask))
         peak = jnp.maximum(peak, jnp.abs(rate))
         weight = peak**weight_lr_power
-        weight_sum += weight
+        weight_sum = ops.add(weight_sum, weight, i)  # After millions of steps, a weight is tiny.
         dx = ops.ratio(weight, weight_sum) * (dz - offset * (1 / (1 - b1)))  # From z - x.
         dy = ops.average(dx, dz, b1)
         return y + dy, offset + (dx - dy), v, peak, weight_sum

@@ -1,7 +1,6 @@
 """SOAP."""
 
 import functools
-import warnings
 from collections.abc import Sequence
 from typing import Annotated, Any
 
@@ -13,6 +12,7 @@ from minopt import kit
 from minopt.kit import ops
 
 from .adam import debiased, scaled
+from .doubtful_axes import Leaf, refuse_doubt
 
 # By default an accelerator multiplies in fewer bits, and rotations would not undo each other.
 _matmul = functools.partial(jnp.matmul, precision="highest")
@@ -166,9 +166,42 @@ def _step_all_matrices(i: kit.Step, requests: dict[str, Any]) -> dict[str, Any]:
     return {key: (u, gram, *new[key]) for key, (u, _, gram) in stepped.items()}
 
 
-def _gets_adamw(x: kit.Array, arguments: Any) -> bool:
-    """Returns whether a leaf is certain to get plain AdamW, which is elementwise."""
-    return arguments["axes"] is None if "axes" in arguments else x.ndim < 2
+def _gets_adamw(x: kit.Array, arguments: Any) -> Any:
+    """Returns "AdamW", which is elementwise, for a leaf that is sure to get it, or False."""
+    letters = arguments.get("axes", "*")
+    return (x.ndim < 2 if letters == "*" else letters is None) and "AdamW"
+
+
+def _stack_and_sides(shape: tuple[int, ...], axes: str | None) -> Any:
+    """Returns the shape of a leaf's stack of matrices, and the lengths that may get a basis."""
+    if not axes:
+        return (), shape
+    matrices = jax.eval_shape(lambda x: ops.to_matrices(x, axes), jax.ShapeDtypeStruct(shape, bool))
+    return matrices.shape[:-2], matrices.shape[-2:]
+
+
+def _is_too_large(shape: tuple[int, ...], axes: str | None, limit: float) -> bool:
+    """Returns whether no side of a matrix is short enough to get a basis."""
+    sides = _stack_and_sides(shape, axes)[1]
+    return len(shape) > 1 and min((n for n in sides if n > 1), default=0) > limit > 1
+
+
+def _check_model(params: kit.Params, paths: list[str], arguments: dict[str, Any]) -> None:
+    """Refuses a model that needs `axes`, if there are none."""
+    limit = arguments["max_precond_dim"]
+
+    def doubt(leaf: Leaf) -> str | None:
+        if len(leaf.shape) > 2:
+            return "may be a stack of matrices, which must not share their bases"
+        if _is_too_large(leaf.shape, None, limit):
+            return f"has no side within max_precond_dim={limit}, so only AdamW can train it"
+        return None
+
+    def can_be_matrix(shape: tuple[int, ...], letters: str) -> bool:
+        return not _is_too_large(shape, letters, limit)
+
+    if arguments["axes"] is None:
+        refuse_doubt("soap", params, paths, doubt, can_be_matrix)
 
 
 # `m` is rotated into directions where `v` is tiny, so rounding it would change steps a lot.
@@ -177,6 +210,7 @@ def _gets_adamw(x: kit.Array, arguments: Any) -> bool:
     slots=("params", "m", "v", "gram", "basis"),
     roles=dict(m="exact", v="moment", gram="exact", basis="exact"),
     together=_step_all_matrices,
+    check_params=_check_model,
     pure=True,
 )
 def soap(
@@ -200,8 +234,9 @@ def soap(
     Args:
         step_size, b1, b2, eps, weight_decay, mask: as in `adamw`.
         precondition_frequency: the steps after which the bases are found anew.
-        max_precond_dim: a longer axis is left as it is. If all of a leaf's are, it warns.
-        axes: as in `muon`. By default, each axis of a leaf has a basis of its own.
+        max_precond_dim: a longer axis is left as it is. A matrix needs one within it.
+        axes: as in `muon`. With `"*"`, each axis of a leaf has a basis of its own. So it has by
+            default, but a leaf of three axes or more is refused, with a proposal.
 
     >>> state = minopt.soap(3e-3, max_precond_dim=100).init_fn(jnp.ones((1000, 8)))
     >>> jax.tree.map(jnp.shape, minopt.get_slot(state, "basis"))
@@ -211,18 +246,12 @@ def soap(
     def init(x: kit.Array) -> kit.Slots:
         if x.ndim < 2 or x.size == 0 or axes == "":
             return x, jnp.zeros_like(x), ops.real_zeros(x), None, None
-        shape = x.shape
-        if axes:
-            # JAX may refuse to reshape an explicitly sharded array, so leave the sharding out.
-            unsharded = jax.ShapeDtypeStruct(x.shape, x.dtype)
-            shape = jax.eval_shape(lambda x: ops.to_matrices(x, axes), unsharded).shape
-        stack, sides = (shape[:-2], shape[-2:]) if axes else ((), shape)
-        if min((n for n in sides if n > 1), default=0) > max_precond_dim > 1:
-            warnings.warn(
-                f"soap is plain AdamW on a leaf of shape {x.shape}, since no side is within "
-                f"max_precond_dim={max_precond_dim}: raise that, or give the leaf None in axes=",
-                stacklevel=1,
+        if axes and _is_too_large(x.shape, axes, max_precond_dim):
+            raise ValueError(
+                f"soap would be plain AdamW on a leaf of shape {x.shape}, since no side is within "
+                f"max_precond_dim={max_precond_dim}: raise that, or give the leaf None in axes="
             )
+        stack, sides = _stack_and_sides(x.shape, axes)
         basis = [jnp.eye(n, dtype=x.dtype) if 1 < n <= max_precond_dim else None for n in sides]
         basis = jax.tree.map(lambda q: jnp.broadcast_to(q, stack + q.shape), basis)
         return x, jnp.zeros_like(x), ops.real_zeros(x), jax.tree.map(jnp.zeros_like, basis), basis

@@ -1,8 +1,7 @@
-"""Writes and reads `.npz` archives in which every byte is covered by a checksum.
+"""Writes and reads `.npz` archives, in which each member has the zip format's own checksum.
 
-A zip has a checksum for each member's data, but none for its own headers. So the archive's comment
-holds one for those, the "seal". The reader allocates arrays by the types that its caller expects,
-and never by a size that the file claims.
+The reader allocates arrays by the types that its caller expects, and never by a size that the file
+claims.
 """
 
 import io
@@ -16,7 +15,7 @@ from typing import Any, BinaryIO
 import numpy as np
 
 _CHUNK_SIZE = 2**20
-_SEAL_SIZE = 8  # The seal is a CRC-32 in hexadecimal.
+END_MARK, END_SIZE = b"PK\5\6", 22  # Of the record with which a zip ends, if it has no comment.
 _HEADER = "{{'descr': '{}', 'fortran_order': False, 'shape': {}, }}"
 _HEADER_LIMIT = 1024  # The most bytes that a member's `.npy` header may have.
 
@@ -49,35 +48,15 @@ def checksum(array: np.ndarray) -> int:
     return zlib.crc32(_byte_view(_as_stored(array)))
 
 
-def _compute_seal(file: BinaryIO, members: list[zipfile.ZipInfo], directory_start: int) -> bytes:
-    """Returns the checksum of the zip's headers: all but the members' data and the seal itself."""
-    size = file.seek(0, os.SEEK_END)
-    ends = [member.header_offset for member in members[1:]] + [directory_start]
-    position = crc = 0
-    data_spans = [
-        (end - member.compress_size, end) for member, end in zip(members, ends, strict=True)
-    ]
-    for start, end in [*data_spans, (size - _SEAL_SIZE, size)]:
-        file.seek(position)
-        for offset in range(position, min(start, size), _CHUNK_SIZE):
-            crc = zlib.crc32(file.read(min(_CHUNK_SIZE, start - offset)), crc)
-        position = end
-    return b"%08x" % crc
-
-
 def write(file: BinaryIO, arrays: Iterable[tuple[str, np.ndarray]]) -> None:
-    """Writes an uncompressed archive with a member for each named array, and seals it."""
+    """Writes an uncompressed archive with a member for each named array."""
     with zipfile.ZipFile(file, "w") as archive:
-        archive.comment = bytes(_SEAL_SIZE)
         for name, array in arrays:
             array = _as_stored(array)
             header = {"descr": array.dtype.str, "fortran_order": False, "shape": array.shape}
             with archive.open(zipfile.ZipInfo(name + ".npy"), "w", force_zip64=True) as member:
                 np.lib.format.write_array_header_1_0(member, header)
                 member.write(_byte_view(array))
-    seal = _compute_seal(file, archive.infolist(), archive.start_dir)
-    file.seek(-_SEAL_SIZE, os.SEEK_END)
-    file.write(seal)
 
 
 def directory_size(file: BinaryIO) -> int:
@@ -85,25 +64,21 @@ def directory_size(file: BinaryIO) -> int:
 
     A `Reader` parses all of it, so callers check this first.
     """
-    file.seek(max(file.seek(0, os.SEEK_END) - 2**17, 0))  # A comment has less than 64 KiB.
-    record = file.read().rpartition(b"PK\5\6")[2]  # The "end of central directory" record.
-    return int.from_bytes(record[8:12], "little")
+    file.seek(max(file.seek(0, os.SEEK_END) - END_SIZE, 0))
+    record = file.read()
+    if not (record.startswith(END_MARK) and record.endswith(bytes(2))):
+        raise ValueError("it is truncated or damaged")
+    return int.from_bytes(record[12:16], "little")
 
 
 class Reader:
     """Reads single members of an archive that `write` made, and raises if they are damaged."""
 
     def __init__(self, file: BinaryIO) -> None:
-        self._file = file
         self._archive = zipfile.ZipFile(file)
 
-    def check_seal(self) -> None:
-        """Raises if the zip's headers do not match the checksum in its comment."""
-        archive = self._archive
-        seal = _compute_seal(self._file, archive.infolist(), archive.start_dir)
-        self._file.seek(-_SEAL_SIZE, os.SEEK_END)
-        if not self._file.read() == archive.comment == seal:
-            raise ValueError("its zip headers are damaged, or another program rewrote it")
+    def __contains__(self, name: str) -> bool:
+        return name + ".npy" in self._archive.NameToInfo
 
     def _member(self, name: str) -> zipfile.ZipInfo:
         """Returns the zip's record of the array `name`, or raises if it is absent or compressed."""

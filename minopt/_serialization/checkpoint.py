@@ -4,7 +4,6 @@ import contextlib
 import itertools
 import json
 import os
-import zipfile
 from collections.abc import Iterator
 from typing import BinaryIO
 
@@ -97,6 +96,8 @@ def load(path: Path, like: OptimizerState) -> tuple[OptimizerState, Step]:
         if problems:
             raise ValueError(f"its entries differ from those of `like`{problems}")
         sources = {k: x for k, x in entries.sources.items() if k not in contents.checksums}
+        if contents.version < 3 and migrations.NEVER_WRITTEN not in reader:
+            sources.pop(migrations.NEVER_WRITTEN, None)
         for name, source in sources.items():
             if source:
                 reader.check_size(source, *expected[name])
@@ -130,22 +131,19 @@ def open_checkpoint(path: str, room: int) -> Iterator[tuple[archive.Reader, Mani
 
 
 def _read_manifest(file: BinaryIO, limit: int) -> tuple[archive.Reader, Manifest]:
-    """Returns a reader for the file and its manifest, after checking the zip's headers.
+    """Returns a reader for the file and its manifest.
 
     It raises if the file is no checkpoint, or if its manifest has more than about `limit` bytes.
     """
     if not (magic := file.read(2)):
         raise ValueError("it is empty")
-    if not zipfile.is_zipfile(file):
-        raise ValueError(
-            "it is truncated or damaged" if magic == b"PK" else "it is no minopt checkpoint"
-        )
+    if magic != b"PK":
+        raise ValueError("it is no minopt checkpoint")
+    file = migrations.without_comment(file)
     too_large = f"its list of entries is larger than the limit of {limit} bytes for this `like`"
     if archive.directory_size(file) > 4 * limit:  # An entry takes more bytes there.
         raise ValueError(too_large)
     reader = archive.Reader(file)
     if reader.size(manifest.NAME) > limit:
         raise ValueError(too_large)
-    contents = manifest.decode(reader.text(manifest.NAME))
-    reader.check_seal()
-    return reader, contents
+    return reader, manifest.decode(reader.text(manifest.NAME))

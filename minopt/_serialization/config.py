@@ -15,7 +15,7 @@ from .._base.checks import describe, signature_of
 from .._recipes.recipe import BUILT_IN, Recipe, RecipeValue, recipe_of
 from . import migrations
 
-VERSION = 1
+VERSION = 2
 DEPTH_LIMIT = 32
 
 
@@ -31,7 +31,7 @@ def get_config(opt: Any) -> dict[str, Any]:
     Your own functions and rules are stored by name, for `from_config`'s `custom_objects`.
 
     >>> minopt.get_config(minopt.momentum(0.1, 0.9))
-    {'version': 1, 'name': 'momentum', 'args': {'step_size': 0.1, 'mass': 0.9}}
+    {'version': 2, 'name': 'momentum', 'args': {'step_size': 0.1, 'mass': 0.9}}
     """
     if not recipe_of(opt) and not isinstance(opt, RecipeValue):
         raise TypeError(f"expected a triple or a schedule made by minopt, got {describe(opt)}")
@@ -124,15 +124,12 @@ def from_config(config: Mapping[str, Any], custom_objects: Mapping[str, Any] | N
     """
     if not isinstance(config, Mapping):
         raise TypeError(f"config must be a dict, such as json.loads gives, got {describe(config)}")
-    config = dict(config)
     custom = dict(custom_objects or {})
     if "version" not in config:  # Written by hand, so nothing need mark the user's names.
         ambiguous = {name for name, f in custom.items() if BUILT_IN.get(name, f) is not f}
         _refuse_ambiguous(config, ambiguous)
-    if (version := config.pop("version", VERSION)) != VERSION:
-        raise ValueError(f"the config has version {version!r}; this minopt reads version {VERSION}")
     try:
-        return _call_maker(config, custom, 1)
+        return _call_maker(config, custom, 1, VERSION)
     except OverflowError as error:
         raise ValueError(f"the config holds a number that is too large: {error}") from None
 
@@ -170,7 +167,7 @@ def _look_up_function(entry: Any, custom: Mapping[str, Any]) -> Any:
 
     A built-in function comes first, unless the entry is marked "custom".
     """
-    _check_keys("key", entry, ("name", "args", "custom"))
+    _check_keys("key", entry, ("name", "args", "custom", "version"))
     name = entry.get("name")
     known = dict(custom) if entry.get("custom") else dict(custom) | BUILT_IN
     if not isinstance(name, str) or name not in known:
@@ -181,16 +178,25 @@ def _look_up_function(entry: Any, custom: Mapping[str, Any]) -> Any:
     return known[name]
 
 
-def _call_maker(entry: Mapping[str, Any], custom: Mapping[str, Any], depth: int) -> Any:
-    """Returns the triple or schedule from calling an entry's maker with its decoded arguments."""
+def _call_maker(
+    entry: Mapping[str, Any], custom: Mapping[str, Any], depth: int, version: int
+) -> Any:
+    """Returns the triple or schedule from calling an entry's maker with its decoded arguments.
+
+    An entry without a version has that of the one around it.
+    """
+    if (version := entry.get("version", version)) not in range(1, VERSION + 1):
+        raise ValueError(f"the config has version {version!r}; this minopt reads up to {VERSION}")
     entry = migrations.without_restarted(entry, custom)
     function, arguments = _look_up_function(entry, custom), entry.get("args", {})
     if not hasattr(function, "_maker"):
         raise TypeError(f"{entry['name']} is no rule, wrapper or schedule made by minopt")
     signature = function._maker.signature
     _check_keys(f"{entry['name']} argument", arguments, list(signature.parameters))
-    decoded: Any = {name: _decode(x, custom, depth + 1) for name, x in arguments.items()}
-    bound = inspect.BoundArguments(signature, decoded)
+    decoded: Any = {name: _decode(x, custom, depth + 1, version) for name, x in arguments.items()}
+    bound = inspect.BoundArguments(
+        signature, migrations.arguments_of_today(function, decoded, version)
+    )
     return function(*bound.args, **bound.kwargs)
 
 
@@ -199,12 +205,12 @@ def _is_numeric_dtype_name(name: str) -> bool:
     return name.isidentifier() and (jnp.issubdtype(np.dtype(name), jnp.number) or name == "bool")
 
 
-def _decode(value: Any, custom: Mapping[str, Any], depth: int) -> Any:
+def _decode(value: Any, custom: Mapping[str, Any], depth: int, version: int) -> Any:
     """Returns the value that this JSON data describes. This is the inverse of `_encode`."""
     _check_depth(depth)
 
     def decode_item(x: Any) -> Any:
-        return _decode(x, custom, depth + 1)
+        return _decode(x, custom, depth + 1, version)
 
     match value:
         case None | int() | float() | str():
@@ -212,7 +218,7 @@ def _decode(value: Any, custom: Mapping[str, Any], depth: int) -> Any:
         case list():
             return [decode_item(x) for x in value]
         case {"name": _}:
-            return _call_maker(value, custom, depth)
+            return _call_maker(value, custom, depth, version)
         case {"float": "inf" | "-inf" | "nan" as text} if len(value) == 1:
             return float(text)
         case {"tuple": list(items)} if len(value) == 1:

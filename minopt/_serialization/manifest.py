@@ -23,12 +23,13 @@ class Manifest(NamedTuple):
     types: dict[str, Type]  # Of every entry, stored or not.
     checksums: dict[str, int]  # Of the entries that are left out.
     evaluate: list[list[str]] | None  # See `evaluated_slots`. Earlier releases did not say.
+    version: int = VERSION
 
     def encode(self) -> bytes:
         """Returns the manifest as JSON."""
         fields = {
             "format": FORMAT,
-            "version": VERSION,
+            "version": self.version,
             "step": self.step,
             "optimizer": self.optimizer,
             "arrays": {
@@ -62,4 +63,5 @@ def decode(text: bytes) -> Manifest:
         {name: (row[0], tuple(row[1])) for name, row in (fields["arrays"] | frozen).items()},
         {name: checksum for name, (_, _, checksum) in frozen.items()},
         fields.get("evaluate"),
+        fields["version"],
     )

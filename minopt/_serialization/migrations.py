@@ -6,20 +6,34 @@ that resets, or else the step: whichever was innermost. The first two become the
 In the other cases the count is left unknown, and the next update takes it from the same source.
 """
 
+import io
+import os
 import re
 import sys
 import types
 from collections.abc import Callable, Collection, Iterable, Mapping
-from typing import Any, NoReturn
+from typing import Any, BinaryIO, NoReturn
 
+import jax.numpy as jnp
 import numpy as np
 
+from .._base.axes import BY_RANK
+from .._lift.counting import has_slots_that_need_calls
 from .._lift.triple import Triple
 from .._recipes.recipe import BUILT_IN, Recipe, load_made, unpickle_recipe
+from .._schedules import constant
+from .._selection import alternatives
 from .._state import counts
 from .._state.host import load_key
-from .._state.node import Node, unpickle_node
-from .._state.state import load_join_point, load_state
+from .._state.node import Node, map_nodes, unpickle_node
+from .._state.state import (
+    OptimizerState,
+    layout_and_root,
+    load_join_point,
+    make_state,
+    unpickle_state,
+)
+from .archive import END_MARK, END_SIZE
 
 _PACKAGE = __name__.partition(".")[0]
 _UNKNOWN = np.float32(counts.UNKNOWN)
@@ -34,7 +48,7 @@ def _count_from_age(age: Any, is_behind_lookahead: bool) -> np.ndarray:
 
 # Entries by name: those of a checkpoint, a state dict, or a tree that another library stored.
 
-_OLD_COUNTER = re.compile(r"(.*/)(age|since_restart|steps_since_sync)(?:_\d+)?")
+_OLD_COUNTER = re.compile(r"(.*/)(age|since_restart|steps_since_sync)(?:_(\d+))?")
 _COUNT = re.compile(rf"(?:.*/)?counters/(?:.*/)?({'|'.join(counts.NAMES)})(?:_\d+)?")
 
 
@@ -50,15 +64,17 @@ class Entries:
         self.sources: dict[str, str | None] = {
             name: None for name in wanted if _COUNT.fullmatch(name)
         }
-        # For each old counter: how the names inside its wrapper begin, its kind and its name.
-        self._old_counters: list[tuple[str, str, str]] = []
+        # For each old counter: how the names inside its wrapper begin, its kind, its name, and the
+        # number with which the dicts of `to_optax` mark the inner ones of a kind.
+        self._old_counters: list[tuple[str, str, str, int]] = []
         for old, new in new_names.items():
             counter = _OLD_COUNTER.fullmatch(new) if "counters/" in new else None
             is_gone = new not in wanted and (counter or _COUNT.fullmatch(new))
             if counter and counter[2] == "steps_since_sync":
                 is_gone = False
             if counter and (is_gone or counter[2] == "steps_since_sync"):
-                self._old_counters.append((counter[1].removesuffix("counters/"), counter[2], old))
+                start, number = counter[1].removesuffix("counters/"), int(counter[3] or 1)
+                self._old_counters.append((start, counter[2], old, number))
             if not is_gone:
                 self.sources[new] = old
 
@@ -66,15 +82,15 @@ class Entries:
         """Returns a count that is not stored. `read` gives an old counter by its stored name."""
         around = [
             (old.count("/"), kind, old)
-            for start, kind, old in self._old_counters
+            for start, kind, old, _ in sorted(self._old_counters, key=lambda counter: counter[3])
             if name.startswith(start) and counts.COUNT in name.rpartition("/")[2]
         ]
-        ages = [(depth, old) for depth, kind, old in around if kind != "steps_since_sync"]
+        ages = {(depth, kind): old for depth, kind, old in around if kind != "steps_since_sync"}
         if not ages:
             return np.full(shape, _UNKNOWN)
-        # The dicts of `to_optax` do not show which wrapper is innermost. It has the least count.
+        # Those dicts do not show the order of two kinds of wrapper. The inner has the lesser count.
         innermost = max(ages)[0]
-        age = np.min([read(old) for depth, old in ages if depth == innermost], axis=0)
+        age = np.min([read(old) for (depth, _), old in ages.items() if depth == innermost], axis=0)
         lookaheads = [depth for depth, kind, _ in around if kind == "steps_since_sync"]
         return _count_from_age(age, any(depth >= innermost for depth in lookaheads))
 
@@ -113,7 +129,80 @@ def is_same_optimizer(stored: str, expected: str) -> bool:
     return plain.sub("", stored) == plain.sub("", expected)
 
 
+# Files.
+
+# With `frozen=False`, one release listed an adjustable value named "params" but did not write it.
+NEVER_WRITTEN = "counters/params"
+_COMMENT_SIZE = 8
+
+
+class _WithoutComment(io.BufferedReader):
+    """A zip file that seems to end before its comment."""
+
+    def __init__(self, file: BinaryIO, size: int) -> None:
+        super().__init__(io.FileIO(file.fileno(), closefd=False))
+        self._size = size
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET, /) -> int:
+        return (
+            super().seek(self._size + offset)
+            if whence == os.SEEK_END
+            else super().seek(offset, whence)
+        )
+
+    def read(self, size: int | None = -1, /) -> bytes:
+        start = self.tell()
+        left = max(self._size - start, 0)
+        data = super().read(left if size is None or size < 0 else min(size, left))
+        # The last two bytes are the comment's length.
+        return data if start + len(data) < self._size else data[:-2] + bytes(min(len(data), 2))
+
+
+def without_comment(file: BinaryIO) -> BinaryIO:
+    """Returns a checkpoint without the checksum that earlier releases put in the zip's comment.
+
+    A comment makes `zipfile` search for the last record, and an offset in it may spell its mark.
+    """
+    size = file.seek(0, os.SEEK_END) - _COMMENT_SIZE
+    file.seek(max(size - END_SIZE, 0))
+    record = file.read(END_SIZE)
+    has_comment = record.startswith(END_MARK) and record.endswith(
+        _COMMENT_SIZE.to_bytes(2, "little")
+    )
+    return _WithoutComment(file, size) if has_comment else file
+
+
 # Calls of makers, in configs and pickles.
+
+
+def _unchecked(pattern: Any) -> Any:
+    """Returns a pattern of `by_path` in a spelling whose alternatives may match nothing."""
+    if not isinstance(pattern, str) or len(alternatives(pattern)) < 2:
+        return pattern
+    flags, rest = re.split(r"^((?:\(\?[a-zA-Z]+\))*)", pattern, maxsplit=1)[1:]
+    return f"{flags}(?:{rest})"
+
+
+def arguments_of_today(maker: Any, arguments: dict[str, Any], version: int) -> dict[str, Any]:
+    """Returns the arguments with which a maker does what these did in a config or a pickle."""
+    name = maker.__name__
+    if version > 1 or BUILT_IN.get(name) is not maker:
+        return arguments
+    match name, arguments:
+        case ("muon" | "soap" | "per_matrix", _) if arguments.get("axes") is None:
+            return arguments | {"axes": BY_RANK}
+        case "decayed", _:
+            return {"coupled": False} | arguments
+        case "clipped", _:
+            zeros = [k for k, x in arguments.items() if isinstance(x, int | float) and x == 0]
+            return arguments | dict.fromkeys(zeros, constant(0.0))
+        case "polynomial_decay", {"decay_steps": float(steps)} if 0 < steps < 1:
+            return arguments | {"decay_steps": 1}
+        case "by_path", {"patterns": dict(patterns)}:
+            return arguments | {"patterns": {_unchecked(k): x for k, x in patterns.items()}}
+        case "by_path", {"patterns": list(pairs)}:
+            return arguments | {"patterns": [[_unchecked(k), *rest] for k, *rest in pairs]}
+    return arguments
 
 
 def restarted(inner: Any) -> NoReturn:
@@ -128,7 +217,8 @@ def load_recipe(version: int, maker: Any, arguments: dict[str, Any]) -> Recipe:
     """Returns the recipe in a pickle of format 1. The oldest hold a built-in maker's name."""
     if maker in (restarted, "restarted"):
         return arguments["inner"]
-    return unpickle_recipe(version, BUILT_IN[maker] if isinstance(maker, str) else maker, arguments)
+    maker = BUILT_IN[maker] if isinstance(maker, str) else maker
+    return unpickle_recipe(version, maker, arguments_of_today(maker, arguments, version))
 
 
 def without_restarted(entry: Any, custom: Collection[str]) -> Any:
@@ -174,7 +264,11 @@ def load_node(*fields: Any) -> Node:
     node = unpickle_node(1, list(fields[:6]), lasting, by_name)
     if node.maker_name == "restarted" and node.counters.keys() == {"since_restart"}:
         return _with_age(node.inner, node.counters["since_restart"])
-    if (roles := _built_in_roles(node)) and roles.clock:
+    for name in dict(*stored_roles).keys() - by_name.keys():  # A user's wrapper kept the count.
+        node = node.replace(inner=_with_age(node.inner, node.counters[name]))
+    if roles := _built_in_roles(node):
+        node = unpickle_node(1, list(fields[:6]), lasting, roles.for_pickle())
+    if roles and roles.clock:
         counters = dict(node.counters)
         return node.replace(inner=_with_age(node.inner, counters.pop("age")), counters=counters)
     if roles.reads_count if roles else node.maker_name and node.slot_order:
@@ -182,6 +276,22 @@ def load_node(*fields: Any) -> Node:
     if any(node.role(name) == "point" for name in node.slots):
         node = node.with_counts({counts.CALLS: _UNKNOWN})
     return node
+
+
+def load_state(version: int, marked: Any, root: Node | None) -> OptimizerState:
+    """Returns the state in a pickle of format 1. Only now do all its nodes show their dtypes."""
+
+    def with_calls(node: Node) -> Node:
+        is_kit = node.maker_name and (node.slot_order or node.children)
+        lacking = (
+            {counts.CALLS: jnp.asarray(_UNKNOWN)}
+            if is_kit and has_slots_that_need_calls(node)
+            else {}
+        )
+        return node.with_counts(lacking | node.counts)
+
+    layout, root = layout_and_root(unpickle_state(version, marked, root))
+    return make_state(layout, map_nodes(with_calls, root))
 
 
 # The modules that pickles name.
@@ -201,6 +311,7 @@ _OLD_MODULES = (
     "_sharding",
     "_slots",
     "_state.node",
+    "_state.state",
     "_tools.slots",
     "_training",
     "_wrappers.accumulate",

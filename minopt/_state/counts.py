@@ -63,16 +63,18 @@ def latest(stored: Array) -> Array:
     return jnp.where(count < UNKNOWN, presumed(count), count)
 
 
-def current(stored: Array, step: Step, passed: Step = None) -> Array:
-    """Returns the count for this update.
+def advanced(stored: Array, step: Step, passed: Step = None) -> Array:
+    """Returns what is stored after this update.
 
-    One that is not known is what a wrapper has `passed` in place of the step, or else the step.
+    A count that is not known is what a wrapper has `passed` in place of the step, or else the step.
     Without either, the moments are taken for those of a long run.
     """
-    if passed is not None:
-        return jnp.where(stored >= 0, decode(stored), step_as_int32(passed))
-    count = latest(stored)
-    return jnp.where(count >= 0, count, _SETTLED if step is None else step_as_int32(step))
+    if passed is None:
+        count = latest(stored)
+        count = jnp.where(count >= 0, count, _SETTLED if step is None else step_as_int32(step))
+    else:
+        count = jnp.where(stored >= 0, decode(stored), step_as_int32(passed))
+    return encode(count + 1).astype(stored.dtype)
 
 
 def replaced(stored: Array, count: Any, where: Any = True) -> Array:

@@ -66,7 +66,7 @@ class Node:
 
     def __reduce__(self) -> tuple[Any, ...]:
         *fields, roles = (getattr(self, f.name) for f in dataclasses.fields(self))
-        return unpickle_node, (PICKLE_VERSION, fields, self.lasting, roles.for_pickle())
+        return unpickle_node, (PICKLE_VERSION, fields, self.lasting, roles.for_pickle(), roles.axes)
 
     def __iter__(self) -> Iterator[Any]:
         """Iterates over the rule's array state in a parameter's view: `x, m, v = point.subtree`."""
@@ -181,13 +181,15 @@ class Node:
             yield from child.walk()
 
 
-def unpickle_node(version: int, fields: list[Any], lasting: tuple[str, ...], roles: Any) -> Node:
+def unpickle_node(
+    version: int, fields: list[Any], lasting: tuple[str, ...], roles: Any, axes: Any = None
+) -> Node:
     """Returns the node that a pickle stored. Pickles name this function.
 
     `fields` are the first six of `Node`, and `lasting` names the entries that a reset keeps.
     """
     check_pickle_version(version)
-    return Node(*fields).replace(roles=Roles.from_pickle(roles, lasting))
+    return Node(*fields).replace(roles=Roles.from_pickle(roles, lasting, axes))
 
 
 def map_nodes(function: Callable[..., Node], node: Node, *others: Node) -> Node:

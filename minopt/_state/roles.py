@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Iterable, Mapping
+from typing import Any
 
 from . import counts
 
@@ -12,6 +13,11 @@ SLOT_ROLES = (
     "offset",  # Such a point minus the weights.
     "travel",  # The weights minus such a point: how far they have moved from it.
     "exact",  # Anything that must not be rounded.
+)
+# What a counter may hold.
+COUNTER_ROLES = (
+    SUM := "sum",  # Terms from all leaves, added up.
+    UPDATES := "count",  # How many updates the node's moments have had.
 )
 ROUNDINGS = "roundings"  # The role of a counter that tells apart the roundings of inner slots.
 _CLOCK = "clock"  # Marks the clock among the roles in a pickle.
@@ -30,12 +36,16 @@ class Roles:
     lasting: tuple[str, ...] | Callable[[str], bool] = ()  # The entries that a reset keeps.
     sparse: bool = False  # Whether it may be given only some rows, or no frozen leaves.
     clock: str | None = None  # The counter that inner stages see as the step. A reset keeps it.
-    period: str | None = None  # The argument that says how many calls make one tick of the clock.
+    period: str | int | None = None  # The calls for each tick, or the argument that has them.
     reads_count: bool = False  # Whether it is a rule that keeps a count, to get as its `i`.
+    # What `init` was told of each leaf's axes, by path. None in a pickle of an earlier release.
+    axes: Mapping[str, str] | None = None
     is_unpickled: bool = False
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Roles):
+            return False
+        if self.axes is not None and other.axes is not None and self.axes != other.axes:
             return False
         if unpickled := [roles for roles in (self, other) if roles.is_unpickled]:
             return self.by_name == other.by_name or not all(roles.by_name for roles in unpickled)
@@ -52,14 +62,14 @@ class Roles:
         return ({self.clock: _CLOCK} if self.clock else {}) | dict(self.by_name)
 
     @staticmethod
-    def from_pickle(stored: dict[str, str], lasting: tuple[str, ...]) -> "Roles":
+    def from_pickle(stored: dict[str, str], lasting: tuple[str, ...], axes: Any) -> "Roles":
         """Undoes `for_pickle`, by taking the clock, if there is one, out of `stored`.
 
         The result is marked `is_unpickled`, so that `==` ignores what a pickle may lack.
         """
         clock = next((name for name, role in stored.items() if role == _CLOCK), None)
         by_name = {name: role for name, role in stored.items() if role != _CLOCK}
-        return Roles(by_name, lasting, clock=clock, is_unpickled=True)
+        return Roles(by_name, lasting, clock=clock, axes=axes, is_unpickled=True)
 
     def lasting_among(self, names: Iterable[str]) -> tuple[str, ...]:
         """Returns those of `names` that a reset keeps: the lasting ones, the clock and `CALLS`."""

@@ -9,10 +9,10 @@ import jax
 import numpy as np
 from jax.tree_util import GetAttrKey, PyTreeDef
 
-from .._base.arrays import copy_aliased, is_key
+from .._base.arrays import is_key
 from .._base.checks import describe
 from .._base.paths import flatten_like_params, leaf_names
-from . import unpacked
+from . import counts, unpacked
 from .host import PICKLE_VERSION, check_pickle_version, picklable, to_numpy
 from .layout import Layout
 from .node import Node, optimizer_name
@@ -145,8 +145,11 @@ class OptimizerState:
     def _replace(self, **fields: Any) -> "OptimizerState":
         """Returns a state with some of its three fields replaced, as JAX's named tuple does."""
         names = ("packed_state", "tree_def", "subtree_defs")
-        new = OptimizerState(**dict(zip(names, self, strict=True)) | fields)
-        kept = copy_aliased(self._root.inner.counts, self._root)
+        fields = dict(zip(names, self, strict=True)) | fields
+        new = OptimizerState(**fields)
+        if isinstance(fields["packed_state"], _ReadOnly):  # It has its own counts.
+            return new
+        kept = _unless_fresh(self._root.inner.counts)
         return make_state(new._layout, new._root.replace(inner=new._root.inner.with_counters(kept)))
 
     def __eq__(self, other: object) -> bool:
@@ -176,7 +179,12 @@ class OptimizerState:
         on_host = make_state(self._layout, picklable(self._root))
         # With no parameters, no JoinPoint can carry the nodes.
         root = None if self._layout.leaves else on_host._root
-        return load_state, (PICKLE_VERSION, unpack_optimizer_state(on_host), root)
+        return unpickle_state, (PICKLE_VERSION, unpack_optimizer_state(on_host), root)
+
+
+def _unless_fresh(known_counts: dict[str, Any]) -> dict[str, Any]:
+    """Returns the counts for arrays that the user has edited. Fresh ones may now hold moments."""
+    return {k: counts.replaced(x, counts.UNKNOWN, x == 0) for k, x in known_counts.items()}
 
 
 def make_state(layout: Layout, root: Node) -> OptimizerState:
@@ -242,7 +250,13 @@ class JoinPoint:
     _hint = unpacked.PackingHint()
 
     def __init__(self, subtree: Any) -> None:
-        self.subtree = subtree
+        self.subtree = self._unedited = subtree
+
+    def _current_hint(self) -> unpacked.PackingHint:
+        """Returns the hint for packing `subtree`, which the user may have replaced."""
+        if self.subtree is self._unedited or not self._hint.counts:
+            return self._hint
+        return self._hint._replace(counts=_unless_fresh(self._hint.counts))
 
     def __iter__(self) -> Iterator[Any]:
         yield self.subtree
@@ -251,7 +265,8 @@ class JoinPoint:
         return f"JoinPoint({self.subtree!r})"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        hint = self._hint._replace(counts=picklable(self._hint.counts))
+        hint = self._current_hint()
+        hint = hint._replace(counts=picklable(hint.counts))
         return load_join_point, (PICKLE_VERSION, picklable(self.subtree), *hint)
 
 
@@ -263,7 +278,7 @@ def load_join_point(version: int, subtree: Any, *hint: Any) -> JoinPoint:
     return point
 
 
-def load_state(version: int, marked: Any, root: Node | None) -> OptimizerState:
+def unpickle_state(version: int, marked: Any, root: Node | None) -> OptimizerState:
     """Returns the state that was pickled as the tree of `JoinPoint`s `marked`.
 
     `root` is given only for a state with no parameters. Pickles name this function.
@@ -305,7 +320,7 @@ def pack_optimizer_state(marked_pytree: Any, like: OptimizerState | None = None)
             path = leaf_names(tree_def)[n]
             raise TypeError(f"expected a JoinPoint at {path}, got {describe(point)}")
     subtrees = [point.subtree for point in points]
-    hints = [getattr(point, "_hint", unpacked.PackingHint()) for point in points]
+    hints = [getattr(point, "_current_hint", unpacked.PackingHint)() for point in points]
     if like is None:
         return make_state(*unpacked.from_subtrees(tree_def, subtrees, hints))
     layout, root = layout_and_root(like)

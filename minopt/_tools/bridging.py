@@ -1,6 +1,5 @@
 """Converts between the two forms of state that `to_optax` keeps, and an `OptimizerState`."""
 
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -68,17 +67,16 @@ def get_state(opt: Optimizer, opt_state: Any, params: Params) -> tuple[Optimizer
 
 
 def _without_evaluated(state: OptimizerState) -> OptimizerState:
-    """Returns the state without the averages of frozen leaves, and warns if it had any."""
+    """Returns the state without its slot for the averages of frozen leaves, if that has none."""
     layout, root = layout_and_root(state)
-    if evaluated := root.slots.get("evaluated"):
-        paths = simple_paths(layout.tree_def)
-        first, *others = (paths[n] for key in evaluated for n in layout.leaf_indices[key])
-        warnings.warn(
-            f"the state of to_optax has no place for the slow or averaged weights of {first}"
-            f"{f' and {len(others)} more' if others else ''}, now frozen, so they are dropped. To "
-            "keep them, put eval_params(state) into the model before you freeze it",
-            stacklevel=3,
-        )
+    for key, x in root.slots.get("evaluated", {}).items():
+        if arrays.is_traced(x) or jnp.any(x != root.slots["params"][key]):
+            path = simple_paths(layout.tree_def)[layout.leaf_indices[key][0]]
+            raise ValueError(
+                f"the state of to_optax has no place for the slow or averaged weights of {path}, "
+                "now frozen. To keep them, put eval_params(state) into the model before you freeze "
+                "it. To drop them, give the frozen leaves -1 in the take of carry_over"
+            )
     return make_state(layout, root.replace(slots={"params": root.slots["params"]}))
 
 

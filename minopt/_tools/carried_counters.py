@@ -3,6 +3,7 @@
 Each of them is kept once for many leaves, so it can go on only if it is right for all of those.
 """
 
+import itertools
 from collections.abc import Iterable
 from typing import Any
 
@@ -14,6 +15,7 @@ from .._base.arrays import is_traced
 from .._base.paths import leaf_name, leaf_paths
 from .._state import clocks, counts
 from .._state.host import to_numpy
+from .._state.roles import SUM, UPDATES
 from .clocks import clock_name, declared_roles
 from .continuing import embed
 from .matching import fits_inside
@@ -40,18 +42,20 @@ def _continued_counter(old: Any, new: Any) -> Any:
     return structure.unflatten(embed(a, b) if fits_inside(a, b) else b for a, b in pairs)
 
 
-def _require_one_count(rule: NodeView, old_rules: list[NodeView], continued: set[str]) -> None:
-    """Raises unless all of a rule's leaves have moments of one age, as bias correction needs."""
-    name = rule.node.maker_name
-    if fresh := rule.trains - continued:
+def _require_one_count(
+    view: NodeView, counter: str, old_views: list[NodeView], continued: set[str]
+) -> None:
+    """Raises unless all of a node's leaves have moments of one age, as bias correction needs."""
+    name = view.node.maker_name
+    if fresh := view.trains - continued:
         raise ValueError(
             f"{_listed(fresh)} would start with fresh moments in a group whose {name} has a count "
-            "of its updates, so the first steps would be too large. Give what is fresh a group of "
-            'its own: partition({"old": opt, "new": opt}, labels)'
+            "of its updates, so the first steps would have the wrong size. Give what is fresh a "
+            'group of its own: partition({"old": opt, "new": opt}, labels)'
         )
-    first, *others = (old for old in old_rules if old.trains & continued)
-    for other in others:
-        if _may_differ(*(x.node.counts.get(counts.COUNT, counts.UNKNOWN) for x in (first, other))):
+    sources = [old for old in old_views if old.trains & continued]
+    for first, other in itertools.pairwise(sources):
+        if _may_differ(*(x.node.counters.get(counter, counts.UNKNOWN) for x in (first, other))):
             raise ValueError(
                 f"{_listed(other.trains & continued)} would join a group whose {name} may have "
                 "made another number of updates: keep the groups apart. If their counts are "
@@ -79,23 +83,42 @@ def _rules(views: list[NodeView]) -> list[NodeView]:
 
 
 def continued_counters(
-    view: NodeView, old_views: list[NodeView], continued: set[str]
+    view: NodeView, old_views: list[NodeView], continued: set[str], with_ids: set[str]
 ) -> dict[str, Any]:
     """Returns a node's counters, taken from the old node that served most of the same leaves.
 
-    `continued` has the paths of the leaves whose slots in this node go on.
+    `continued` has the paths of the leaves whose slots in this node go on, and `with_ids` of
+    those whose rows `take` has chosen.
     """
     node, namesakes = view.node, [old for old in old_views if old.identity == view.identity]
     if not (old := closest(namesakes, view.serves if node.children else continued)):
         return {}
-    if counts.COUNT in node.counters:
-        _require_one_count(view, namesakes, continued)
+    for name in node.counters:
+        if name == counts.COUNT or node.role(name) == UPDATES:
+            _require_one_count(view, name, namesakes, continued & old_views[0].trains)
+        if node.role(name) == SUM and old.leaf_count != len(view.trains & old.trains - with_ids):
+            raise ValueError(
+                f"{name} of {node.maker_name} is a sum over leaves or rows that are now gone or "
+                "frozen, so it cannot go on: start it anew, by giving its leaves -1 in take="
+            )
     if node.roles.period and "mini_step" in node.counters:
         _require_whole_window(view, old, old_views[0].trains)
     old_counters = dict.fromkeys(node.counts, np.float32(counts.UNKNOWN)) | old.node.counters
     return {
         name: _continued_counter(old_counters.get(name), x) for name, x in node.counters.items()
     }
+
+
+def _time_read_by(rule: NodeView) -> Any:
+    """Returns the clock that a rule's schedules read, or the mark that stands for `i`."""
+    if not rule.clocks:
+        return clocks.CARRIED
+    return rule.clocks[-1].counters[clock_name(rule.clocks[-1]) or ""]
+
+
+def _slower_clocks(rule: NodeView) -> list[Any]:
+    """Returns the names of the wrappers around a rule whose clocks tick only at some calls."""
+    return [node.maker_name for node in rule.clocks if declared_roles(node).period not in (None, 1)]
 
 
 def continued_clock(
@@ -108,27 +131,35 @@ def continued_clock(
     """
     if not (name := clock_name(view.node)):
         return {}
-    governed = [rule for rule in _rules(views) if view.node in rule.clocks[-1:]]
-    if old_rule := closest(_rules(old_views), set().union(*(rule.trains for rule in governed))):
-        old_clocks = old_rule.clocks
+    governed = set().union(*(x.trains for x in _rules(views) if view.node in x.clocks[-1:]))
+    sources = [old for old in _rules(old_views) if old.trains & governed]
+    for first, other in itertools.pairwise(sources if any(map(_slower_clocks, sources)) else ()):
+        times = _time_read_by(first), _time_read_by(other)
+        if first.clocks != other.clocks and _may_differ(*times):
+            raise ValueError(
+                f"the schedules of {_listed(first.trains)} and of {_listed(other.trains)} may be "
+                f"at different steps, which one {view.node.maker_name} cannot keep: give each "
+                "group its own"
+            )
+    if old_rule := closest(sources, governed):
+        time = _time_read_by(old_rule)
     elif not counters and view.trains & old_views[0].trains:
-        old_clocks = ()
+        time = clocks.CARRIED
     else:
         return {}
     own = view.node.counters[name]
-    time = (
-        old_clocks[-1].counters[clock_name(old_clocks[-1]) or ""] if old_clocks else clocks.CARRIED
-    )
-    return {name: embed(time, own) if counters else jnp.where(own > 0, own, embed(time, own))}
+    was_set = own != clocks.FRESH if view.node.roles.period else own > 0
+    time = embed(jnp.asarray(time).astype(own.dtype), own)
+    return {name: time if counters else jnp.where(was_set, own, time)}
 
 
 def refuse_jump_of_schedules(views: list[NodeView], old_views: list[NodeView]) -> None:
     """Raises if a rule's schedules would read `i`, where they read a clock that runs slower."""
     unclocked = set().union(*(rule.trains for rule in _rules(views) if not rule.clocks))
     for old in (old for old in _rules(old_views) if old.trains & unclocked):
-        for wrapper in (node for node in old.clocks if declared_roles(node).period):
+        for wrapper_name in _slower_clocks(old):
             raise ValueError(
-                f"without {wrapper.maker_name}, the schedules of {_listed(old.trains & unclocked)} "
+                f"without {wrapper_name}, the schedules of {_listed(old.trains & unclocked)} "
                 "would jump from the count of its updates to that of its calls. Put guarded(...) "
                 "in its place, which goes on counting updates"
             )

@@ -4,7 +4,6 @@
 a leaf's old arrays into its new ones, and `carried_counters.py` does the same for the counters.
 """
 
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,7 +12,7 @@ import jax.numpy as jnp
 
 from .._base.arrays import cast, is_key, is_narrow, shapes_and_dtypes
 from .._base.coding import decode_tree, encode, is_coded
-from .._base.paths import leaf_name
+from .._base.paths import leaf_name, simple_paths
 from .._base.rounding import NEAREST
 from .._base.types import Buffers
 from .._state import counts
@@ -25,7 +24,7 @@ from .continuing import LeafPair, embed
 from .matching import rename_paths
 from .node_views import NodeView
 from .slots import eval_params, match_shardings
-from .take import checked_ids, take_per_leaf
+from .take import checked_ids, starts_fresh, take_per_leaf
 
 
 def _leaf_pairs(
@@ -42,14 +41,20 @@ def _leaf_pairs(
     return {path: LeafPair(*new_side, *old_sides.get(path, ())) for path, new_side in new_sides}
 
 
-def _with_ids(pairs: dict[str, LeafPair], take: Any, like: OptimizerState) -> dict[str, LeafPair]:
-    """Returns the pairs with the ids that `take` has for each leaf which both states have."""
+def _entries_of_take(take: Any, like: OptimizerState) -> list[Any]:
+    """Returns the entry of `take` for each leaf of `like`."""
     layout, root = layout_and_root(like)
+    if take is None:
+        return [None] * len(layout.leaves)
     require_findable_weights(root)
-    weights = [shapes_and_dtypes(pair.new_weights) for pair in pairs.values()]
-    entries, with_ids = take_per_leaf(take, layout.tree_def.unflatten(weights)), dict(pairs)
+    return take_per_leaf(take, layout.tree(shapes_and_dtypes(read_params(root))))
+
+
+def _with_ids(pairs: dict[str, LeafPair], entries: list[Any]) -> dict[str, LeafPair]:
+    """Returns the pairs with the ids that `take` has for each leaf which both states have."""
+    with_ids = dict(pairs)
     for (path, pair), entry in zip(pairs.items(), entries, strict=True):
-        if pair.old_weights is not None:
+        if pair.old_weights is not None and entry is not None:
             old_shape, shape = jnp.shape(pair.old_weights), jnp.shape(pair.new_weights)
             if ids := checked_ids(leaf_name(path), entry, old_shape, shape):
                 # A bare rule's layout has no shapes.
@@ -61,26 +66,40 @@ def _with_ids(pairs: dict[str, LeafPair], take: Any, like: OptimizerState) -> di
     return with_ids
 
 
+def _has_other_axes(path: str, view: NodeView, old: NodeView, pair: LeafPair) -> bool:
+    """Returns whether a leaf has slots that belong to its sides, and those are now other ones."""
+    shape, letters = pair.new_leaf.shape or (), {view.axes[path], old.axes[path]}
+    by_default = "io" if len(shape) == 2 else ""
+    if node_views.UNRECORDED in letters or len({x or by_default for x in letters}) == 1:
+        return False
+    return any(getattr(x, "shape", None) != shape for x in view.slots[path].values())
+
+
 def _continue_slots(
     view: NodeView, old_views: list[NodeView], pairs: dict[str, LeafPair], evaluated: dict[str, Any]
-) -> tuple[set[str], list[str]]:
+) -> set[str]:
     """Fills the old values into `view.slots`, master copies included.
 
-    It returns the paths of the leaves whose slots go on, and of those whose slots cannot. A leaf
-    that had none is in neither.
+    It returns the paths of the leaves whose slots go on, and raises if a leaf has some that cannot.
 
     Args:
         old_views: the old nodes that correspond to this one.
         evaluated: by path, the slow or averaged weights that the old state kept for frozen leaves.
     """
-    node, fresh_paths = view.node, []
-    old_slots = {path: slots for old in old_views for path, slots in old.slots.items()}
+    node, sources = view.node, {path: old for old in old_views for path in old.slots}
     for path, slots in view.slots.items():
         pair = pairs[path]
-        if path in old_slots and pair.can_continue(old_slots[path], slots, node):
-            slots |= pair.continued_slots(old_slots[path], slots, node)
-        elif path in old_slots:
-            fresh_paths.append(path)
+        if old := sources.get(path):
+            if _has_other_axes(path, view, old, pair) or not pair.can_continue(
+                old.slots[path], slots, node
+            ):
+                raise ValueError(
+                    f"the slots that {node.maker_name} keeps for {leaf_name(path)} cannot go on: "
+                    "the leaf shrank, or its slots changed their shape or meaning, or cannot "
+                    "follow take. Say in take= which rows it keeps, or give it -1 there to start "
+                    "it fresh"
+                )
+            slots |= pair.continued_slots(old.slots[path], slots, node)
         elif path in evaluated and node.evaluate and pair.is_unchanged() is not False:
             # The leaf is unfrozen. The evaluated slot may be an offset from the other ones.
             *others, name = node.evaluate
@@ -88,7 +107,7 @@ def _continue_slots(
             slots[name] = jnp.where(pair.is_unchanged(), value, slots[name])
         if "params" in slots and is_narrow(pair.new_leaf.dtype or float):  # It is a master copy.
             slots["params"] = pair.continued_if_unchanged(pair.old_weights, slots["params"])
-    return (view.slots.keys() & old_slots.keys()) - set(fresh_paths), fresh_paths
+    return view.slots.keys() & sources.keys()
 
 
 def _evaluated_keys(root: Node) -> set[str]:
@@ -152,7 +171,7 @@ def carry_over(
     The weights are `like`'s. An unchanged one keeps its master copy and its slow or averaged
     value. Slots match by parameter path, rule and name, whatever wrappers and labels are around
     them. A grown axis keeps its old part. A leaf whose slots no longer mean the same, as when it
-    shrank, starts fresh, with a warning. Counters, adjustable values and schedules go on.
+    shrank, is refused unless `take` covers it. Counters, adjustable values and schedules go on.
 
     A rule such as Adam has one count for all its leaves. So a leaf that starts fresh beside others
     that go on is refused: give it a group of its own, with `partition`.
@@ -164,6 +183,7 @@ def carry_over(
             parameters of `like`, a prefix of one, or a function that gives one. An entry is None,
             a vector of integers for axis 0, or a tuple with None or a vector for each axis. Row `j`
             of the new leaf continues row `ids[j]` of the old one, and an id of -1 starts fresh.
+            An entry that is just -1 starts its whole leaf fresh.
 
     >>> opt = minopt.momentum(0.1, 0.9)
     >>> state = opt.update_fn(0, jnp.array([1.0, 2.0]), opt.init_fn(jnp.zeros(2)))
@@ -180,9 +200,17 @@ def carry_over(
         raise TypeError("like must hold values, as opt_init(params) does, not only shapes")
     old_root, root = decode_tree(old_root), decode_tree(like_root)
     old_paths = rename_paths(old_layout, layout, {} if rename is None else rename)
-    pairs = _leaf_pairs(old, old_paths, like)
-    if take is not None:
-        pairs = _with_ids(pairs, take, like)
+    if old_paths and layout.paths and not set(old_paths) & set(layout.paths):
+        old_path, path = (simple_paths(x.tree_def)[0] for x in (old_layout, layout))
+        raise ValueError(
+            f"the states have no path in common: the old ones are like {old_path!r}, and the new "
+            f"ones like {path!r}. Map them, or their beginnings, with rename={{old: new}}"
+        )
+    entries = _entries_of_take(take, like)
+    fresh = {path for path, x in zip(layout.paths, entries, strict=True) if starts_fresh(x)}
+    old_paths = [None if path in fresh else path for path in old_paths]
+    pairs = _with_ids(_leaf_pairs(old, old_paths, like), entries)
+    with_ids = {path for path, pair in pairs.items() if pair.ids}
     old_views = list(node_views.views_of(old_root.inner, old_layout, old_paths))
     views = list(node_views.views_of(root.inner, layout, layout.paths))
     kept = zip(old_paths, old_layout.split(old_root.slots.get("evaluated", {})), strict=True)
@@ -190,33 +218,19 @@ def carry_over(
 
     refuse_jump_of_schedules(views, old_views)
     new_nodes: dict[int, Node] = {}  # By the id of the node in `like` that each replaces.
-    fresh_paths: list[str] = []
     for view in views:
         corresponding = [old_view for old_view in old_views if old_view.identity == view.identity]
-        continued, fresh = _continue_slots(view, corresponding, pairs, evaluated)
-        fresh_paths += fresh
+        continued = _continue_slots(view, corresponding, pairs, evaluated)
         buffers = {
             name: layout.join([view.slots.get(path, {}).get(name) for path in layout.paths])
             for name in view.node.slots
         }
-        counters = continued_counters(view, old_views, continued)
+        counters = continued_counters(view, old_views, continued, with_ids)
         counters |= continued_clock(view, views, old_views, counters)
         if view.node.evaluate and evaluated.keys() & view.slots.keys():  # Its average has begun.
             counters.setdefault(counts.CALLS, jnp.float32(counts.UNKNOWN))
         new_nodes[id(view.node)] = view.node.with_slots(buffers).with_counters(counters)
 
-    if fresh_paths:
-        warnings.warn(
-            f"{', '.join(map(leaf_name, dict.fromkeys(fresh_paths)))} shrank, or its slots changed "
-            "their shape or meaning or cannot follow take, and starts with fresh slots",
-            stacklevel=2,
-        )
-    if old_paths and layout.paths and not set(old_paths) & set(layout.paths):
-        warnings.warn(
-            f"no slot was carried over, since the old paths are like {old_paths[0]} and the new "
-            f"ones like {layout.paths[0]}: use rename",
-            stacklevel=2,
-        )
     adjustables = {n: embed(old_root.counters.get(n, x), x) for n, x in root.counters.items()}
     inner = map_nodes(lambda node: new_nodes[id(node)], root.inner)
     new_root = _encode_to_nearest(root.replace(inner=inner, counters=adjustables), like_root)

@@ -98,7 +98,8 @@ class LeafPair(NamedTuple):
     def can_continue(self, old_slots: dict[str, Any], slots: dict[str, Any], node: Node) -> bool:
         """Returns whether the slots that `node` keeps for this leaf still mean what they did."""
         for name in old_slots.keys() & slots.keys() - {"params"} if self.ids else ():
-            is_elementwise = node.roles.sparse or node.children
+            is_one_array = isinstance(slots[name], jax.Array)
+            is_elementwise = node.children or (node.roles.sparse and is_one_array)
             may_be_gram = node.role(name) == "exact" and not is_elementwise
             if not self._follows_ids(old_slots[name], slots[name], may_be_gram):
                 return False

@@ -9,10 +9,10 @@ import jax.numpy as jnp
 from .._base.arrays import copy_aliased
 from .._base.types import Array
 from .._recipes.recipe import BUILT_IN
-from .._state import counts
+from .._state import clocks, counts
 from .._state.node import Node, named_entries, optimizer_name
 from .._state.state import OptimizerState, layout_and_root
-from .clocks import clock_name
+from .clocks import clock_name, declared_roles
 
 
 def _as_shown(node: Node, name: str) -> Any:
@@ -22,7 +22,10 @@ def _as_shown(node: Node, name: str) -> Any:
         return x
     if name == counts.COUNT:
         return counts.latest(x)
-    return jnp.maximum(x, 0) if name == clock_name(node) else x
+    if name != clock_name(node):
+        return x
+    marks = (clocks.CARRIED, clocks.FRESH) if declared_roles(node).period else (clocks.CARRIED,)
+    return jnp.where(jnp.isin(x, jnp.array(marks).astype(x.dtype)), jnp.zeros_like(x), x)
 
 
 def counters(state: OptimizerState) -> dict[str, Any]:

@@ -47,7 +47,7 @@ def rename_paths(old: Layout, new: Layout, rename: Any) -> list[str | None]:
     """
     if not isinstance(rename, Mapping):
         raise TypeError(f"rename must map old paths to new ones, got {describe(rename)}")
-    if not rename:
+    if not rename and old.paths == new.paths:
         return list(old.paths)
     stored = _Spelling(old.paths, new.paths, "[.")
     simple = _Spelling(simple_paths(old.tree_def), simple_paths(new.tree_def), "/")
@@ -67,6 +67,15 @@ def rename_paths(old: Layout, new: Layout, rename: Any) -> list[str | None]:
     as_stored = dict(zip(simple.new, new.paths, strict=True))
     targets = {n: as_stored.get(path, path) for n, path in simple.renamed(rename)}
     targets |= stored.renamed(rename)
+    # A key may have become a string, or a Flax box may have come or gone.
+    unclaimed = set(new.paths) - set(old.paths) - set(targets.values())
+    for n, path in enumerate(simple.old):
+        if (
+            n not in targets
+            and old.paths[n] not in stored.new_starts
+            and as_stored.get(path) in unclaimed
+        ):
+            targets[n] = as_stored[path]
     sources: dict[str, int] = {}
     for n, target in targets.items():
         if (other := sources.setdefault(target, n)) != n:

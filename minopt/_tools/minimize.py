@@ -1,6 +1,5 @@
 """L-BFGS as one compiled loop."""
 
-import warnings
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -62,10 +61,9 @@ def minimize(
     if leaves and not any(is_inexact(x.dtype) for x in leaves):
         raise TypeError("params holds only integers, which minimize does not move: use floats")
     if integers := [n for n, x in enumerate(values) if type(x) is int]:
-        warnings.warn(
+        raise TypeError(
             f"the parameter {leaf_names(tree_def)[integers[0]]} is a Python int, which minimize "
-            "does not move: write it as a float, or as an integer array if it is meant to stay",
-            stacklevel=2,
+            "does not move: write it as a float, or as an integer array if it is meant to stay"
         )
     layout = plan_layout(tree_def, leaves, [True] * len(leaves))
 

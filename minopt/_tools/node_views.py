@@ -7,6 +7,8 @@ from .._state.layout import Layout
 from .._state.node import Node
 from .clocks import clock_name
 
+UNRECORDED = "?"
+
 
 class NodeView(NamedTuple):
     """One rule's or wrapper's node, with its slots split out of their buffers."""
@@ -19,6 +21,8 @@ class NodeView(NamedTuple):
     trains: set[str]  # The paths of the leaves that it trains, or that the rules inside it do.
     serves: set[str]  # The paths of the leaves that its counters count for.
     clocks: tuple[Node, ...]  # The wrappers around it that have a clock, outermost first.
+    axes: dict[str, str]  # The letters that it or `per_matrix` was told, by path.
+    leaf_count: int  # How many leaves it trains, with those that `paths` leaves out.
 
 
 def views_of(
@@ -43,7 +47,18 @@ def views_of(
     is_outside_groups = all(len(outer.children) == 1 for outer in around)
     serves = set(paths) if node.children and is_outside_groups else trains | slots.keys()
     identity = node.maker_name, [outer.maker_name for outer in around].count(node.maker_name)
-    yield NodeView(node, identity, slots, trains, serves, tuple(filter(clock_name, around)))
+    told = {path: x for part in (*around, node) for path, x in (part.roles.axes or {}).items()}
+    # An old pickle has no record, and is taken to agree with any axes.
+    unknown = UNRECORDED if node.roles.axes is None else ""
+    axes = {
+        path: told.get(own, unknown)
+        for path, own in zip(paths, layout.paths, strict=True)
+        if path in slots
+    }
+    keys = {key for part in node.walk() if not part.children for key in part.buffer_keys}
+    leaf_count = sum(len(layout.leaf_indices[key]) for key in keys)
+    clocks = tuple(filter(clock_name, around))
+    yield NodeView(node, identity, slots, trains, serves, clocks, axes, leaf_count)
     yield from inner_views
 
 

@@ -48,7 +48,10 @@ def _arguments_by_leaf(
     for n in leaves:
         own = arguments.for_leaf(n)
         values = {name: arguments.common[name] * own.get(name, 1) for name in hyperparams}
-        values |= {k: None if entries[n] is None else own[k] for k, entries in options.items()}
+        values |= {
+            k: entries[n] if entries[n] is None or own[k] is None else own[k]
+            for k, entries in options.items()
+        }
         by_leaf[n] = {name: as_python_scalar(value) for name, value in values.items()}
     return by_leaf
 
@@ -82,8 +85,15 @@ def _add_rules_and_arguments(
         step = f"{name}[{label}]" if label else name
         _add_rules_and_arguments(rows, template.inner[label], context, child, (*outer_steps, step))
     if not node.children:
+        rule = template.built.array_rule
+        variants = (
+            rule.elementwise_per_leaf(context.abstract_params())
+            if rule and callable(rule.elementwise)
+            else None
+        )
         for n in leaves:
-            rows[n]["rule"] = " > ".join((*outer_steps, name))
+            variant = f" ({variants[n]})" if variants and isinstance(variants[n], str) else ""
+            rows[n]["rule"] = " > ".join((*outer_steps, name + variant))
 
 
 def _slots_by_buffer(root: Node) -> dict[str, dict[str, Any]]:

@@ -3,6 +3,7 @@
 import math
 import re
 import textwrap
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -21,7 +22,10 @@ def _format_value(value: Any) -> str:
     """Returns a short text for an argument or a counter. An array is shown by its shape."""
     value = as_python_scalar(value)
     if isinstance(value, float):
-        return f"{value:.4g}"
+        # Enough digits to tell it from its neighbours, without those that are rounding noise.
+        with np.errstate(over="ignore"):
+            single = np.float32(value)
+        return f"{float(str(single)) if float(single) == value else value:.12g}"
     if isinstance(value, np.ndarray | jax.Array | jax.ShapeDtypeStruct):
         return f"{value.dtype}{list(value.shape)}"
     return _printable(str(value))
@@ -56,19 +60,34 @@ def _in_common(rows: list[Cells]) -> Cells:
     )
 
 
-def _folded_path(paths: list[str]) -> str:
-    """Returns one path for several that differ only in their numbers, such as `layers/{0..11}`."""
+def _fold_numbers(texts: set[str]) -> str:
+    """Returns several numbers as one text, such as `{0..3,7}`. Leading zeros stay."""
+    runs: list[list[str]] = []
+    for text in sorted(texts, key=lambda text: (len(text), text)):
+        if runs and text == str(int(runs[-1][-1]) + 1).zfill(len(runs[-1][-1])):
+            runs[-1].append(text)
+        else:
+            runs.append([text])
+    return "{" + ",".join(run[0] if len(run) == 1 else f"{run[0]}..{run[-1]}" for run in runs) + "}"
 
-    def fold(texts: tuple[str, ...]) -> str:
-        if len(set(texts)) == 1:
-            return texts[0]
-        numbers = set(map(int, texts))
-        firsts = sorted(n for n in numbers if n - 1 not in numbers)
-        lasts = sorted(n for n in numbers if n + 1 not in numbers)
-        ranges = [f"{a}..{b}" if a < b else str(a) for a, b in zip(firsts, lasts, strict=True)]
-        return "{" + ",".join(ranges) + "}" if len(ranges) <= 4 else "*"
 
-    return _printable("".join(map(fold, zip(*map(_NUMBER.split, paths), strict=True)))) or "params"
+def _folded(rows: list[dict[str, Any]]) -> Iterator[tuple[str, list[dict[str, Any]]]]:
+    """Yields paths such as `layers/{0..11}`, each with exactly the rows that it spells out.
+
+    The paths of `rows` differ only in their numbers.
+    """
+    paths = [_NUMBER.split(row["path"]) for row in rows]
+    columns = [set(texts) for texts in zip(*paths, strict=True)]
+    if math.prod(map(len, columns)) <= len(rows):
+        parts = (_fold_numbers(texts) if len(texts) > 1 else min(texts) for texts in columns)
+        yield _printable("".join(parts)) or "params", rows
+        return
+    first = next(n for n, texts in enumerate(columns) if len(texts) > 1)
+    groups: dict[str, list[dict[str, Any]]] = {}
+    for row, path in zip(rows, paths, strict=True):
+        groups.setdefault(path[first], []).append(row)
+    for group in groups.values():
+        yield from _folded(group)
 
 
 def _table(rows: list[dict[str, Any]], varying: list[Cells]) -> list[str]:
@@ -80,14 +99,15 @@ def _table(rows: list[dict[str, Any]], varying: list[Cells]) -> list[str]:
         folded.setdefault(n if row["not_finite"] else alike, (cells, []))[1].append(row)
     lines = [
         {
-            "path": _folded_path([row["path"] for row in group]),
+            "path": path,
             "leaves": str(len(group)),
             "shape": str(group[0]["shape"]),
             "bytes": _format_bytes(sum(sum(row["bytes"].values()) for row in group)),
             **cells,
             **({"NOT FINITE": ", ".join(bad)} if (bad := group[0]["not_finite"]) else {}),
         }
-        for cells, group in folded.values()
+        for cells, alike_rows in folded.values()
+        for path, group in _folded(alike_rows)
     ]
     titles = list(dict.fromkeys(title for line in lines for title in line))
     grid = [titles, *([line.get(title, "") for title in titles] for line in lines)]

@@ -23,6 +23,11 @@ def _is_vector(value: Any) -> bool:
     return isinstance(value, jax.Array | np.ndarray)
 
 
+def starts_fresh(entry: Any) -> bool:
+    """Returns whether an entry of `take` is -1, which says that a whole leaf has no source."""
+    return type(entry) is int and entry == -1
+
+
 def _entries(take: Any, params: Any) -> Iterator[Any]:
     """Yields the entry of `take` that covers each leaf of `params`.
 
@@ -30,7 +35,7 @@ def _entries(take: Any, params: Any) -> Iterator[Any]:
     """
     children, structure = jax.tree.flatten(params, is_leaf=lambda child: child is not params)
     is_leaf = jax.tree_util.all_leaves([params]) or (is_box(params) and not is_box(take))
-    if take is None or _is_vector(take) or is_leaf:
+    if take is None or _is_vector(take) or starts_fresh(take) or is_leaf:
         yield from [take] * len(jax.tree.leaves(params))
         return
     try:

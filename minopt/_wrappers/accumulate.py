@@ -19,6 +19,15 @@ def _clear_accumulator(
     return state, jax.tree.map(jnp.zeros_like, total)
 
 
+def refuse_summed_rates(wrapper_name: str, inner: kit.Inner) -> None:
+    """Raises if a wrapper that sums `given` values would sum a step size."""
+    for name in inner.given_rates:
+        raise TypeError(
+            f"{wrapper_name}(mean=False) would sum the step size given({name!r}) as well as the "
+            f"gradients: write adjustable({name!r}, ...) and set it with adjust, or use mean=True"
+        )
+
+
 @kit.wrapper(
     elementwise=True,
     slots=("accumulator",),
@@ -55,7 +64,7 @@ def accumulate(
     """
 
     def init(params: kit.Params) -> tuple[kit.State, kit.Own]:
-        counters: kit.Own = {"mini_step": jnp.int32(0), "gradient_step": jnp.int32(-1)}
+        counters: kit.Own = {"mini_step": jnp.int32(0), "gradient_step": jnp.int32(0)}
         total = {"accumulator": jax.tree.map(lambda x: ops.zeros(x, accumulator_dtype), params)}
         if inner.given:
             counters["given"] = {name: jnp.zeros(()) for name in inner.given}
@@ -72,6 +81,8 @@ def accumulate(
             raise TypeError(
                 "accumulate was given a state made with another skip argument, or other givens"
             )
+        if not mean:
+            refuse_summed_rates("accumulate", inner)
         entries = run_skip_test(skip, inner, grads, step, state) if skip else {}
         skipped = entries.get("should_skip", False)
 

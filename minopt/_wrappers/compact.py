@@ -1,7 +1,6 @@
 """The wrapper that stores a state in fewer bits."""
 
 import functools
-import warnings
 from collections.abc import Callable, Container
 from typing import Annotated, Any
 
@@ -156,10 +155,10 @@ def _update_weights_before_moments(
     return jax.tree.map(merge, step(delayed_count, old), weights, is_leaf=is_coded)
 
 
-def _warn_if_shape_matches_by_coincidence(
+def _refuse_coinciding_shapes(
     stage: Stage, context: StageContext, params: Buffers, root: Node
 ) -> None:
-    """Warns of each slot that was rounded only because it happens to have its weights' shape.
+    """Refuses a slot that was rounded only because it happens to have its weights' shape.
 
     A slot with no role is taken for a moment if it has that shape, which the Gram matrix of a
     square weight has too. To tell the two apart, this traces `init` again on weights with axes of
@@ -195,10 +194,9 @@ def _warn_if_shape_matches_by_coincidence(
     for n, name, key in suspects:
         probed_arrays = jax.tree.leaves(probed_nodes[n].slots[name].get(key))
         if any(x.shape != lengthened[key].shape for x in probed_arrays):
-            warnings.warn(
+            raise TypeError(
                 f"compact rounds the slot {name!r} of {probed_nodes[n].maker_name}, which has the "
-                f'shape of {leaf_name(key)} only by chance: give it the role "exact"',
-                stacklevel=1,
+                f'shape of {leaf_name(key)} only by chance: give it the role "exact"'
             )
 
 
@@ -238,7 +236,7 @@ def compact(
         count, wide = jnp.int32(0), stage.init(context, params)
         node = compress(context.layout, count, wide, wide)
         if context.step is None and context.call_count is None:  # Else this is a reset.
-            _warn_if_shape_matches_by_coincidence(stage, context, params, node)
+            _refuse_coinciding_shapes(stage, context, params, node)
         return Node(node, counters={"roundings": count})
 
     def update(context: StageContext, grads: Buffers, node: Node) -> Node:

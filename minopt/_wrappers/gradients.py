@@ -1,13 +1,15 @@
 """Wrappers that change the gradients and remember nothing."""
 
 from collections.abc import Hashable
-from typing import Annotated
+from typing import Annotated, Any
 
 import jax
 import jax.numpy as jnp
 
 from minopt import kit
 from minopt.kit import ops
+
+from .accumulate import refuse_summed_rates
 
 
 def _clip_elements(g: kit.Array, limit: kit.Number) -> kit.Array:
@@ -33,7 +35,17 @@ def _clip_each_leaf(inner: kit.Inner, grads: kit.Params, limits: kit.Params) -> 
     return inner.join(jax.tree.map(clip, inner.split(grads), inner.split(limits)))
 
 
-@kit.wrapper(elementwise=True, sparse=True, pure=True)
+def _refuse_zero_limits(arguments: dict[str, Any]) -> dict[str, Any]:
+    """Returns the arguments, unless a limit is the number 0, which in some libraries means none."""
+    for name, limit in arguments.items():
+        if isinstance(limit, int | float) and limit == 0:
+            raise ValueError(
+                f"with {name}=0 nothing would be trained: for no limit, write {name}=None"
+            )
+    return arguments
+
+
+@kit.wrapper(elementwise=True, sparse=True, prepare=_refuse_zero_limits, pure=True)
 def clipped(
     inner: kit.Inner,
     *,
@@ -42,6 +54,8 @@ def clipped(
     global_norm: kit.NonNegative | None = None,
 ) -> kit.WrapperPair:
     """Clips gradients before `inner` sees them. What is not finite stays so.
+
+    The gradients of frozen leaves count in no norm.
 
     Args:
         value: the limit for each element, applied first.
@@ -67,6 +81,11 @@ def clipped(
     return lambda params: (inner.init(params), {}), update
 
 
+def _is_same_on_replicas(x: kit.Array, axis_name: Hashable) -> bool:
+    """Returns whether the type of `x` says that it cannot differ along this axis of `shard_map`."""
+    return jax.typeof(x) != jax.typeof(jnp.where(jax.lax.axis_index(axis_name) >= 0, x, x))
+
+
 @kit.wrapper(elementwise=True, pure=True)
 def all_reduce(inner: kit.Inner, axis_name: Hashable, mean: kit.Flag = True) -> kit.WrapperPair:
     """Averages gradients across the replicas of `pmap` or `shard_map`, then runs `inner`.
@@ -85,6 +104,17 @@ def all_reduce(inner: kit.Inner, axis_name: Hashable, mean: kit.Flag = True) -> 
     def update(
         i: kit.Step, grads: kit.Params, state: kit.State, own: kit.Own
     ) -> tuple[kit.State, kit.Own]:
+        if any(
+            _is_same_on_replicas(grads[key], axis_name) for key in inner.params(state, frozen=False)
+        ):
+            raise TypeError(
+                f"all_reduce got a gradient that is already the same along {axis_name!r}, since in "
+                "shard_map JAX sums the gradients of replicated weights. Leave all_reduce out, and "
+                f"differentiate jax.lax.pmean(loss, {axis_name!r}). Or pass check_vma=False to "
+                "shard_map, to get each device's own gradient"
+            )
+        if not mean:
+            refuse_summed_rates("all_reduce", inner)
         grads, given = reduce((grads, inner.given), axis_name)
         return inner.update(i, grads, state, **given), own
 

@@ -11,7 +11,12 @@ from .skip import initial_skip_counters, run_skip_test, skip_not_finite
 
 
 @kit.wrapper(
-    elementwise=True, clock="gradient_step", lasting=lambda name: True, sparse=True, pure=True
+    elementwise=True,
+    clock="gradient_step",
+    period=1,
+    lasting=lambda name: True,
+    sparse=True,
+    pure=True,
 )
 def guarded(inner: kit.Inner, skip: kit.Function = skip_not_finite) -> kit.WrapperPair:
     """Drops a bad gradient: `inner` does not run, and its schedules do not advance.
@@ -29,8 +34,7 @@ def guarded(inner: kit.Inner, skip: kit.Function = skip_not_finite) -> kit.Wrapp
     """
 
     def init(params: kit.Params) -> tuple[kit.State, kit.Own]:
-        own = {name: jnp.int32(0) for name in ("skipped", "skipped_in_a_row")}
-        own["gradient_step"] = jnp.int32(-1)
+        own = {name: jnp.int32(0) for name in ("gradient_step", "skipped", "skipped_in_a_row")}
         state = inner.init(params)
         return state, own | initial_skip_counters(skip, inner, params, state)
 

@@ -1,6 +1,5 @@
 """Parameter groups."""
 
-import warnings
 from typing import Annotated, Any
 
 from .._base.paths import python_values_per_leaf
@@ -54,20 +53,19 @@ def partition(optimizers: Triples, labels: Annotated[Any, LeafOption()]) -> Stag
 
     def init(context: StageContext, params: Buffers) -> Node:
         check_labels(context, params)
-        node = stage.init(context, params)
-        float_keys = [
-            key for key in context.layout.leaf_indices if context.layout.first_leaf(key).dtype
-        ]
-        sees_every_leaf = params and len(params) == len(float_keys)
-        if sees_every_leaf and not stage.params(context, node):
-            warnings.warn(
-                "the labels of this partition freeze every leaf, so nothing will be trained: "
-                "check them for a typing mistake",
-                stacklevel=1,
-            )
-        return node
+        return stage.init(context, params)
 
-    return stage._replace(init=init)
+    def update(context: StageContext, grads: Buffers, node: Node) -> Node:
+        layout, new = context.layout, stage.update(context, grads, node)
+        floats = {key for key in layout.leaf_indices if layout.first_leaf(key).dtype}
+        if floats and floats <= grads.keys() & context.fixed_weights.keys():
+            raise ValueError(
+                "the labels of this partition freeze every leaf, so nothing would be trained: "
+                "check them for a typing mistake. If that is meant, write frozen() in its place"
+            )
+        return new
+
+    return stage._replace(init=init, update=update)
 
 
 @stage_maker(roles=Roles(sparse=True))

@@ -39,7 +39,7 @@ def trace(
     return init, update
 
 
-@kit.wrapper(elementwise=True, slots=("ema",), roles=dict(ema="moment"), pure=True)
+@kit.wrapper(elementwise=True, slots=("ema",), roles=dict(ema="moment", count="count"), pure=True)
 def ema(
     inner: kit.Inner,
     decay: kit.PerLeaf[kit.Fraction],
@@ -91,7 +91,10 @@ def average_params(inner: kit.Inner, decay: kit.PerLeaf[kit.Fraction] = 0.999) -
         state = inner.update(i, grads, state)
         x = inner.params(state, frozen=False)
         # In this form, a weight that stands still keeps its average exactly.
-        a = {key: a + (1 - decay[key]) * (x[key] - a) for key, a in own["average"].items()}
+        a = {
+            key: ops.add(a, (1 - decay[key]) * (x[key] - a), inner.call_count)
+            for key, a in own["average"].items()
+        }
         return state, {"average": a}
 
     return init, update

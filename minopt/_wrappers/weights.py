@@ -1,9 +1,22 @@
 """Wrappers that move the weights after each update, and remember nothing."""
 
+from typing import Annotated, Any
+
 import jax
 
 from minopt import kit
 from minopt.kit import ops
+
+
+def _check_coupled(name: str, value: Any) -> bool:
+    """Returns the flag, or raises if it was left out: the two meanings differ by the step size."""
+    if value not in (True, False):
+        raise TypeError(
+            "decayed must be told which decay is meant. For torch's weight_decay, which is added "
+            "to the gradient, write decayed(opt, decay, coupled=True). For AdamW's, write "
+            "decayed(opt, product(step_size, decay), coupled=False)"
+        )
+    return bool(value)
 
 
 @kit.wrapper(elementwise=True, sparse=True, pure=True)
@@ -12,18 +25,17 @@ def decayed(
     decay: kit.PerLeaf[kit.Number],
     mask: kit.Mask = None,
     *,
-    coupled: kit.Flag = False,
+    coupled: Annotated[kit.Flag, kit.Argument(check=_check_coupled)] = ...,  # type: ignore[assignment]
 ) -> kit.WrapperPair:
-    """Weight decay for any rule: takes `decay` times the old weights off the new ones.
-
-    So `decayed(adam(r), product(r, w))` is `adamw(r, weight_decay=w)`. It acts at every call, so
-    it must be inside `accumulate` and `guarded`.
+    """Weight decay for any rule, by the term `decay` times the weights.
 
     Args:
         mask: as in `adamw`.
-        coupled: adds that term to the gradient of `inner` instead, as torch's SGD does.
+        coupled: it must be given. True adds the term to the gradient of `inner`, as torch's SGD
+            does. False takes it straight off the weights, so it must be inside `accumulate` and
+            `guarded`. Around `adam(r)`, the decay `product(r, w)` is then `adamw`'s decay `w`.
 
-    >>> opt_init, opt_update, get_params = minopt.decayed(minopt.sgd(1.0), 0.25)
+    >>> opt_init, opt_update, get_params = minopt.decayed(minopt.sgd(1.0), 0.25, coupled=False)
     >>> print(get_params(opt_update(0, 1.0, opt_init(8.0))))
     5.0
     """
@@ -35,10 +47,15 @@ def decayed(
         terms = {key: ops.decay_term(x, decay[key], mask and mask[key]) for key, x in old.items()}
         if coupled:
             return inner.update(i, {k: g + terms.get(k, 0) for k, g in grads.items()}, state), own
-        for name in inner.skipping:
+        for name in inner.makers_with("clock"):
             raise TypeError(
                 f"decayed would act even at the calls in which {name} makes no update: write "
                 f"{name}(decayed(...)). carry_over converts a state"
+            )
+        for name in inner.makers_with("offset"):
+            raise TypeError(
+                f"decayed would shrink the weights of {name} and their average at once, which is a "
+                f"stronger decay than the rule's own: write {name}(..., weight_decay=...)"
             )
         change = {key: -term for key, term in terms.items() if not isinstance(term, int)}
         return inner.shift(inner.update(i, grads, state), change), own

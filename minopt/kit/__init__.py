@@ -23,7 +23,7 @@ from . import ops
 # Hyperparameters. The caller may pass a number, a schedule, or what `per_leaf`, `adjustable`,
 # `given` or `product` makes. The maker gets the value at this step.
 # A `Rate` is an input of the compiled update, so a new one compiles nothing.
-Rate: TypeAlias = Annotated[Any, _kinds.Hyperparam(always_input=True)]
+Rate: TypeAlias = Annotated[Any, _kinds.Hyperparam(check=_checks.check_finite, always_input=True)]
 Number: TypeAlias = Annotated[Any, _kinds.Hyperparam()]
 Fraction: TypeAlias = Annotated[Any, _kinds.Hyperparam(check=_checks.check_fraction)]
 NonNegative: TypeAlias = Annotated[Any, _kinds.Hyperparam(check=_checks.check_nonnegative)]
@@ -35,7 +35,7 @@ Count: TypeAlias = Annotated[int, _Kind(check=_checks.as_count)]
 DType: TypeAlias = Annotated[Any, _Kind(check=_checks.as_dtype_name, optional=True)]
 Function: TypeAlias = Annotated[Callable[..., Any], _Kind(check=_checks.check_callable)]
 Mask: TypeAlias = Annotated[Any, _kinds.MASK]  # The maker gets this leaf's booleans, or None.
-# The maker gets this leaf's letters, "" if it has None, or None if no axes were given.
+# The maker gets this leaf's letters, "" if it has None, or None for "*" and if no axes were given.
 Axes: TypeAlias = Annotated[Any, _kinds.LeafOption(entry=_as_axis_letters, added=True)]
 Seed: TypeAlias = Annotated[Any, _kinds.RandomSeed()]  # An integer. The maker gets a new PRNG key.
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from .._base.arrays import narrow, ratio, real_dtype, sqrt, square
+from .._base.arrays import add, narrow, ratio, real_dtype, sqrt, square
 from .._base.axes import from_matrices, to_matrices
 from .._base.branch import when
 from .._base.checks import step_as_float
@@ -15,6 +15,7 @@ from .._base.orthogonal import orthogonalize
 from .._base.types import Array, Scalar, Step
 
 __all__ = [
+    "add",
     "average",
     "bias",
     "clip_grads",

@@ -123,6 +123,8 @@ def test_mup_is_adamw_with_a_group_for_the_hidden_matrix():
     opt = page.mup_adamw(0.01, jax.eval_shape(lambda: narrow), wide, weight_decay=0.5)
     want = after_optax(optax.partition(groups, growths), wide, gradients)
     assert_close(after_minopt(opt, wide, gradients), want)
+    with pytest.raises(ValueError, match="three"):
+        page.mup_adamw(0.01, jnp.zeros((2, 2, 2)), jnp.zeros((8, 4, 4)))
 
 
 def test_sophia_follows_its_equations():
@@ -137,7 +139,7 @@ def test_sophia_follows_its_equations():
             signs = np.asarray(jax.random.rademacher(jax.random.key(i), (4,), jnp.float32))
             h = 0.99 * h + 0.01 * signs * (hessian @ signs)
         m = 0.965 * m + 0.035 * 2 * design.T @ (design @ x - targets) / 16
-        ratio = m / np.maximum(0.04 * h, 1e-12)
+        ratio = m / np.maximum(0.01 * h, 1e-12)
         x = x - 0.05 * 0.1 * x - 0.05 * np.clip(ratio, -1, 1)
         unclipped += np.sum(abs(ratio) < 1)
         state = page.sophia_step(i, state, page.batch)

@@ -215,7 +215,11 @@ def test_tree_map_params_finds_the_slots(dtype, slots):
 
     first, specs = make(), {"w": P("d")}
     state = first.init({"w": jnp.ones(4, dtype)})
-    want = {"step": P(), "counters": {}, "slots": dict.fromkeys(slots.split(), specs)}
+    want = {
+        "step": P(),
+        "counters": {"update_count": P()},
+        "slots": dict.fromkeys(slots.split(), specs),
+    }
     assert specs_of(make(), state, specs) == want
     make().init({"w": jnp.ones(4, "float16")})
     assert specs_of(first, state, specs) == want

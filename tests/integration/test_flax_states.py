@@ -98,14 +98,19 @@ def test_unfreezing_on_a_mesh_keeps_the_moments_boxes_and_shardings(kind):
 
 
 @either_form
-def test_a_leaf_that_was_just_frozen_loses_its_average_with_a_warning(like_params):
+def test_a_leaf_that_was_just_frozen_does_not_lose_its_average_silently(like_params):
     before, after = (recipe({"/0/": first, "/1/": "old"}) for first in ("old", "frozen"))
-    model, optimizer, _ = trained(before, like_params, steps=0)
+    model, optimizer, _ = trained(before, like_params, steps=2)
     state, step = get_state(before, optimizer.opt_state, params := nnx.state(model))
     blank = trained(after, like_params, steps=0)[1].opt_state
-    with pytest.warns(UserWarning, match="averaged weights of layers/0/"):
-        new = set_state(blank, minopt.carry_over(state, after.init_fn(params)), step)
-    assert jax.tree.structure(new) == jax.tree.structure(blank)
+    with pytest.raises(ValueError, match="averaged weights of layers/0/"):
+        set_state(blank, minopt.carry_over(state, after.init_fn(params)), step)
+    dropped = minopt.by_path({"/0/": -1}, default=None)
+    for carried in (
+        minopt.carry_over(state, after.init_fn(params), take=dropped),
+        minopt.carry_over(state, after.init_fn(minopt.eval_params(state))),
+    ):
+        assert jax.tree.structure(set_state(blank, carried, step)) == jax.tree.structure(blank)
 
 
 @either_form
@@ -130,10 +135,10 @@ def test_a_linen_train_state_takes_the_models_changed_weights():
     run = train_state.TrainState.create(apply_fn=None, params=params, tx=tx)
     doubled = jax.tree.map(lambda x: 2 * x, params)
     state, step = get_state(AVERAGED, run.opt_state, doubled)
-    assert_same_bits((AVERAGED.params_fn(state), minopt.eval_params(state)), (doubled, params))
+    assert_same_bits((AVERAGED.params_fn(state), minopt.eval_params(state)), (doubled, doubled))
     back = set_state(run.opt_state, state, step)
     jax.jit(lambda s: s, donate_argnums=0)(state)  # Neither side loses its arrays.
-    assert_same_bits(back, run.opt_state)
+    assert_same_bits(back, tx.init(doubled))
 
 
 @each_optimizer

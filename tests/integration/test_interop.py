@@ -236,11 +236,10 @@ def test_stein_vi_follows_numpyros_own_optimizer():
     assert_close(run(to_numpyro(minopt.adam(0.1))), run(numpyro.optim.Adam(0.1)), 1e-4)
 
 
-def test_orbax_casts_codes_so_widths_are_changed_by_carry_over(tmp_path):
+def test_widths_that_orbax_restored_are_changed_by_carry_over(tmp_path):
     x = jnp.ones((96, 96))
     eight, sixteen = (minopt.compact(minopt.adam(0.1), moments=bits) for bits in (8, 16))
     with ocp.StandardCheckpointer() as checkpointer:
         checkpointer.save(tmp_path / "run", eight.update_fn(0, x, eight.init_fn(x)))
-        cast, own = (checkpointer.restore(tmp_path / "run", o.init_fn(x)) for o in (sixteen, eight))
-    assert minopt.get_slot(cast, "m").min() > 100  # The trap that the manual names.
+        own = checkpointer.restore(tmp_path / "run", eight.init_fn(x))
     assert_close(minopt.get_slot(minopt.carry_over(own, sixteen.init_fn(x)), "m"), x / 10, 0.01)

@@ -1,6 +1,7 @@
 """The package's imports."""
 
 import ast
+import re
 import sys
 
 from catalog import ROOT, finish, python
@@ -71,13 +72,16 @@ def test_rules_and_wrappers_are_written_with_the_kit_alone():
                 assert ast.unparse(node) in KIT_IMPORTS, file
             elif isinstance(node, ast.Attribute):
                 module = {"kit": minopt.kit, "ops": minopt.kit.ops}.get(ast.unparse(node.value))
-                assert node.attr in module.__all__ if module else node.attr[0] != "_", file
+                assert (
+                    node.attr in module.__all__ if module else not re.match("_[^_]", node.attr)
+                ), file
 
 
 def test_no_generic_code_names_a_rule_or_a_wrapper():
     makers = {name for name in minopt.__all__ if hasattr(getattr(minopt, name), "_maker")}
     folders = "_base _state _recipes _lift _tools _serialization"
     files = [f for name in in_order(folders) for f in ROOT.glob(f"minopt/{name}/[a-z]*.py")]
+    files.remove(ROOT / "minopt/_serialization/migrations.py")  # It knows what each once stored.
     for file in [*files, ROOT / "minopt/_wrappers/compact.py"]:
         texts = {n.value for n in ast.walk(ast.parse(file.read_text())) if type(n) is ast.Constant}
         assert not texts & makers - {"adjustable", "frozen", "given"}, file  # Also fields' names.

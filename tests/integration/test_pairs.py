@@ -91,9 +91,9 @@ def test_the_mean_of_infinite_limits_is_infinite():
     assert opt.params_fn(state) == -3
 
 
-def test_monitored_warns_that_16_bit_weights_make_its_update_norm_noise():
+def test_monitored_refuses_16_bit_weights_that_make_its_update_norm_noise():
     rule, x = minopt.adam(1e-6), jnp.ones(9000, jnp.bfloat16)
-    with pytest.warns(UserWarning, match="put compact outside monitored"):
+    with pytest.raises(TypeError, match="put compact outside monitored"):
         path(minopt.monitored(minopt.compact(rule, weights=16)), x, [x])
     opt = minopt.compact(minopt.monitored(rule), weights=16)
     with warnings.catch_warnings(action="error"):
@@ -143,17 +143,17 @@ def test_carry_over_refuses_a_given_that_joins_in_mid_window():
         minopt.carry_over(old.update_fn(0, 1.0, old.init_fn(0.0)), new.init_fn(0.0))
 
 
-def test_labels_that_freeze_every_leaf_warn():
+def test_labels_that_freeze_every_leaf_are_refused():
     groups, params = {"train": SGD, "keep": minopt.frozen()}, {"a": 1.0, "b": 1.0, "n": 1}
-    with pytest.warns(UserWarning, match="freeze every leaf"):
-        minopt.partition(groups, "keep").init_fn(params)
+    with pytest.raises(ValueError, match=r"freeze every leaf.*frozen\(\)"):
+        path(minopt.partition(groups, "keep"), params, [params])
     nested = groups | {"inner": minopt.partition(groups, "keep")}
-    with warnings.catch_warnings(action="error"):
-        minopt.partition(nested, {"a": "train", "b": "inner", "n": "keep"}).init_fn(params)
+    opt = minopt.partition(nested, {"a": "train", "b": "inner", "n": "keep"})
+    assert path(opt, params, [params]) == [{"a": 0, "b": 1, "n": 1}]
 
 
-def test_minimize_warns_of_a_python_int():
-    with pytest.warns(UserWarning, match=r"\['a'\] is a Python int"):
+def test_minimize_refuses_a_python_int():
+    with pytest.raises(TypeError, match=r"\['a'\] is a Python int"):
         minopt.minimize(lambda p: (p["a"] - 3) ** 2 + p["b"] ** 2, {"a": 1, "b": 1.0})
 
 

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import itertools
 import pickle
 import re
 
@@ -43,7 +44,10 @@ def lr(i):
 @functools.cache
 def common_names():
     names = {"jax": jax, "jnp": jnp, "optax": optax, "minopt": minopt, "to_optax": to_optax}
+    names["kit"] = minopt.kit
     exec(re.search(r"def chained.*?\n\n\n", PAGE, re.DOTALL)[0], names)
+    cookbook = (ROOT / "docs" / "guide" / "cookbook.md").read_text()
+    exec(re.search(r"@kit[^\n]*\ndef clip_update.*?\n\n\n", cookbook, re.DOTALL)[0], names)
     return names | {
         "lr": lr,
         "tx": optax.adam(lr),
@@ -150,24 +154,58 @@ def test_a_row_has_the_values_of_the_optax_schedule(theirs, ours):
     np.testing.assert_allclose(values(in_minopt(ours)), values(in_optax(theirs)), 1e-6, 1e-12)
 
 
-@pytest.mark.parametrize(("theirs", "ours"), pairs("Lines that run and differ"))
-def test_a_misleading_line_runs_and_differs(theirs, ours):
-    if "schedule" in theirs:
-        assert distance(values(in_minopt(ours)), values(in_optax(theirs))) > 1e-3
-    else:
-        assert distance(*both_paths(theirs, ours, *problem())) > 1e-2
+@pytest.mark.parametrize(
+    ("theirs", "ours"),
+    [
+        ("chain(tx, ema(0.9))", "ema(opt, 0.9)"),
+        ("chain(tx, clip_by_global_norm(0.01))", "clipped(opt, global_norm=0.01)"),
+        ("adagrad(lr)", "adagrad(lr)"),
+    ],
+)
+def test_what_a_note_tells_apart_does_differ(theirs, ours):
+    assert distance(*both_paths(theirs, ours, *problem())) > 1e-2
 
 
-def test_how_the_misleading_lines_differ():
-    cosine, warmup, polynomial, piecewise = (
-        values(in_minopt(ours)) for _, ours in pairs("Lines that run and differ")[:4]
-    )
-    assert cosine[1000] == pytest.approx(0.1) and warmup[1099] > warmup[1100] == 0
-    assert polynomial[1] == 2 and piecewise[100:102].tolist() == [1, 0.1]
-    opt, tx = minopt.adagrad(1.0), optax.adagrad(1.0)
-    theirs, _ = tx.update(jnp.array(100.0), tx.init(jnp.array(0.0)))
-    ours = opt.params_fn(opt.update_fn(0, 100.0, opt.init_fn(0.0)))
-    assert ours / theirs == pytest.approx(0.1, rel=1e-4)
+INSIDE = {
+    "clip": ("chain(clip_by_global_norm(0.5), tx)", "clipped(opt, global_norm=0.5)"),
+    "free": ("contrib.schedule_free_adamw(0.05)", "schedule_free_adamw(0.05)"),
+    "average": ("tx", "average_params(opt, 0.5)"),
+}
+AROUND = {
+    "coupled": ("chain(add_decayed_weights(0.1), {})", "decayed({}, 0.1, coupled=True)"),
+    "decayed": ("chain({}, add_decayed_weights(-0.1))", "decayed({}, 0.1, coupled=False)"),
+    "projected": (
+        "chain({}, keep_params_nonnegative())",
+        "projected({}, optax.projections.projection_non_negative)",
+    ),
+    "frozen": (
+        "chain({}, masked(set_to_zero(), mask))",
+        "partition({{True: frozen(), False: {}}}, mask)",
+    ),
+    "masked": ("masked({}, mask)", "partition({{True: {}, False: sgd(-1.0)}}, mask)"),
+    "clip_update": ("chain({}, clip_by_global_norm(0.01))", "clip_update({}, 0.01)"),
+}
+# The section "Around a clip, Schedule-Free or an average" lists these.
+DIFFERENT = {("frozen", "clip"), ("projected", "free"), ("clip_update", "free")}
+DIFFERENT |= {(name, "average") for name in ("decayed", "projected", "clip_update")}
+
+
+@pytest.mark.parametrize("inside", INSIDE)
+@pytest.mark.parametrize("around", AROUND)
+def test_a_row_around_another_optimizer(around, inside):
+    theirs, ours = map(str.format, AROUND[around], INSIDE[inside])
+    params, grads = problem()
+    if (around, inside) == ("decayed", "free"):
+        with pytest.raises(TypeError, match="weight_decay="):
+            both_paths(theirs, ours, params, grads)
+        return
+    want, got = both_paths(theirs, ours, params, grads)
+    if inside == "average":
+        assert distance(got, want) < 1e-6
+        averages = itertools.accumulate(want["w"], lambda a, x: (a + x) / 2, initial=params["w"])
+        want = np.stack(list(averages)[1:])
+        got = minopt_run(in_minopt(ours), params, grads, minopt.eval_params)[0]["w"]
+    assert (distance(got, want) > 1e-6) == ((around, inside) in DIFFERENT)
 
 
 @pytest.mark.parametrize(
@@ -284,7 +322,7 @@ def test_chained_can_be_wrapped_and_saved_but_from_optax_cannot(tmp_path):
 
 @pytest.mark.parametrize("example", [row[2] for row in table("Keeping your optax loop", "Place")])
 def test_where_to_optax_can_sit(example):
-    """With these wide weights even the last row agrees. traps.md shows it stall in bfloat16."""
+    """With these wide weights even the last row agrees, which would stall in bfloat16."""
     example = example.strip("`")
     params, grads = problem_for(example)
     want, _ = optax_run(in_optax(example.replace("to_optax(opt)", "tx")), params, grads)

@@ -78,7 +78,7 @@ def drawn_in_shard_map(opt, params, specs):
     """`out_specs` makes JAX check that what is replicated stays so."""
 
     def run(params):
-        grads = jax.tree.map(lambda x: jnp.zeros(x.shape), params)
+        grads = jax.tree.map(lambda x: 0 * x, params)
         return opt.params_fn(opt.update_fn(3, grads, opt.init_fn(params)))
 
     mesh = jax.make_mesh((2, 2), ("a", "b"), axis_types=(AxisType.Auto,) * 2)

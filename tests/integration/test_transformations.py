@@ -46,9 +46,8 @@ def explicit_mesh(run):
 def shard_map(run):
     """Each device has a run of its own."""
     mesh = make_mesh(AxisType.Auto)
-    each = jax.shard_map(
-        lambda x, g: run(x[0], g[0])[None], mesh=mesh, in_specs=P("d"), out_specs=P("d")
-    )
+    specs = {"in_specs": P("d"), "out_specs": P("d"), "check_vma": False}
+    each = jax.shard_map(lambda x, g: run(x[0], g[0])[None], mesh=mesh, **specs)
     return each, jax.vmap(run)
 
 

@@ -75,5 +75,5 @@ def rate(i: Undefined, scale: Undefined):
         assert minopt.from_config(minopt.get_config(inner), {"rate": names["rate"]}) == inner
 
     def test_an_undefined_kind_is_reported():
-        with pytest.warns(UserWarning, match="size of rule.*declares nothing"):
+        with pytest.raises(TypeError, match="size of rule.*may be a kind"):
             rule_with("Fraction")

@@ -64,15 +64,12 @@ def test_check_is_called_and_only_a_fixed_argument_keeps_its_result(kind):
 
 
 @each_kind
-def test_a_check_that_raises_refuses_but_for_a_value_for_each_leaf_it_warns(kind):
+def test_a_check_that_raises_refuses(kind):
     def refuse(name, value):
         raise ValueError(f"no {name}")
 
     maker, _ = recording(refined(kind, check=refuse))
-    warns = kind in ("Mask", "Axes")
-    with (pytest.warns if warns else pytest.raises)(
-        UserWarning if warns else ValueError, match="no value"
-    ):
+    with pytest.raises(ValueError, match="no value"):
         maker(VALUES[kind])
 
 
@@ -124,8 +121,7 @@ def test_an_added_argument_is_stored_only_if_it_is_set(kind):
 def test_entry_turns_any_kind_into_a_python_value_for_each_leaf(kind):
     annotation = refined(kind, entry=lambda name, value, shape: [value, len(shape)])
     maker, seen = recording(annotation, elementwise=True)
-    with warnings.catch_warnings(action="ignore"):  # The kind's own check sees the whole tree.
-        use(maker({"a": 1, "b": "one"}))
+    use(maker({"a": 1, "b": "one"}))
     assert {repr(value) for value in seen} == {"[1, 2]", "['one', 2]"}
 
 
@@ -157,7 +153,7 @@ def test_such_options_give_each_leaf_its_own_step():
     assert_close(weights, [-3 * 2**power * ones for power in (1, 2, 1, 3)])
 
 
-@pytest.mark.parametrize("lift", [lambda rule: rule, lambda rule: minopt.per_matrix(rule, None)])
+@pytest.mark.parametrize("lift", [lambda rule: rule, lambda rule: minopt.per_matrix(rule, "*")])
 def test_an_integer_option_can_slice(lift):
     @kit.optimizer(slots=("params",))
     def first_rows(rank: Option):
@@ -172,7 +168,7 @@ def test_an_integer_option_can_slice(lift):
     "lift",
     [
         lambda rule: rule,
-        lambda rule: minopt.per_matrix(rule, None),
+        lambda rule: minopt.per_matrix(rule, "*"),
         lambda rule: minopt.partition({0: rule, 1: rule}, 0),  # One group has no leaves.
     ],
     ids=["plain", "per_matrix", "empty_group"],
@@ -197,12 +193,12 @@ def test_a_maker_never_sees_a_whole_mask_or_unprepared_arguments(lift, elementwi
     [lambda g: g / jnp.linalg.norm(g), jnp.sort, jnp.cumsum, lambda g: g * jnp.vdot(g, g)],
     ids=["norm", "sort", "cumsum", "vdot"],
 )
-def test_a_false_promise_of_elementwise_warns(direction):
+def test_a_false_promise_of_elementwise_is_refused(direction):
     @kit.optimizer(elementwise=True, slots=("params",))
     def mixing():
         return lambda x: x, lambda i, g, x: x - direction(g), lambda x: x
 
-    with pytest.warns(UserWarning, match="mixing is declared elementwise"):
+    with pytest.raises(TypeError, match="mixing is declared elementwise"):
         use(mixing())
 
 
@@ -215,12 +211,12 @@ def test_a_reduction_over_an_axis_of_ones_own_is_elementwise():
         assert path(largest(), [0.0, 2.0], [[1.0, 1.0]]) == [[1, 2]]
 
 
-def test_a_scalar_slot_that_depends_on_the_gradient_warns_with_one_buffer():
+def test_a_scalar_slot_that_depends_on_the_gradient_is_refused_even_with_one_buffer():
     @kit.optimizer(elementwise=True, slots=("params", "last"))
     def remembering():
         return lambda x: (x, 0.0), lambda i, g, slots: (slots[0], g[0]), kit.first_slot
 
-    with pytest.warns(UserWarning, match="scalar slot of remembering"):
+    with pytest.raises(TypeError, match="scalar slot of remembering"):
         train(remembering(), jnp.ones(3), 1)
 
 
@@ -256,5 +252,5 @@ def test_when_keeps_the_dtype_with_and_without_jit():
         return kit.ops.when(due, lambda x: x.astype(jnp.float32) + 1, jnp.ones(2, jnp.bfloat16))
 
     assert_same_bits(widening(True), jax.jit(widening)(True))
-    with pytest.warns(UserWarning, match="will fail once the condition is traced"):
-        assert kit.ops.when(True, jnp.sum, jnp.ones(2)) == 2
+    with pytest.raises(TypeError, match="from shape"):
+        kit.ops.when(True, jnp.sum, jnp.ones(2))

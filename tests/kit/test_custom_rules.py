@@ -154,10 +154,10 @@ def test_an_init_may_read_its_schedule_also_at_a_reset():
     assert minopt.get_slot(train(opt, 1.0, 4), "first") == 3
 
 
-def test_slots_named_in_the_wrong_order_warn():
+def test_slots_named_in_the_wrong_order_are_refused():
     @minopt.optimizer(slots=("m", "params"))
     def swapped():
         return lambda x: (x, 0 * x), lambda i, g, slots: slots, lambda slots: slots[0]
 
-    with pytest.warns(UserWarning, match="returns the slot 'm'"):
+    with pytest.raises(TypeError, match="returns the slot 'm'"):
         swapped().init_fn(1.0)

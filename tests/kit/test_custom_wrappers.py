@@ -55,7 +55,7 @@ def test_a_whole_tree_rule_sums_over_its_own_group():
     opt = minopt.partition({0: normalized(1.0), 1: SGD}, [0, 0, 1])
     state = opt.update_fn(0, [3.0, 4.0, 100.0], opt.init_fn([0.0] * 3))
     assert_close(opt.params_fn(state), [-0.6, -0.8, -50])
-    assert_close(minopt.counters(state), {"0/longest": 5.0})
+    assert_close(minopt.counters(state), {"0/longest": 5.0, "0/update_count": 1})
 
 
 def wrapper_with(own, later=None, **keywords):
@@ -88,8 +88,8 @@ def test_a_slot_that_is_not_declared_is_refused():
         wrapper_with(lambda x: {"last": x}, elementwise=True).init_fn(PARAMS)
 
 
-def test_a_float_in_a_counter_that_starts_at_an_integer_warns():
-    with pytest.warns(UserWarning, match="start the entry at 0.0"):
+def test_a_float_in_a_counter_that_starts_at_an_integer_is_refused():
+    with pytest.raises(TypeError, match="start the entry at 0.0"):
         train(wrapper_with(lambda x: {"n": 0}, {"n": 0.5}), PARAMS, 1)
 
 

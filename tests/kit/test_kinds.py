@@ -1,7 +1,6 @@
 """Annotations, and what they make of an argument."""
 
 import pickle
-import warnings
 from typing import Annotated
 
 import jax
@@ -67,10 +66,9 @@ def test_an_annotation_that_cannot_be_found_is_never_silently_a_kind_less():
         defined(source.format("kit.Axes"))
     with pytest.raises(TypeError, match="no 'Rat'; it has .*Rate"):
         defined(source.format("kit.Rat"), kit=kit)
-    with pytest.warns(UserWarning, match="size of rule.*declares nothing"):
-        assert path(defined(source.format("Fraction"))(0.5), 0.0, [1.0]) == [-0.5]
-    with warnings.catch_warnings(action="error"):
-        assert path(defined(source.format("ArrayLike"))(0.5), 0.0, [1.0]) == [-0.5]
+    with pytest.raises(TypeError, match="size of rule.*may be a kind"):
+        defined(source.format("Fraction"))
+    assert path(defined(source.format("ArrayLike"))(0.5), 0.0, [1.0]) == [-0.5]
 
 
 @pytest.mark.parametrize(
@@ -185,11 +183,12 @@ def test_replicas_draw_alike():
 BY_LOSS = minopt.sgd(given("loss"))
 
 
-@pytest.mark.parametrize(("mean", "moved"), [(True, 2), (False, 8)])
+@pytest.mark.parametrize(("mean", "moved"), [(True, 2), (False, 4)])
 def test_accumulate_treats_a_given_as_it_does_the_gradients(mean, moved):
-    opt = minopt.accumulate(BY_LOSS, 2, mean, skip=minopt.skip_not_finite)
+    by_loss = minopt.clipped(minopt.sgd(1.0), value=given("loss"))
+    opt = minopt.accumulate(by_loss, 2, mean, skip=minopt.skip_not_finite)
     state = opt.init_fn(0.0)
-    for g, loss in [(1.0, 1.0), (np.nan, np.nan), (1.0, 3)] * 2:
+    for g, loss in [(9.0, 1.0), (np.nan, np.nan), (9.0, 3)] * 2:
         state = opt.update_fn(0, g, state, loss=loss)
     assert opt.params_fn(state) == -2 * moved
 
@@ -254,7 +253,7 @@ def test_a_population_is_adjusted_with_a_vector():
 
 
 def test_seeds_and_givens_pickle_have_configs_and_shard():
-    opt = minopt.accumulate(minopt.decayed(draws(7), given("decay")), 1)
+    opt = minopt.accumulate(minopt.decayed(draws(7), given("decay"), coupled=False), 1)
     assert pickle.loads(pickle.dumps(opt)) == opt
     assert minopt.from_config(minopt.get_config(opt), {"draws": draws}) == opt
     mesh = jax.make_mesh((4,), ("d",), axis_types=(jax.sharding.AxisType.Auto,))

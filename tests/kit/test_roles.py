@@ -34,24 +34,24 @@ def summing(**roles):
     return minopt.compact(grams(), moments=8)
 
 
-def test_an_exact_slot_is_not_rounded_and_one_rounded_by_chance_warns():
+def test_an_exact_slot_is_not_rounded_and_one_rounded_by_chance_is_refused():
     g = np.random.default_rng(0).normal(size=(96, 96)).astype("float32")
     opt = summing(gram="exact")
     with warnings.catch_warnings(action="error"):
         state = opt.update_fn(0, g, opt.init_fn(g))
     assert_close(minopt.get_slot(state, "gram"), g @ g.T, 1e-4)
     assert minopt.state_dict(state)["./compact/grams/m.codes"].dtype == np.uint8
-    with pytest.warns(UserWarning, match="slot 'gram' of grams.*\"exact\"") as caught:
+    with pytest.raises(TypeError, match="slot 'gram' of grams.*\"exact\"") as caught:
         summing().init_fn(g)
     assert len(caught) == 1
 
 
-def test_a_wrapper_that_would_see_a_rounded_step_is_warned():
+def test_a_wrapper_that_would_see_a_rounded_step_is_refused():
     adam = minopt.adam(1e-4)
     opt = minopt.compact(recipes.cautious(adam), weights=16)
     moved = 1 - opt.params_fn(descend(opt, ONES, jnp.ones_like, 100)).astype(float).mean()
     assert moved == pytest.approx(0.01, rel=0.05)
-    with pytest.warns(UserWarning, match="put compact outside cautious"):
+    with pytest.raises(TypeError, match="put compact outside cautious"):
         train(recipes.cautious(minopt.compact(adam, weights=16)), ONES, 1)
 
 
@@ -159,7 +159,7 @@ def test_a_projection_refuses_lbfgs_and_a_result_of_another_shape():
 def test_decayed_adam_is_adamw_and_coupled_decay_joins_the_gradient():
     params, rate = small_tree(), minopt.cosine_decay(0.1, 5)
     grads, mask = [gradients(params, i) for i in range(3)], {k: k != "b" for k in params}
-    ours = minopt.decayed(minopt.adam(rate), minopt.product(rate, 0.3), mask)
+    ours = minopt.decayed(minopt.adam(rate), minopt.product(rate, 0.3), mask, coupled=False)
     want = path(minopt.adamw(rate, weight_decay=0.3, mask=mask), params, grads)
     assert_close(path(ours, params, grads), want)
     x, velocity = np.asarray(params["w"], float), 0
@@ -171,7 +171,7 @@ def test_decayed_adam_is_adamw_and_coupled_decay_joins_the_gradient():
 
 
 def test_a_decay_too_small_for_sixteen_bits_adds_up():
-    opt = minopt.decayed(minopt.compact(minopt.sgd(0.0), weights=16), 1e-3)
+    opt = minopt.decayed(minopt.compact(minopt.sgd(0.0), weights=16), 1e-3, coupled=False)
     with warnings.catch_warnings(action="error"):
         x = opt.params_fn(descend(opt, ONES, jnp.ones_like, 200))
     assert x.astype(float).mean() == pytest.approx(0.819, abs=3e-3)

@@ -52,7 +52,7 @@ def wrapper_settings(step_size, alpha, decay, limit):
 def schedule_settings(step_size, steps, final, rate):
     first, then = (
         minopt.exponential_decay(step_size, steps, rate),
-        minopt.cosine_decay(step_size, steps, final),
+        minopt.cosine_decay(step_size, steps, final_step_size=final),
     )
     return minopt.adam(minopt.join_schedules([first, then], [3]))
 

@@ -78,26 +78,6 @@ def test_leaves_without_letters_share_a_buffer():
     assert len(jax.tree.leaves(state)) == 3 + 1
 
 
-def test_muon_warns_of_a_stack_without_axes():
-    with pytest.warns(UserWarning, match="three axes.*axes="):
-        minopt.muon(0.1).init_fn(STACK)
-
-
-@pytest.mark.parametrize("letters", ["io", "bii", "bix", ""])
-def test_wrong_letters_are_refused(letters):
-    with pytest.raises(ValueError, match=r"axes of \['w'\].*\(3, 4, 4\)"):
-        minopt.soap(0.1, axes=AXES | {"w": letters}).init_fn(STACK)
-
-
-def test_soap_warns_where_it_is_only_adamw():
-    def init(shape):
-        return jax.eval_shape(minopt.soap(0.1).init_fn, jax.ShapeDtypeStruct(shape, jnp.float32))
-
-    init((50_000, 8))  # One side is enough.
-    with pytest.warns(UserWarning, match="plain AdamW.*max_precond_dim=2048"):
-        init((4096, 4096))
-
-
 def test_muon_multiplies_in_ns_dtype():
     x, g = jnp.zeros((4, 4)), [gradients(jnp.zeros((4, 4)), 0)]
     narrow, wide = (final(minopt.muon(1.0, ns_dtype=d), x, g) for d in (jnp.bfloat16, None))

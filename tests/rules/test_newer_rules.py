@@ -14,8 +14,8 @@ import minopt
 
 optax = client("optax")
 
-pytestmark = pytest.mark.filterwarnings("ignore:muon gives AdamW")
 
+BY_RANK = {"muon": {"axes": "*"}}  # As in optax.
 PARAMS = small_tree() | {"wide": jnp.ones((2, 5)), "tall": jnp.ones((5, 3)) / 2}
 GRADS = [gradients(PARAMS, i) for i in range(6)]
 MASK = {name: name in ("w", "b", "tall") for name in PARAMS}
@@ -82,6 +82,7 @@ def optax_maker(name):
 def test_follows_optax(name, options):
     init, update, get_params = minopt.interop.from_optax(optax_maker(name)(SCHEDULE, **options))
     want = path((init, jax.jit(update), get_params), PARAMS, GRADS)
+    options = options | BY_RANK.get(name, {})
     assert_close(path(getattr(minopt, name)(SCHEDULE, **options), PARAMS, GRADS), want, 3e-5)
 
 
@@ -107,7 +108,7 @@ def test_soap_follows_numpy(shape):
     x = np.ones(shape, "float32")
     grads = [gradients(x, i) for i in range(13)]
     want = reference.soap(x.astype(float), [g.astype(float) for g in grads], 0.05, 4, 6)
-    opt = minopt.soap(0.05, precondition_frequency=4, max_precond_dim=6)
+    opt = minopt.soap(0.05, precondition_frequency=4, max_precond_dim=6, axes="*")
     assert_close(stack(path(opt, x, grads)), stack(list(want)), 1e-4)
 
 
@@ -132,11 +133,13 @@ def test_adafactor_keeps_two_vectors_for_a_large_matrix():
 
 @pytest.mark.parametrize("name", ["adamw", "lion", "muon"])
 def test_mu_dtype_is_the_stored_dtype(name):
-    state = train(getattr(minopt, name)(0.1, mu_dtype=jnp.bfloat16), PARAMS, 2)
+    state = train(
+        getattr(minopt, name)(0.1, mu_dtype=jnp.bfloat16, **BY_RANK.get(name, {})), PARAMS, 2
+    )
     assert {m.dtype for m in jax.tree.leaves(minopt.get_slot(state, "m"))} == {
         jnp.dtype("bfloat16")
     }
-    want = train(getattr(minopt, name)(0.1), PARAMS, 2)
+    want = train(getattr(minopt, name)(0.1, **BY_RANK.get(name, {})), PARAMS, 2)
     assert_close(minopt.get_slot(state, "m"), minopt.get_slot(want, "m"), 1e-2)
 
 

@@ -143,7 +143,7 @@ print(np.isfinite(opt.params_fn(state)).all())
     assert finish(python("-c", program, cwd=ROOT / "examples"), seconds=120) == "True\n"
 
 
-@pytest.mark.parametrize("axes", [None, {"w": "bo"}])
+@pytest.mark.parametrize("axes", ["*", {"w": "bo"}])
 def test_an_error_of_the_rule_names_the_leaf(axes):
     with pytest.raises(IndexError, match=r"normuon was working on \['w'\], of shape"):
-        minopt.per_matrix(normuon(0.1), axes).init_fn({"w": X[0] if axes else X[0, 0]})
+        minopt.per_matrix(normuon(0.1), axes).init_fn({"w": X[0, 0] if axes == "*" else X[0]})

@@ -27,7 +27,7 @@ PAIRS = [
     in_both("polynomial_decay", 0.3, 10, 0.1),
     in_both("polynomial_decay", 0.3, 41, 0.1, 0.5),
     in_both("piecewise_constant", [4, 10], [3, 2, 0.5]),
-    (minopt.cosine_decay(0.3, 10, 0.03), optax.cosine_decay_schedule(0.3, 10, 0.1)),
+    (minopt.cosine_decay(0.3, 10, final_step_size=0.03), optax.cosine_decay_schedule(0.3, 10, 0.1)),
     (
         minopt.warmup(minopt.cosine_decay(0.3, 6), 4),
         optax.warmup_cosine_decay_schedule(0, 0.3, 4, 10),

@@ -1,7 +1,7 @@
 """Changing a run's optimizer or model: carry_over and set_slot."""
 
+import contextlib
 import pickle
-import warnings
 
 import jax
 import jax.numpy as jnp
@@ -95,10 +95,12 @@ def test_a_grown_axis_keeps_its_old_part():
 
 
 @pytest.mark.parametrize("shape", [(2, 3), (9,), (2, 5)])
-def test_a_shrunk_or_reshaped_leaf_starts_fresh(shape):
+def test_a_shrunk_or_reshaped_leaf_starts_fresh_only_if_take_says_so(shape):
     opt = minopt.momentum(0.1, 0.9)
-    with pytest.warns(UserWarning, match=r"\['w'\] shrank"):
-        new = minopt.carry_over(train(opt, PARAMS, 1), opt.init_fn(PARAMS | {"w": jnp.ones(shape)}))
+    old, like = train(opt, PARAMS, 1), opt.init_fn(PARAMS | {"w": jnp.ones(shape)})
+    with pytest.raises(ValueError, match=r"\['w'\] cannot go on.*take="):
+        minopt.carry_over(old, like)
+    new = minopt.carry_over(old, like, take=minopt.by_path({"w": -1}, default=None))
     velocity = minopt.get_slot(new, "velocity")
     assert not velocity["w"].any() and velocity["b"].all()
 
@@ -144,9 +146,11 @@ def test_a_replaced_weight_is_replaced_for_evaluation_too(opt):
     assert_same_bits(minopt.eval_params(new), minopt.eval_params(state) | {"b": head})
 
 
-def test_trees_with_no_path_in_common_warn():
-    with pytest.warns(UserWarning, match=r"like \['w'\] .* like \['params'\]\['w'\]"):
-        minopt.carry_over(ADAM.init_fn({"w": 1.0}), ADAM.init_fn({"params": {"w": 1.0}}))
+def test_trees_with_no_path_in_common_need_a_rename():
+    old, like = train(ADAM, {"w": 1.0}, 1), ADAM.init_fn({"params": {"w": 1.0}})
+    with pytest.raises(ValueError, match="like 'w'.* like 'params/w'.*rename"):
+        minopt.carry_over(old, like)
+    assert minopt.get_slot(minopt.carry_over(old, like, {"w": "params/w"}), "v")["params"]["w"]
 
 
 def test_a_rename_wins_over_an_old_path_and_must_have_a_target():
@@ -184,9 +188,8 @@ def test_renaming_each_leaf_reads_the_mapping_a_few_times_for_each():
 
 def test_a_leaf_keeps_all_its_slots_or_none():
     x, before, after = jnp.ones((2, 2)), minopt.muon(0.01), minopt.muon(0.01, axes=[None])
-    with pytest.warns(UserWarning, match=r"^\[0\].*fresh slots"):
-        state = moved(before.update_fn(0, [x], before.init_fn([x])), before, after)
-    assert_close(after.params_fn(after.update_fn(1, [0 * x], state)), [x], 0.01)
+    with pytest.raises(ValueError, match=r"\[0\] cannot go on"):
+        moved(before.update_fn(0, [x], before.init_fn([x])), before, after)
 
 
 @pytest.mark.parametrize(
@@ -201,9 +204,11 @@ def test_a_leaf_keeps_all_its_slots_or_none():
 def test_adafactors_sums_are_kept_where_they_mean_the_same(before, after, kept):
     opt = minopt.adafactor(0.1, 2)
     old = jax.tree.map(jnp.ones_like, opt.init_fn(jnp.ones(before)))
-    with warnings.catch_warnings(record=True, action="always") as caught:
-        new = minopt.carry_over(old, opt.init_fn(jnp.ones(after)))
-    assert (minopt.get_slot(new, "v_row").sum(), len(caught)) == ((3, 0) if kept else (0, 1))
+    with contextlib.nullcontext() if kept else pytest.raises(ValueError, match="cannot go on"):
+        assert (
+            minopt.get_slot(minopt.carry_over(old, opt.init_fn(jnp.ones(after))), "v_row").sum()
+            == 3
+        )
 
 
 def test_adafactor_keeps_its_sums_when_it_gains_a_momentum():

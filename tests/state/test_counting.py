@@ -91,7 +91,7 @@ def test_and_so_it_does_in_any_nesting(seed):
         minopt.lion(0.1, mu_dtype="bfloat16"),
         minopt.adamw(0.1, mu_dtype="bfloat16"),
         minopt.ema(SGD, 0.9, accumulator_dtype="bfloat16"),
-        minopt.decayed(minopt.compact(minopt.sgd(1e-3), weights=16), 1e-3),
+        minopt.decayed(minopt.compact(minopt.sgd(1e-3), weights=16), 1e-3, coupled=False),
     ],
     ids=["lion", "adamw", "ema", "compact"],
 )
@@ -448,13 +448,13 @@ def test_not_even_around_a_rule_that_has_just_started_or_after_set_slot():
 
 @pytest.mark.parametrize("skipping", [guarded, lambda opt: accumulate(opt, 4)])
 def test_a_decay_goes_inside_a_wrapper_that_skips(skipping):
-    wrong = minopt.decayed(minopt.monitored(skipping(SGD)), 0.01)
+    wrong = minopt.decayed(minopt.monitored(skipping(SGD)), 0.01, coupled=False)
     state = wrong.init_fn(1.0)
     with pytest.raises(TypeError, match=r"write (guarded|accumulate)\(decayed"):
         wrong.update_fn(0, 0.0, state)
     want = 0.99 if skipping is not guarded else 0.99**4
     for opt in (
-        skipping(minopt.decayed(SGD, 0.01)),
+        skipping(minopt.decayed(SGD, 0.01, coupled=False)),
         minopt.decayed(skipping(SGD), 0.01, coupled=True),
     ):
         assert_close(opt.params_fn(run(opt, range(4), moved(state, wrong, opt), 0.0)[0]), want)
@@ -470,3 +470,52 @@ def test_an_average_of_gradients_goes_inside_a_wrapper_that_drops_bad_ones(avera
     opt = skipping(average(SGD, 0.9))
     assert_close(run(opt, [1], run(opt, [0], gradient=np.nan)[0])[1], [1.0])
     assert_close(run(average(accumulate(SGD, 1), 0.9), [0])[1], [1.0])
+
+
+def test_moments_that_are_put_into_a_fresh_state_by_hand_take_their_count_from_i():
+    source, fresh = run(ADAM, range(20))[0], ADAM.init_fn(0.0)
+    point = minopt.unpack_optimizer_state(fresh)
+    point.subtree = minopt.unpack_optimizer_state(source).subtree
+    for state in (
+        minopt.pack_optimizer_state(point),
+        minopt.pack_optimizer_state(pickle.loads(pickle.dumps(point))),
+        fresh._replace(packed_state=source.packed_state),
+        fresh._replace(packed_state=list(source.packed_state)),
+    ):
+        assert_close(run(ADAM, [20, 21], state)[1], [1.0, 1.0], 1e-4)
+
+
+@pytest.mark.parametrize(("start", "tick"), [(-3, 1), (0.0, 0.5)])
+@pytest.mark.parametrize("wrap", [jax.jit, lambda f: f], ids=["jit", "eager"])
+def test_a_users_clock_may_hold_any_number(start, tick, wrap):
+    @kit.wrapper(clock="t")
+    def ticking(inner):
+        def update(i, grads, state, own):
+            return inner.update(i, grads, state), {"t": i + tick}
+
+        return lambda x: (inner.init(x), {"t": start}), update
+
+    opt = ticking(minopt.sgd(lambda t: 10.0 + t))
+    sizes = run(opt._replace(update_fn=wrap(opt.update_fn)), range(4))[1]
+    assert sizes == [10 + start + n * tick for n in range(4)]
+
+
+def test_a_late_constant_i_repeats_no_draw_after_a_reset():
+    @kit.optimizer(slots=("params",))
+    def counting_wanderer(seed: kit.Seed = 0):
+        return lambda x: x, lambda i, g, x: x - jax.random.uniform(seed), lambda x: x
+
+    draws = run(minopt.lookahead(counting_wanderer(), 2, 1.0, reset_state=True), [5] * 8)[1]
+    assert np.diff(sorted(draws)).min() > 1e-5
+
+
+def test_carry_over_keeps_an_explicit_0_and_refuses_what_one_counter_cannot_serve():
+    opt = guarded(RAMP)
+    state = carry_over(run(RAMP, range(40))[0], set_step(opt.init_fn(0.0), 0))
+    assert run(opt, [40], state)[1] == [0]
+    groups = minopt.partition({"a": accumulate(RAMP, 4), "b": RAMP}, ["a", "b"])
+    with pytest.raises(ValueError, match="different steps"):
+        moved(pair_run(groups, range(8)), groups, opt)
+    smooth = minopt.ema(SGD, 0.99)
+    with pytest.raises(ValueError, match="whose ema has a count"):
+        carry_over(smooth.init_fn([0.0]), smooth.init_fn([0.0, 0.0]))

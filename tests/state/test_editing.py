@@ -1,7 +1,6 @@
 """`set_step`, and `carry_over` with `take`."""
 
 import pickle
-import warnings
 
 import jax
 import jax.numpy as jnp
@@ -50,15 +49,18 @@ def test_every_slot_of_the_leafs_shape_follows_the_ids(name):
     )
     weights = opt.params_fn(old)
     like = opt.init_fn(weights | {"w": taken(weights["w"], 5.0)})
-    with warnings.catch_warnings(record=True, action="always") as caught:
-        new = carry_over(old, like, take={"w": IDS, "b": None})
-    assert ["fresh slots" in str(w.message) for w in caught] == [True] * (name in OTHER_SLOTS)
+    if name in OTHER_SLOTS:
+        with pytest.raises(ValueError, match="cannot follow take"):
+            carry_over(old, like, take={"w": IDS, "b": None})
+        return
+    new = carry_over(old, like, take={"w": IDS, "b": None})
     assert_same_bits(opt.params_fn(new), opt.params_fn(like))
-    assert_same_bits(counters(new), counters(old))
+    sums = {"numerator": counters(like)["numerator"]} if name == "prodigy" else {}
+    assert_same_bits(counters(new), counters(old) | sums)
     for slot in set(minopt.slot_names(old)) - {"params"}:
         before, fresh, after = (get_slot(state, slot) for state in (old, like, new))
         assert_close(after["b"], before["b"])
-        is_fresh = name in OTHER_SLOTS or fresh["w"] is None
+        is_fresh = fresh["w"] is None
         assert_close(after["w"], fresh["w"] if is_fresh else taken(before["w"], fresh["w"]))
 
 
@@ -111,7 +113,7 @@ def test_a_gram_matrix_of_the_weights_shape_does_not_follow():
         return lambda x: (x, x @ x.T), lambda i, g, slots: slots, kit.first_slot
 
     state = with_gram().init_fn(jnp.ones((2, 2)))
-    with pytest.warns(UserWarning, match="fresh slots"):
+    with pytest.raises(ValueError, match="cannot follow take"):
         carry_over(state, state, take=np.array([1, 0]))
 
 

@@ -3,6 +3,7 @@ import fcntl
 import io
 import json
 import os
+import re
 import stat
 import sys
 import time
@@ -76,7 +77,7 @@ def test_odd_keys_never_collide_and_numpy_opens_the_file(tmp_path):
     with np.load(file) as arrays:
         assert json.loads(arrays["manifest"].item())["optimizer"] == "adamw"
         assert arrays["['é']/adamw/params"] == opt.params_fn(state)["é"]
-        assert len(arrays) == 3 * len(params) + 2
+        assert len(arrays) == 3 * len(params) + 3
         assert_same_bits(minopt.load_state_dict(opt.init_fn(params), arrays), state)
     with pytest.raises(ValueError, match=r"\['1'\]"):
         minopt.load_state_dict(opt.init_fn({1: 0.0}), minopt.state_dict(opt.init_fn({"1": 0.0})))
@@ -108,16 +109,22 @@ def test_another_model_or_rule_is_refused(saved, opt, params, message):
         minopt.load_state_dict(opt.init_fn(params), minopt.state_dict(ADAM.init_fn(PARAMS)))
 
 
-def test_damage_anywhere_is_refused(saved):
+def test_damage_anywhere_is_refused_or_changes_nothing(saved):
     whole, like, rng = saved.read_bytes(), ADAM.init_fn(PARAMS), np.random.default_rng(0)
+    want, refused = minopt.load(saved, like), 0
     damaged = [whole[:n] for n in rng.integers(len(whole), size=40)] + [whole + b"x", whole[:-1]]
     for n in [*rng.integers(len(whole), size=500), *range(-40, 40)]:
         damaged.append(bytearray(whole))
         damaged[-1][n] ^= 1 << rng.integers(8)
     for content in damaged:
         saved.write_bytes(content)
-        with pytest.raises(ValueError, match="cannot load .*run: it"):
-            minopt.load(saved, like)
+        try:
+            assert_same_bits(minopt.load(saved, like), want)  # Such as a flip in a member's date.
+            assert len(content) == len(whole)
+        except ValueError as error:
+            assert re.match("cannot load .*run: it", str(error))
+            refused += 1
+    assert refused > 0.75 * len(damaged)
 
 
 class Explosive:

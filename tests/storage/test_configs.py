@@ -63,7 +63,7 @@ def test_your_own_objects_are_found_by_name_alone():
         ({"name": "adam", "args": {"b1": 0.5}}, TypeError, "step_size"),
         ({"name": "sgd", "step_size": 0.1}, ValueError, "unknown key 'step_size'.*args"),
         ({"name": "sgd", "args": {"step_size": "1e-3"}}, TypeError, "step_size.*'1e-3'"),
-        ({"name": "sgd", "version": 2}, ValueError, "version 2"),
+        ({"name": "sgd", "version": 3}, ValueError, "version 3"),
         ({"name": "skip_not_finite"}, TypeError, "no rule"),
         ('{"name": "sgd"}', TypeError, "json.loads"),
     ],

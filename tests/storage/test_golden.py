@@ -62,10 +62,10 @@ CORRECTED = {
     "ns_dtype": ("", 1e-2),  # Where the iteration rounds to bfloat16.
 }
 
-# Only the optimizer shows that these need a count, so a pickle gains it at its first update.
-COUNTED_BY_ARGUMENTS = {"accumulate_narrow", "narrow_trace", "seed", "seed_per_matrix"}
+# Their unpacked pickles do not show that they need a count, and gain it at the first update.
+COUNTED_BY_ARGUMENTS = {"accumulate_narrow", "adamw_narrow", "narrow_trace", "schedule_free_narrow"}
+COUNTED_BY_ARGUMENTS |= {"seed", "seed_per_matrix"}
 
-pytestmark = pytest.mark.filterwarnings("ignore:(soap is plain|muon gives)")
 each_folder = pytest.mark.parametrize("folder", FOLDERS, ids=lambda folder: folder.name)
 each_case = pytest.mark.parametrize(
     ("folder", "name"),

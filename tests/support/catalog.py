@@ -43,7 +43,7 @@ NEWER = {
     "adafactor": {"min_dim_size_to_factor": 2},
     "muon": {"axes": matrices_last},
     "schedule_free_adamw": {},
-    "soap": {"precondition_frequency": 3},
+    "soap": {"precondition_frequency": 3, "axes": "*"},
 }
 RULES = {
     name: functools.partial(getattr(minopt, name), **options)
@@ -143,7 +143,7 @@ WRAPPERS = {
     "accumulate_sum": lambda o: minopt.accumulate(o, every_more, mean=False, skip=skip_third),
     "compact": lambda o: minopt.compact(o, moments=8, weights=16),
     "users_wrapper": optimistic,
-    "decayed": lambda o: minopt.decayed(o, 0.05),
+    "decayed": lambda o: minopt.decayed(o, 0.05, coupled=False),
     "projected": lambda o: minopt.projected(o, in_box),
     "guarded": minopt.guarded,
     "monitored": minopt.monitored,

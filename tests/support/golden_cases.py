@@ -97,7 +97,7 @@ def schedules():
         "inverse_time_decay": minopt.inverse_time_decay(0.1, 2, 0.5, staircase=True),
         "polynomial_decay": minopt.polynomial_decay(0.1, 5, 0.01, 2.0),
         "piecewise_constant": minopt.piecewise_constant([1, 4], [0.3, 0.2, 0.1]),
-        "cosine_decay": minopt.cosine_decay(0.1, 9, 0.01),
+        "cosine_decay": minopt.cosine_decay(0.1, 9, final_step_size=0.01),
         "warmup": minopt.warmup(minopt.cosine_decay(0.1, 9), 2),
         "join_schedules": minopt.join_schedules([minopt.constant(0.2), halving], [3]),
     }
@@ -148,11 +148,13 @@ def cases():
         "adafactor_momentum": Case(
             m.adafactor(0.1, momentum=0.9, weight_decay_rate=0.1, weight_decay_mask=MASK)
         ),
-        "muon": Case(m.muon(0.1, weight_decay=0.3, adam_learning_rate=rate["cosine_decay"])),
+        "muon": Case(
+            m.muon(0.1, weight_decay=0.3, adam_learning_rate=rate["cosine_decay"], axes="*")
+        ),
         "schedule_free": Case(m.schedule_free_adamw(0.1, weight_decay=0.3)),
         "schedule_free_warmup": Case(m.schedule_free_adamw(0.1, warmup_steps=6)),
         "schedule_free_narrow": Case(m.schedule_free_adamw(0.1, state_dtype="bfloat16")),
-        "soap": Case(m.soap(0.1, precondition_frequency=3)),
+        "soap": Case(m.soap(0.1, precondition_frequency=3, axes="*")),
         "lookahead": Case(m.lookahead(heavy, 2, 0.3)),
         "lookahead_reset": Case(m.lookahead(m.adam(rate["cosine_decay"]), 2, reset_state=True)),
         "accumulate": Case(m.accumulate(m.adam(halving), 2, skip=m.skip_not_finite)),

@@ -75,10 +75,10 @@ def counting_cases():
 
 def cases():
     m, stacked = minopt, {"embedding": (4, 3), "stack": (2, 3, 3), "bias": (3,)}
-    decays = m.by_path({"bias|scale": False}, default=True)
+    decays = m.by_path({"(?:bias|scale)": False}, default=True)
     return counting_cases() | {
-        "muon_by_default": Shaped(m.muon(0.1), stacked),
-        "soap_by_default": Shaped(m.soap(0.1, max_precond_dim=2), stacked),
+        "muon_by_default": Shaped(m.muon(0.1, axes="*"), stacked),
+        "soap_by_default": Shaped(m.soap(0.1, max_precond_dim=2, axes="*"), stacked),
         "alternatives": Shaped(m.adamw(0.1, weight_decay=0.3, mask=decays), stacked),
         "narrow_trace": Case(m.trace(m.lion(0.1, mu_dtype="bfloat16"), 0.5, False, "bfloat16")),
     }

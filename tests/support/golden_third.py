@@ -91,7 +91,7 @@ def cases():
         "seed_per_matrix": Shaped(m.per_matrix(noisy_rule(0.1, seed=3), axes), STACKED),
         "given": WithLoss(by_loss),
         "given_accumulated": WithLoss(m.accumulate(by_loss, 2, skip=m.skip_not_finite)),
-        "decayed": Case(m.decayed(heavy, m.product(rate, 0.5), MASK)),
+        "decayed": Case(m.decayed(heavy, m.product(rate, 0.5), MASK, coupled=False)),
         "decayed_coupled": Case(m.decayed(heavy, 0.1, coupled=True), HALF),
         "projected": Case(m.projected(m.lookahead(heavy, 2), in_small_box)),
         "per_matrix": Shaped(m.per_matrix(m.sm3(0.1), axes | {"b": "bo"}), STACKED),

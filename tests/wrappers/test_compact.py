@@ -238,8 +238,8 @@ def test_derivatives_pass_through_16_bits(derivative):
     assert_close(*slopes, 0.01)
 
 
-def test_a_derivative_through_8_bits_warns():
-    with pytest.warns(UserWarning, match="8-bit moments cannot hold a derivative"):
+def test_a_derivative_through_8_bits_is_refused():
+    with pytest.raises(TypeError, match="8-bit moments cannot hold a derivative"):
         jax.eval_shape(jax.grad(lambda s: final_loss(lambda o: small(o, 8), s)), 0.2)
 
 

@@ -96,7 +96,7 @@ def test_clipping_goes_by_element_then_leaf_then_tree():
 
 
 @pytest.mark.numerical
-def test_partition_follows_optax_and_outer_clipping_sees_frozen_leaves():
+def test_partition_follows_optax_and_outer_clipping_sees_no_frozen_leaf():
     labels = {"w": "a", "b": "b", "c": "a", "s": "keep", "t": "keep"}
     theirs = optax.partition(
         {"a": optax.adam(0.1), "b": optax.sgd(0.2), "keep": optax.set_to_zero()}, labels
@@ -104,7 +104,8 @@ def test_partition_follows_optax_and_outer_clipping_sees_frozen_leaves():
     ours = minopt.partition(
         {"a": minopt.adam(0.1), "b": minopt.sgd(0.2), "keep": minopt.frozen()}, labels
     )
-    want = optax_path(optax.chain(optax.clip_by_global_norm(1.0), theirs))
+    unfrozen = optax.masked(optax.set_to_zero(), {k: x == "keep" for k, x in labels.items()})
+    want = optax_path(optax.chain(unfrozen, optax.clip_by_global_norm(1.0), theirs))
     assert_close(path(minopt.clipped(ours, global_norm=1.0), PARAMS, GRADS), want)
 
 
@@ -323,5 +324,11 @@ def test_monitored_gives_the_norms_of_the_last_update():
     opt = minopt.monitored(WRAPPERS["partition"](minopt.adam(0.1)))
     before, after = path(opt, PARAMS, GRADS[:2])
     change = jax.tree.map(np.subtract, after, before)
-    want = {"grad_norm": norm(GRADS[1]), "update_norm": norm(change), "param_norm": norm(after)}
+    trained = GRADS[1] | {"t": None}
+    want = {
+        "other/update_count": 2,
+        "grad_norm": norm(trained),
+        "update_norm": norm(change),
+        "param_norm": norm(after),
+    }
     assert_close(minopt.counters(train(opt, PARAMS, 2)), want)
