@@ -184,7 +184,7 @@ def groups() -> dict[str, list[Case]]:
         f"`moments={m}, weights={w}`": minopt.compact(adamw, moments=m, weights=w)
         for m, w in ((16, 32), (16, 16), (8, 16))
     }
-    like_params = optax_triple(to_optax(adamw, like_params=True))
+    like_params = optax_triple(to_optax(adamw))
     _, six_bytes, eight_bits = widths.values()
     if_finite, monitored = optax.apply_if_finite(clipped_tx, 10), minopt.monitored(clipped)
     odd, square = leaves(jnp.bfloat16, (768, 50257)), leaves(jnp.bfloat16, (4096, 4096))
@@ -195,8 +195,8 @@ def groups() -> dict[str, list[Case]]:
             case("GPT", adamw, tx),
             case("GPT, bfloat16", adamw, with_master_weights(tx), gpt(jnp.bfloat16)),
             case("GPT, changing hyperparameters", minopt.adamw(rate, b1=decay), injected),
-            case("GPT, `like_params=True`", like_params, tx),
-            case("GPT, `like_params=True`, bfloat16", like_params, None, gpt(jnp.bfloat16)),
+            case("GPT, `to_optax`", like_params, tx),
+            case("GPT, `to_optax`, bfloat16", like_params, None, gpt(jnp.bfloat16)),
         ],
         "rules": [case(f"`{name}`", *pair, dense_layers()) for name, pair in rules().items()],
         "wrappers": [

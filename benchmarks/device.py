@@ -43,12 +43,12 @@ def cases() -> dict[str, tuple[Any, Any, Any]]:
     clipped_tx = optax.chain(optax.clip_by_global_norm(1.0), tx)
     params = models.transformer()
     half = optax.tree_utils.tree_cast(params, "bfloat16")
-    as_in_flax = optax_triple(minopt.interop.to_optax(adamw, like_params=True))
+    as_in_flax = optax_triple(minopt.interop.to_optax(adamw))
     return {
         "AdamW": (adamw, optax_triple(tx), params),
         "AdamW, 200 small leaves": (adamw, optax_triple(tx), models.many_leaves(200)),
         "AdamW, bfloat16 with master copies": (adamw, with_master_weights(tx), half),
-        "AdamW, `like_params=True`": (as_in_flax, optax_triple(tx), params),
+        "AdamW, `to_optax`": (as_in_flax, optax_triple(tx), params),
         "`guarded(clipped(...))`": (
             minopt.guarded(clipped),
             optax_triple(optax.apply_if_finite(clipped_tx, 10)),

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 ROUND_SECONDS = 0.12
 
@@ -74,6 +75,8 @@ def race(
     times: dict[str, list[float]] = {name: [] for name in makers}
     for _ in range(rounds):
         for name, contender in contenders.items():
+            # Where its arrays lie in memory moves a step of tiny leaves by a tenth.
+            contender.state = jax.block_until_ready(jax.tree.map(jnp.copy, contender.state))
             time.sleep(0.02)  # Lets the last contender's threads stop spinning.
             times[name].append(contender.run(calls[name]))
     return {

@@ -1,7 +1,7 @@
 """Step time, first-call time and temporary memory beside the peers.
 
 Give the names of groups to run only those: adam, schedules, large, compact, wrappers,
-like_params, svi, lbfgs.
+bridges, svi, lbfgs.
 """
 
 import functools
@@ -15,6 +15,8 @@ import jax.numpy as jnp
 import models
 import numpy as np
 import optax
+from flax import nnx
+from flax.training.train_state import TrainState
 from harness import Contender, race, report
 from jax.example_libraries import optimizers
 from lbfgs import lbfgs
@@ -128,18 +130,47 @@ def wrappers() -> None:
             report(f"{work}, {name}", race(makers, period, 1 if len(params) > 100 else 3))
 
 
-def like_params() -> None:
-    """Both run as optax transformations, as they would under Flax."""
+def train_state_step(tx: Any, params: Any) -> Contender:
+    """An update of linen's `TrainState`."""
+    state = TrainState.create(apply_fn=None, params=params, tx=tx).replace(step=jnp.int32(0))
+    step = jax.jit(lambda i, state, grads: state.apply_gradients(grads=grads), donate_argnums=1)
+    return Contender(step, jax.tree.map(jnp.copy, state), (params,))
+
+
+def nnx_step(tx: Any, params: Any) -> Contender:
+    """An update of `nnx.Optimizer`. It is split only once, so that Flax's own time hides less."""
+    model = nnx.Dict({name: nnx.Param(x) for name, x in params.items()})
+    graph, state = nnx.split((model, nnx.Optimizer(model, tx, wrt=nnx.Param)))
+    leaves, structure = jax.tree.flatten(state)
+
+    def step(i: int, leaves: Any, grads: Any) -> Any:
+        model, optimizer = nnx.merge(graph, structure.unflatten(leaves))
+        optimizer.update(model, nnx.Dict({name: nnx.Param(g) for name, g in grads.items()}))
+        return jax.tree.leaves(nnx.state((model, optimizer)))
+
+    return Contender(jax.jit(step, donate_argnums=1), jax.tree.map(jnp.copy, leaves), (params,))
+
+
+def bridges() -> None:
+    """`to_optax` under Flax, and `from_optax`, each beside optax's own Adam."""
+    ours, theirs = minopt.adam(1e-3), optax.adam(1e-3)
     transformations = {
-        "minopt": minopt.interop.to_optax(minopt.adamw(1e-3), like_params=True),
-        "optax": optax.adamw(1e-3),
+        "`to_optax`": minopt.interop.to_optax(ours),
+        "`like_params=False`": minopt.interop.to_optax(ours, like_params=False),
+        "optax": theirs,
     }
-    params = models.transformer()
-    makers = {
-        name: functools.partial(contender, optax_triple(tx), params)
-        for name, tx in transformations.items()
-    }
-    report("`like_params=True`, transformer", race(makers))
+    trees = {"200 tiny leaves": models.separable()[0], "transformer": models.transformer()}
+    for work, leaves in trees.items():
+        params = {f"leaf{n}": x for n, x in enumerate(leaves)}
+        for holder, make in {"`TrainState`": train_state_step, "NNX": nnx_step}.items():
+            makers = {k: functools.partial(make, tx, params) for k, tx in transformations.items()}
+            report(f"{holder}, {work}", race(makers, first_calls=1))
+        triples = {"`from_optax`": minopt.interop.from_optax(theirs), "optax": optax_triple(theirs)}
+        makers = {name: functools.partial(contender, x, params) for name, x in triples.items()}
+        report(f"Update, {work}", race(makers, first_calls=1))
+        for name, tx in transformations.items():
+            size = sum(x.nbytes for x in jax.tree.leaves(tx.init(params)))
+            print(f"<!-- {name} keeps {size:,} bytes for the {work}. -->")
 
 
 def svi() -> None:
@@ -165,7 +196,7 @@ def svi() -> None:
 
 
 if __name__ == "__main__":
-    functions = adam, schedules, large, compact, wrappers, like_params, svi, lbfgs
+    functions = adam, schedules, large, compact, wrappers, bridges, svi, lbfgs
     groups = {function.__name__: function for function in functions}
     if unknown := set(sys.argv[1:]) - set(groups):
         sys.exit(f"unknown groups {sorted(unknown)}; choose from {list(groups)}")

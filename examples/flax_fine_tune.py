@@ -68,8 +68,7 @@ def make_optimizer(body):
 
 
 def for_flax(opt, model):
-    # With like_params, each moment has the sharding of its parameter.
-    return nnx.Optimizer(model, to_optax(opt, like_params=True), wrt=nnx.Param)
+    return nnx.Optimizer(model, to_optax(opt), wrt=nnx.Param)
 
 
 def state_of(opt, model, optimizer):
@@ -80,7 +79,10 @@ def state_of(opt, model, optimizer):
 def switch(old_opt, new_opt, model, optimizer):
     """An `nnx.Optimizer` for `new_opt`, with the moments, averages and step of `optimizer`."""
     new = for_flax(new_opt, model)
-    (old, step), (like, _) = state_of(old_opt, model, optimizer), state_of(new_opt, model, new)
+    (old, step), like = (
+        state_of(old_opt, model, optimizer),
+        new_opt.init_fn(nnx.state(model, nnx.Param)),
+    )
     new.opt_state = set_state(new.opt_state, minopt.carry_over(old, like), step)
     new.step = optimizer.step
     return new

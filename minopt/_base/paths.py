@@ -48,7 +48,16 @@ def leaf_names(tree_def: PyTreeDef) -> list[str]:
 
 def is_box(value: Any) -> bool:
     """Returns whether this is one of Flax's boxes, which hold an array and its sharding."""
-    return hasattr(value, "unbox") or hasattr(value, "get_metadata")
+    return hasattr(value, "unbox") or is_variable(value)
+
+
+def is_variable(value: Any) -> bool:
+    """Returns whether this is a Variable of Flax NNX.
+
+    `nnx.Optimizer` gives `init` each array in a Variable, and gives `update` the arrays alone. An
+    argument that follows the parameters must mean the same to both, so it never sees a Variable.
+    """
+    return hasattr(value, "get_metadata")
 
 
 def unboxed(tree: Any, is_box: Callable[[Any], bool] = is_box) -> Any:
@@ -65,6 +74,14 @@ def simple_paths(tree_def: PyTreeDef) -> list[str]:
     tree = unboxed(tree_def.unflatten(range(tree_def.num_leaves)))
     paths = (path for path, _ in jax.tree.leaves_with_path(tree))
     return [jax.tree_util.keystr(path, simple=True, separator="/") for path in paths]
+
+
+def by_keys(tree: Any) -> dict[tuple[str, ...], Any]:
+    """Returns each leaf by its keys as text, which stay the same when a tree is stored as dicts."""
+    return {
+        tuple(jax.tree_util.keystr((key,), simple=True) for key in path): x
+        for path, x in jax.tree.leaves_with_path(tree)
+    }
 
 
 def flatten_like_params(tree_def: PyTreeDef, tree: Any, what: str) -> list[Any]:
@@ -93,6 +110,7 @@ def broadcast_prefix(name: str, prefix: Any, params: Any) -> list[Any]:
     def repeat_for_each_leaf(entry: Any, subtree: Any) -> None:
         entries.extend([entry] * len(jax.tree.leaves(subtree)))
 
+    prefix, params = unboxed((prefix, params), is_variable)
     try:
         jax.tree.map(repeat_for_each_leaf, prefix, params, is_leaf=lambda entry: entry is None)
     except ValueError as error:
@@ -120,7 +138,7 @@ def python_values_per_leaf(name: str, value: Any, params: Any) -> list[Any]:
                 )
 
         # Tracers keep the answer independent of values, so every init and update agrees.
-        jax.eval_shape(collect_entries, params)
+        jax.eval_shape(collect_entries, unboxed(params, is_variable))
     if any(isinstance(entry, jax.core.Tracer) for entry in entries):
         raise TypeError(f"{name} must hold Python values, not results of JAX operations")
     return entries

@@ -14,6 +14,5 @@ and a gradient then goes this way, from `opt_update` to the arithmetic of a rule
 
 The other modules serve those. `trees.py` shows buffers to a wrapper as pytrees, `groups.py` and
 `matrices.py` divide leaves among stages, `options.py` separates leaves whose options differ,
-`explicit.py` handles explicit meshes, `variables.py` the Variables of Flax NNX, and `promises.py`
-checks that a rule is elementwise.
+`explicit.py` handles explicit meshes, and `promises.py` checks that a rule is elementwise.
 """

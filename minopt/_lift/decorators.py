@@ -18,7 +18,7 @@ from .._state.roles import COUNTER_ROLES, SLOT_ROLES, Roles
 from .makers import declared_kinds, make_triple_with_trial_call, public_maker
 from .rule import ArrayRule
 from .triple import Optimizer
-from .wrapper import TreeRule, Wrapper
+from .wrapper import SelfNamingRule, TreeRule, Wrapper
 
 P = ParamSpec("P")
 F = TypeVar("F", bound=Callable[..., Any])
@@ -84,7 +84,7 @@ def _checked_roles(
     if roles.get(evaluate, "point") not in allowed:
         raise ValueError(f"the role of {evaluate!r}, which is evaluated, must be one of {allowed}")
     checked_lasting = lasting if callable(lasting) else as_names("lasting", lasting)
-    return Roles(dict(roles), checked_lasting, sparse)
+    return Roles(dict(roles), lasting=checked_lasting, sparse=sparse)
 
 
 def _slots_to_evaluate(name: str | None, roles: Roles) -> tuple[str, ...]:
@@ -154,7 +154,8 @@ def optimizer(
             a name in place of True, `summary` shows the name.
         slots: a name for each entry of the state. The weights' slot is `"params"`.
         hyperparams: arguments to treat as if they were annotated `Number`.
-        whole_tree: if True, the functions get whole trees in place of single arrays.
+        whole_tree: if True, the functions get whole trees in place of single arrays. Without
+            `slots`, the state is then two dicts, of slots and of counters, which `init` names.
         counters: for a whole-tree rule, names for the entries that follow the slots and are
             not trees like the parameters.
         leaf_hyperparams: for a whole-tree rule, arguments to treat as `PerLeaf[Number]`.
@@ -185,7 +186,8 @@ def optimizer(
     """
     names = None if slots is None else as_names("slots", slots)
     whole_tree = as_flag(whole_tree=whole_tree)
-    if (whole_tree or names is not None) and "params" not in (names or ()):
+    names_itself = whole_tree and names is None and not (counters or elementwise or evaluate)
+    if (whole_tree or names is not None) and "params" not in (names or ()) and not names_itself:
         raise ValueError(f'slots must be distinct names that include "params", got {slots!r}')
     if not whole_tree and (counters or leaf_hyperparams):
         raise ValueError("counters and leaf_hyperparams are for a rule with whole_tree=True")
@@ -197,10 +199,13 @@ def optimizer(
     if whole_tree or not callable(elementwise):
         checked_elementwise = as_flag(elementwise=elementwise or False)
     sparse = bool(checked_elementwise) and not whole_tree
-    declared_roles = _checked_roles(names or (), roles, lasting, evaluate, sparse)
+    slot_names = names or ()
+    if names_itself and isinstance(roles, Mapping):
+        slot_names = tuple(name for name, role in roles.items() if role in SLOT_ROLES)
+    declared_roles = _checked_roles(slot_names, roles, lasting, evaluate, sparse)
     evaluated = _slots_to_evaluate(evaluate, declared_roles)
     declared_roles = dataclasses.replace(
-        declared_roles, reads_count=as_flag(reads_count=reads_count)
+        declared_roles, reads_count=as_flag(reads_count=reads_count), default="exact" * names_itself
     )
     fields = _maker_fields(prepare, pure) | {"roles": declared_roles}
     listed = _listed_kinds(hyperparams, leaf_hyperparams)
@@ -210,7 +215,8 @@ def optimizer(
     )
 
     def tree_stage(template: Recipe) -> Stage:
-        assert names
+        if names is None:
+            return SelfNamingRule(template).stage()
         entries = as_names("slots and counters", (*names, *as_names("counters", counters)))
         counter_names = entries[len(names) :]
         return TreeRule(template, names, checked_elementwise, evaluated, counter_names).stage()

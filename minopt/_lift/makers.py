@@ -105,7 +105,7 @@ def with_name_and_roles(template: Recipe, stage: Stage, checks_rows: bool = Fals
         with_axes = dataclasses.replace(roles, axes=letters_by_path(template, context, node))
         node = node.replace(maker_name=maker_name, roles=with_axes)
         names_by_keyword = {
-            "roles": roles.by_name,
+            "roles": () if roles.default else roles.by_name,
             "lasting": () if callable(roles.lasting) else roles.lasting,
         }
         for keyword, names in names_by_keyword.items():

@@ -53,7 +53,7 @@ def divided_layout(template: Recipe, context: StageContext) -> Layout:
             if (leaf := leaves[n]).group is not None:
                 option = StaticValues({name: _option_of_leaf(name, kind, entry, leaf.shape)})
                 leaves[n] = leaf._replace(group=(leaf.group, option))
-    return Layout(layout.tree_def, leaves, layout.may_see_variables)
+    return Layout(layout.tree_def, leaves)
 
 
 def regrouped(state: OptimizerState, new_layout: Layout) -> OptimizerState:

@@ -16,12 +16,10 @@ from .._base.checks import as_scalar, as_step, describe
 from .._base.types import InitFn, Params, ParamsFn, Step, UpdateFn, Updates
 from .._recipes.recipe import Recipe, load_made, recipe_of
 from .._recipes.template import SplitRecipe, cache_key
-from .._state.layout import Layout
 from .._state.state import OptimizerState, layout_and_root, make_state
 from . import boundary
 from .counting import require_known_counts
 from .gradients import gradient_leaves
-from .variables import accepting_variables
 
 
 class Optimizer(NamedTuple):
@@ -43,7 +41,7 @@ class Optimizer(NamedTuple):
         """Is never there. It is what Flax and optax first ask of a transformation."""
         raise AttributeError(
             "a minopt triple has no attribute 'init', since it is no optax transformation: for "
-            "Flax or optax, use minopt.interop.to_optax(opt, like_params=True)"
+            "Flax or optax, use minopt.interop.to_optax(opt)"
         )
 
     def __eq__(self, other: object) -> bool:
@@ -141,7 +139,6 @@ class Triple:
         self.split_recipe = SplitRecipe(recipe)
         _ = self.split_recipe.template.built  # Bad arguments fail here, not at the first step.
         self._checked = boundary.is_checked(recipe)
-        self._for_flax: dict[bool, Triple] = {}  # See `for_layout`.
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Triple, (self.recipe,)
@@ -157,18 +154,6 @@ class Triple:
         if not entry:
             entry.append(_new_program(self.split_recipe.template))
         return entry[0]
-
-    def for_layout(self, layout: Layout) -> "Triple":
-        """Returns the triple to use on a state with this layout, which is nearly always this one.
-
-        For a state from Flax NNX, it is one that reads its masks and labels as the adapter does.
-        """
-        if (mode := layout.may_see_variables) is None:
-            return self
-        if mode not in self._for_flax:
-            triple = self._for_flax[mode] = accepting_variables(self.recipe, mode).init_fn.__self__
-            triple._for_flax[mode] = triple
-        return self._for_flax[mode]
 
     def init(self, x0_tree: Params) -> OptimizerState:
         """Returns the initial state for any pytree of parameters."""
@@ -190,12 +175,11 @@ class Triple:
         layout, root = self.checked_layout_and_root(opt_state)
         if i is None:
             require_known_counts(root)
-        triple = self.for_layout(layout)
-        inputs = triple.split_recipe.inputs(i, root.inner)
+        inputs = self.split_recipe.inputs(i, root.inner)
         if self._checked and type(i) is int and i >= 2**31:  # `jit` would refuse it as an int32.
             i = float(i)
         try:
-            return triple._program.update(inputs, i, grad_tree, make_state(layout, root), given)
+            return self._program.update(inputs, i, grad_tree, make_state(layout, root), given)
         except TypeError:
             # `jit` refuses a leaf that is not an array before our checks can run. So run them now,
             # for an error that names the leaf.
@@ -206,8 +190,7 @@ class Triple:
     def params(self, opt_state: OptimizerState) -> Params:
         """Returns the current parameters, in the structure and dtypes that `opt_init` was given."""
         layout, root = self.checked_layout_and_root(opt_state)
-        triple = self.for_layout(layout)
-        return triple._program.params(triple.split_recipe.constant_inputs, make_state(layout, root))
+        return self._program.params(self.split_recipe.constant_inputs, make_state(layout, root))
 
     def checked_layout_and_root(self, state: OptimizerState) -> tuple[Any, Any]:
         """Returns a state's layout and root node, after checking that it has every adjustable."""
@@ -247,17 +230,11 @@ def accepted_keywords(update: UpdateFn, /, **offered: Any) -> dict[str, Any]:
     return {name: value for name, value in offered.items() if name in names}
 
 
-def require_recipe(opt: Any) -> Recipe:
-    """Returns the recipe of the argument `opt`, or raises if minopt did not make that triple."""
-    if (recipe := recipe_of(opt)) is None:
+def triple_of(opt: Any) -> Triple:
+    """Returns the `Triple` behind the argument `opt`, or raises if minopt did not make that."""
+    if recipe_of(opt) is None:
         raise TypeError(f"expected a triple made by minopt, got {describe(opt)}")
-    return recipe
-
-
-def triple_for(opt: Any, state: OptimizerState) -> Triple:
-    """Returns the `Triple` by which the user's `opt` works on this state."""
-    require_recipe(opt)
-    return opt[0].__self__.for_layout(layout_and_root(state)[0])
+    return opt[0].__self__
 
 
 def make_triple(recipe: Recipe) -> Optimizer:

@@ -227,6 +227,62 @@ class TreeRule(_TreeStage):
         return view.to_buffers(get_params(state), "the weights")
 
 
+@dataclasses.dataclass
+class SelfNamingRule:
+    """Runs a whole-tree rule whose state is a dict of slots and a dict of counters.
+
+    No leaves share a buffer, so a slot may hold any pytree for a leaf, or None.
+    """
+
+    template: Recipe
+
+    def stage(self) -> Stage:
+        """Returns this rule as a stage."""
+        return Stage(self.init, self.update, self.params, same_tag_for_all(None))
+
+    def _to_node(self, context: StageContext, state: Any) -> Node:
+        """Returns a node that holds the author's state."""
+        match state:
+            case ({"params": _} as slots, dict(counters)):
+                layout, names = context.layout, sorted(slots.keys() - {"params"})
+                buffers = {
+                    k: layout.join(layout.tree_def.flatten_up_to(x)) for k, x in slots.items()
+                }
+                return Node(None, buffers, counters, form=("params", *names, *sorted(counters)))
+        raise TypeError(
+            f"without slots=, the state of {self.template.maker.name} must be a dict of slots, "
+            f'with "params" among them, and a dict of counters, got {describe(state)}'
+        )
+
+    def _functions_and_state(self, context: StageContext, node: Node) -> tuple[Any, Any]:
+        """Returns the author's functions, and the node as the state that they take."""
+        view = TreeView(context, list(node.slots["params"]), elementwise=False)
+        slots = {name: view.to_tree(widen_tree(x)) for name, x in node.slots.items()}
+        return view.call_maker(self.template), (slots, node.without_counts().counters)
+
+    def init(self, context: StageContext, params: Buffers) -> Node:
+        """Returns a node with the state from the author's `init`."""
+        (init, _, _), (slots, _) = self._functions_and_state(
+            context, Node(None, {"params": params})
+        )
+        return as_strongly_typed(self._to_node(context, init(slots["params"])))
+
+    def update(self, context: StageContext, grads: Buffers, node: Node) -> Node:
+        """Returns the node after the author's `update`."""
+        (_, update, _), state = self._functions_and_state(context, node)
+        keys, i = node.slots["params"], i_of_rule(self.template, context)
+        grad_tree = context.layout.tree(widen_tree({key: grads[key] for key in keys}))
+        shards.refuse_mixing(node, context, keys, lambda: update(i, grad_tree, state))
+        new = self._to_node(context, update(i, grad_tree, state)).entries
+        new = match_dtypes(check_structure(new, node.entries), node.entries, context.call_count)
+        return node.with_entries(new)
+
+    def params(self, context: StageContext, node: Node) -> Buffers:
+        """Returns the buffers of what the author's `get_params` gives."""
+        (_, _, get_params), state = self._functions_and_state(context, node)
+        return context.layout.join(context.layout.tree_def.flatten_up_to(get_params(state)))
+
+
 def _is_unwrapped_entry(names: SlotNames, state: Any, like: Any) -> bool:
     """Returns whether a rule with one entry has the state `params`, and not `(params,)`.
 

@@ -23,7 +23,13 @@ import numpy as np
 
 from .._base.arrays import compute_dtype, is_traced, real_dtype
 from .._base.checks import as_triple, check_number, step_as_int32
-from .._base.paths import broadcast_prefix, is_function, python_values_per_leaf
+from .._base.paths import (
+    broadcast_prefix,
+    is_function,
+    is_variable,
+    python_values_per_leaf,
+    unboxed,
+)
 from .._base.types import Array, Step
 from .._state import flat
 from .kinds import Hyperparam, LeafOption, bools_as_floats, check_entry
@@ -73,7 +79,7 @@ class MakerArguments:
 
     def _entry_per_leaf(self, name: str, tree: Any) -> list[Any]:
         """Returns a number or an array for each leaf, from what the user passed to `per_leaf`."""
-        params = self._context.abstract_params()
+        params = unboxed(self._context.abstract_params(), is_variable)
         prefix = tree(params) if is_function(tree) else self._fill_inputs(tree)
         return list(map(bools_as_floats, broadcast_prefix(name, prefix, params)))
 

@@ -68,13 +68,8 @@ def _require_recipe(name: str, triple: Any) -> "Recipe":
         return recipe
     if hasattr(triple, "_maker"):
         raise TypeError(f"{name} must be a triple: call the function, as in {triple.__name__}(...)")
-    made_by = getattr(getattr(triple, "init_fn", None), "__qualname__", "")
-    if made_by.startswith("from_optax.") or getattr(triple, "_fields", ()) == ("init", "update"):
-        raise TypeError(
-            f"{name} must be a triple made by minopt: optax's transformations cannot be wrapped, "
-            "not even through from_optax. Use minopt's own rule, or optax's own wrappers. "
-            "docs/guide/optax.md has the counterparts, and a way to run a transformation inside"
-        )
+    if getattr(triple, "_fields", ()) == ("init", "update"):
+        raise TypeError(f"{name} is an optax transformation: pass minopt.interop.from_optax(tx)")
     raise TypeError(
         f"{name} must be a triple made by minopt, got {describe(triple)}. Use one of minopt's "
         "rules, or lift your own with @minopt.optimizer; a triple from JAX's module "

@@ -7,6 +7,8 @@ In the other cases the count is left unknown, and the next update takes it from 
 """
 
 import io
+import itertools
+import math
 import os
 import re
 import sys
@@ -14,18 +16,22 @@ import types
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, BinaryIO, NoReturn
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
+from .._base.arrays import is_narrow
 from .._base.axes import BY_RANK
+from .._base.paths import by_keys, leaf_paths
 from .._lift.counting import has_slots_that_need_calls
 from .._lift.triple import Triple
 from .._recipes.recipe import BUILT_IN, Recipe, load_made, unpickle_recipe
 from .._schedules import constant
 from .._selection import alternatives
-from .._state import counts
-from .._state.host import load_key
-from .._state.node import Node, map_nodes, unpickle_node
+from .._state import counts, flat
+from .._state.host import load_key, to_numpy
+from .._state.layout import shared_key
+from .._state.node import Node, map_nodes, named_entries, unpickle_node
 from .._state.state import (
     OptimizerState,
     layout_and_root,
@@ -33,6 +39,8 @@ from .._state.state import (
     make_state,
     unpickle_state,
 )
+from ..interop._from_optax import Place, places
+from ..interop._to_optax import _OptaxState
 from .archive import END_MARK, END_SIZE
 
 _PACKAGE = __name__.partition(".")[0]
@@ -50,6 +58,9 @@ def _count_from_age(age: Any, is_behind_lookahead: bool) -> np.ndarray:
 
 _OLD_COUNTER = re.compile(r"(.*/)(age|since_restart|steps_since_sync)(?:_(\d+))?")
 _COUNT = re.compile(rf"(?:.*/)?counters/(?:.*/)?({'|'.join(counts.NAMES)})(?:_\d+)?")
+_SKIPS = re.compile(
+    r"(?:.*/)?counters/(?:.*/)?skipped(_in_a_row)?(?:_\d+)?"
+)  # New in `accumulate`.
 
 
 class Entries:
@@ -62,7 +73,7 @@ class Entries:
     def __init__(self, new_names: Mapping[str, str], wanted: Collection[str]) -> None:
         """`new_names` has each stored name's spelling once the wrapper `restarted` is left out."""
         self.sources: dict[str, str | None] = {
-            name: None for name in wanted if _COUNT.fullmatch(name)
+            name: None for name in wanted if _COUNT.fullmatch(name) or _SKIPS.fullmatch(name)
         }
         # For each old counter: how the names inside its wrapper begin, its kind, its name, and the
         # number with which the dicts of `to_optax` mark the inner ones of a kind.
@@ -80,6 +91,8 @@ class Entries:
 
     def count(self, name: str, shape: tuple[int, ...], read: Callable[[str], Any]) -> np.ndarray:
         """Returns a count that is not stored. `read` gives an old counter by its stored name."""
+        if _SKIPS.fullmatch(name):
+            return np.zeros(shape, np.int32)
         around = [
             (old.count("/"), kind, old)
             for start, kind, old, _ in sorted(self._old_counters, key=lambda counter: counter[3])
@@ -127,6 +140,190 @@ def is_same_optimizer(stored: str, expected: str) -> bool:
     """Returns whether a checkpoint's optimizer, such as `restarted(adam)`, is the expected one."""
     plain = re.compile(r"\brestarted\(|\)")
     return plain.sub("", stored) == plain.sub("", expected)
+
+
+# Trees of the bridges to optax, as dicts by the keys of their arrays.
+
+Keys = tuple[str, ...]
+_SEARCH_LIMIT = 200_000  # The most steps in the search for the leaves of one shared buffer.
+
+
+def _below(arrays: Mapping[Keys, Any], start: Keys) -> dict[Keys, Any]:
+    """Returns the arrays whose keys begin with `start`, by the rest of their keys."""
+    return {keys[len(start) :]: x for keys, x in arrays.items() if keys[: len(start)] == start}
+
+
+def _from_pair(old: Mapping[Keys, Any], like: OptimizerState) -> dict[Keys, Any]:
+    """Returns the arrays of a state of `from_optax`, which was `(params, optax's state)`."""
+    layout, root = layout_and_root(like)
+    paths = dict(
+        zip(arrays_by_keys(layout.tree_def.unflatten(layout.paths)), layout.paths, strict=True)
+    )
+    weights, arrays = _below(old, ("0",)), _below(old, ("1",))
+    new: dict[Keys, Any] = {}
+    found = {("0", *leaf): Place("params", leaf) for leaf in weights}
+    found |= {("1", *keys): place for keys, place in places(arrays, weights).items()}
+    for keys, (name, leaf, index) in found.items():
+        path = "" if leaf is None else paths.get(leaf, "/".join(leaf))
+        if leaf is None:
+            new["_root", "inner", "counters", name] = old[keys]
+        elif path not in root.slots["params"]:
+            new["_root", "inner", "slots", name, path, *index] = old[keys]
+        elif name == "params":  # optax kept moments for an integer too.
+            new["_root", "slots", name, path] = old[keys]
+    dtypes = {keys: x.dtype for keys, x in arrays_by_keys(like).items()}
+    # Half precision now has a master copy, and float32 moments.
+    return {
+        keys: x.astype(dtypes[keys]) if keys in dtypes and is_narrow(np.asarray(x).dtype) else x
+        for keys, x in new.items()
+    }
+
+
+def _to_node(arrays: Mapping[Keys, Any]) -> Node:
+    """Returns the node that was stored as these arrays. Each entry holds its own by their keys."""
+    entries: dict[str, Any] = {
+        part: {keys[1]: _below(arrays, keys[:2]) for keys in arrays if keys[0] == part}
+        for part in ("slots", "counters")
+    }
+    inner = _below(arrays, ("inner",))
+    labels = {keys[0] for keys in inner}
+    if labels <= {"inner", "slots", "counters"}:
+        return Node(_to_node(inner) if inner else None, **entries)
+    return Node({label: _to_node(_below(inner, (label,))) for label in labels}, **entries)
+
+
+def _leaves_of_buffer(key: str, size: int, leaves: list[tuple[str, Any]]) -> list[tuple[str, Any]]:
+    """Returns those of the `(path, shape)` pairs that have this key as a shared buffer, if any.
+
+    The key is a digest, and the dicts of `to_optax` do not say which group a leaf is in. So this
+    searches, beginning with runs of neighbours.
+    """
+    sizes = [math.prod(shape) for _, shape in leaves]
+    size_from = list(itertools.accumulate(reversed(sizes), initial=0))[::-1]
+    stack: list[tuple[int, int, tuple[int, ...]]] = [(0, size, ())]
+    for n, start in enumerate(size_from):
+        if start - size in size_from:
+            stack.append((len(leaves), 0, tuple(range(n, size_from.index(start - size)))))
+    for _ in range(_SEARCH_LIMIT):
+        if not stack:
+            break
+        n, left, chosen = stack.pop()
+        if left == 0 and shared_key([leaves[m] for m in chosen]) == key:
+            return [leaves[m] for m in chosen]
+        if 0 < left <= size_from[n]:
+            stack += [(n + 1, left, chosen), (n + 1, left - sizes[n], (*chosen, n))]
+    return []
+
+
+def _words(*parts: str) -> Keys:
+    """Returns the words of a leaf's path, which are the same in a buffer's key and in its keys."""
+    return tuple(word for word in re.findall(r"\w+", " ".join(parts)) if word != "value")
+
+
+def _split_buffers(
+    slots: Mapping[str, Mapping[Keys, Any]], like: Mapping[str, Mapping[str, Any]]
+) -> dict[str, dict[Keys, Any]]:
+    """Returns the arrays of each slot by `_words`, with its shared buffers split into leaves.
+
+    `slots` has them by a buffer's key, and `like` has those that are wanted by a leaf's path.
+    """
+    split = {
+        name: {_words(*keys): x for keys, x in slot.items() if not keys[0].startswith("shared-")}
+        for name, slot in slots.items()
+    }
+    shared = {keys[0] for slot in slots.values() for keys in slot if keys[0].startswith("shared-")}
+    for key in shared:
+        buffers = {name: to_numpy(x[key,]) for name, x in slots.items() if (key,) in x}
+        if not (names := [name for name in buffers if name in like]):
+            continue
+        name = min(names, key=lambda name: (name == "master", buffers[name].ndim))
+        # Leaves share a buffer only if they have the same slots, and a master copy or none.
+        classes: dict[Any, list[tuple[str, Any]]] = {}
+        for path, x in like[name].items():
+            own = frozenset(other for other in like if path in like[other])
+            if own | {"master"} == {*names, "master"} and _words(path) not in split[name]:
+                classes.setdefault(own, []).append((path, x.shape[buffers[name].ndim - 1 :]))
+        size = buffers[name].shape[-1]
+        leaves = next(filter(None, (_leaves_of_buffer(key, size, x) for x in classes.values())), [])
+        if not leaves and name != "master":
+            raise ValueError(
+                "migrate cannot tell which leaves were in which group. Migrate into the state of "
+                "to_optax(opt, like_params=False), and then use "
+                "set_state(tx.init(params), *get_state(opt, migrated, params))"
+            )
+        for name in names if leaves else ():
+            pieces = flat.split(buffers[name], tuple(shape for _, shape in leaves))
+            split[name] |= {_words(path): x for (path, _), x in zip(leaves, pieces, strict=True)}
+    return split
+
+
+def _from_own_state(old: Mapping[Keys, Any], like_slots: Any) -> dict[Keys, Any]:
+    """Returns the arrays of the dicts of `to_optax`, from those of its earlier default form."""
+    root = _to_node(_below(old, ("state", "_root")))
+    nest = root.inner or Node()
+    counters = {
+        public: node.counters[name] for public, node, name in named_entries(nest, "counters")
+    }
+    new: dict[Keys, Any] = {("step",): old["step",]}
+    for name, arrays in (counters | root.counters).items():
+        new |= {("counters", name, *keys): x for keys, x in arrays.items()}
+    slots: dict[str, dict[Keys, Any]] = {}
+    for public, node, name in named_entries(nest, "slots"):
+        for keys, x in node.slots[name].items():
+            slot = {"params": "master"}.get(public, public) + "_scales" * (keys[-1] == "scales")
+            is_coded = keys[-1] in ("codes", "scales")
+            slots.setdefault(slot, {})[keys[:-1] if is_coded else keys] = x
+    wanted = {
+        name: dict(zip(leaf_paths(jax.tree.structure(tree)), jax.tree.leaves(tree), strict=True))
+        for name, tree in like_slots.items()
+    }
+    for name, by_words in _split_buffers(slots, wanted).items():
+        spellings = {_words(*keys): keys for keys in arrays_by_keys(like_slots.get(name))}
+        for words, x in by_words.items():
+            if name != "master" or words in spellings:  # Other weights belong to the model.
+                new["slots", name, *spellings.get(words, words)] = x
+    return new
+
+
+def _subtree(tree: Any, keys: Keys) -> Any:
+    """Returns the part of a pytree that is at these keys, or None."""
+    for key in keys:
+        children = jax.tree.leaves_with_path(tree, lambda x, parent=tree: x is not parent)
+        by_key = {jax.tree_util.keystr(path, simple=True): x for path, x in children}
+        tree = by_key.get(key)
+    return tree
+
+
+def arrays_by_keys(tree: Any) -> dict[Keys, Any]:
+    """Returns each leaf by its keys, but for the `value` of a Flax box, which may not be stored."""
+    arrays = {}
+    for keys, x in by_keys(tree).items():
+        while keys[-1:] == ("value",):
+            keys = keys[:-1]
+        arrays[keys] = x
+    return arrays
+
+
+def arrays_of_today(like: Any, stored: Any) -> dict[Keys, Any]:
+    """Returns the stored arrays, with each state of a bridge to optax in the form of `like`."""
+    arrays, wanted = arrays_by_keys(stored), arrays_by_keys(like)
+
+    def nests(tree: Mapping[Keys, Any]) -> set[Keys]:
+        return {keys[: keys.index("_root")] for keys in tree if "_root" in keys}
+
+    def replace(start: Keys, new: Mapping[Keys, Any]) -> None:
+        for keys in _below(arrays, start):
+            del arrays[start + keys]
+        arrays.update({start + keys: x for keys, x in new.items()})
+
+    for start in nests(arrays) ^ nests(wanted):
+        outer, state = start[:-1], _subtree(like, start)
+        if start[-1:] == ("state",) and state is None and (*outer, "step") in arrays:
+            like_slots = _subtree(like, (*outer, "slots")) or {}
+            replace(outer, _from_own_state(_below(arrays, outer), like_slots))
+        elif state is not None and layout_and_root(state)[1].inner.maker_name == "from_optax":
+            replace(start, _from_pair(_below(arrays, start), state))
+    return arrays
 
 
 # Files.
@@ -270,6 +467,8 @@ def load_node(*fields: Any) -> Node:
         node = unpickle_node(1, list(fields[:6]), lasting, roles.for_pickle())
     if roles and roles.clock:
         counters = dict(node.counters)
+        for name in ("skipped", "skipped_in_a_row") if "should_skip" in counters else ():
+            counters.setdefault(name, np.zeros(np.shape(counters["should_skip"]), np.int32))
         return node.replace(inner=_with_age(node.inner, counters.pop("age")), counters=counters)
     if roles.reads_count if roles else node.maker_name and node.slot_order:
         node = node.with_counts({counts.COUNT: _UNKNOWN})
@@ -317,8 +516,10 @@ _OLD_MODULES = (
     "_wrappers.accumulate",
     "_wrappers.guarded",
     "_wrappers.restarted",
+    "interop",
 )
 _PICKLED = (
+    _OptaxState,
     Triple,
     load_join_point,
     load_key,

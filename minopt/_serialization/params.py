@@ -1,4 +1,4 @@
-"""The weights of a checkpoint, manifest by the names of its entries, with no optimizer."""
+"""The weights of a checkpoint, found by the names of its entries, with no optimizer."""
 
 import json
 import re
@@ -23,6 +23,7 @@ from .manifest import Manifest, Type
 from .restore import check_left_out, describe_differences, device_put_like
 
 _WEIGHT = re.compile(r"/params(?::(key<.*>))?$")
+_BOX = ".value"  # What a box of Flax adds to a path.
 
 
 @collector_paused()
@@ -32,7 +33,8 @@ def load_params(path: Path, like: Params, *, evaluate: bool = False) -> Params:
     `like` is a tree of parameters, which gives the result its shardings. It may be abstract,
     but for the frozen leaves that the file lacks. With `evaluate`, the result is what
     `eval_params` would give. A leaf or a subtree of `like` that is `...` is neither read nor
-    checked, and comes back as `...`.
+    checked, and comes back as `...`. Flax's boxes may be in the file or in `like` alone, and a
+    float32 leaf gets the master copy of one that was trained in half precision.
 
     >>> minopt.save("run.npz", minopt.adam(0.1).init_fn({"w": jnp.ones(2)}), step=7)
     >>> minopt.load_params("run.npz", like={"w": jax.ShapeDtypeStruct((2,), "float32")})
@@ -102,17 +104,24 @@ def _find_weights(
     What lies below a `skipped` path is ignored.
     """
     weights, stored_types, known = {}, {}, set()
+    spellings = {leaf.removesuffix(_BOX) + box: leaf for leaf in wanted for box in ("", _BOX)}
+    spellings |= {leaf: leaf for leaf in wanted}
     for name, (dtype, shape) in manifest.types.items():
         # A path may hold these characters too.
         starts = (name[: mark.start()] for mark in re.finditer("[:/]", name))
-        leaf = next((start for start in starts if start in wanted), name)
+        start = next((start for start in starts if start in spellings), name)
+        leaf = spellings.get(start, name)
         if leaf not in wanted and skipped and _is_inside(name, skipped):
             continue
         known.add(leaf)
         if (weight := _WEIGHT.search(name)) and not name.startswith("counters/"):
-            suffix = name[len(leaf) :].partition("/")[0]  # Such as ":bfloat16".
-            weights[leaf] = leaf + suffix, name
-            stored_types[leaf] = weight[1] or suffix[1:] or dtype, shape
+            suffix = name[len(start) :].partition("/")[0]  # Such as ":bfloat16".
+            weights[leaf] = start + suffix, name
+            is_widened = suffix and wanted.get(leaf) == ("float32", shape)
+            stored_types[leaf] = (
+                "float32" if is_widened else weight[1] or suffix[1:] or dtype,
+                shape,
+            )
     if hidden := [leaf for leaf in wanted if leaf in known and leaf not in weights]:
         raise ValueError(
             f"only the get_params of {manifest.optimizer} can find the weights of "

@@ -1,6 +1,6 @@
 """`migrate`, for the pytrees that Orbax and `flax.serialization` store."""
 
-import re
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -14,15 +14,10 @@ from .manifest import Type
 from .restore import describe_differences, device_put_like
 
 
-def _leaves_by_path(tree: Any) -> dict[str, Any]:
-    """Returns each leaf by its keys, which stay the same when a library stores the tree as dicts.
-
-    The key `value` of a Flax box is left out, since a tree may be stored with or without boxes.
-    """
-    pairs = jax.tree.leaves_with_path(tree)
-    paths = (jax.tree_util.keystr(path, simple=True, separator="/") for path, _ in pairs)
-    by_path = {re.sub("(/value)+$", "", path): x for path, (_, x) in zip(paths, pairs, strict=True)}
-    if len(by_path) < len(pairs):
+def _by_path(arrays: Mapping[migrations.Keys, Any], count: int = 0) -> dict[str, Any]:
+    """Returns the arrays with their keys joined. There must be at least `count` distinct ones."""
+    by_path = {"/".join(keys): x for keys, x in arrays.items()}
+    if len(by_path) < max(len(arrays), count):
         raise ValueError("migrate cannot tell two leaves apart, whose paths are spelled alike")
     return by_path
 
@@ -43,13 +38,14 @@ def migrate(like: Any, stored: Any) -> Any:
         stored: what Orbax's `restore` or Flax's `msgpack_restore` gives without a target, or what
             a pickle held.
 
-    >>> tx = minopt.interop.to_optax(minopt.adam(0.1), like_params=True)
+    >>> tx = minopt.interop.to_optax(minopt.adam(0.1))
     >>> stored = {"step": 7, "counters": {}, "slots": {"m": {"w": 0.5}, "v": {"w": 0.25}}}
     >>> opt_state = minopt.migrate(tx.init({"w": 0.0}), stored)
     >>> print(opt_state["step"], opt_state["slots"]["m"]["w"], list(opt_state["counters"]))
     7 0.5 ['update_count']
     """
-    wanted, arrays = _leaves_by_path(like), _leaves_by_path(stored)
+    wanted = _by_path(migrations.arrays_by_keys(like), len(jax.tree.leaves(like)))
+    arrays = _by_path(migrations.arrays_of_today(like, stored))
     entries = migrations.entries_of_tree(arrays, wanted)
     values = {
         name: arrays[source]

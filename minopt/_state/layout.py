@@ -52,6 +52,11 @@ def sharing_key(x: Array) -> Hashable:
     return x.dtype, workarounds.varying_axes(x)
 
 
+def shared_key(paths_and_shapes: list[tuple[str, flat.Shape]]) -> str:
+    """Returns the key of the buffer that these leaves share."""
+    return "shared-" + hashlib.sha256(repr(paths_and_shapes).encode()).hexdigest()[:16]
+
+
 def plan_layout(tree_def: PyTreeDef, arrays: list[Array], tags: Sequence[Hashable]) -> "Layout":
     """Returns a layout in which small leaves of equal type and equal sharing tag share buffers.
 
@@ -73,16 +78,9 @@ def plan_layout(tree_def: PyTreeDef, arrays: list[Array], tags: Sequence[Hashabl
 
 
 class Layout:
-    """The static part of a state, which says which leaves of the parameters lie in which buffer.
+    """The static part of a state, which says which leaves of the parameters lie in which buffer."""
 
-    `may_see_variables` is None, except in a state that `interop.get_state` took from Flax NNX. A
-    triple then reads its masks and labels as the adapter's update does: see `_lift/variables.py`.
-    """
-
-    def __init__(
-        self, tree_def: PyTreeDef, leaves: Sequence[Leaf], may_see_variables: bool | None = None
-    ) -> None:
-        self.may_see_variables = may_see_variables
+    def __init__(self, tree_def: PyTreeDef, leaves: Sequence[Leaf]) -> None:
         # Groups are renumbered in order, and those of one leaf dropped, so that layouts with the
         # same buffers are equal.
         sizes = Counter(leaf.group for leaf in leaves if leaf.group is not None)
@@ -99,7 +97,6 @@ class Layout:
         return self is other or (
             isinstance(other, Layout)
             and (self.tree_def, self.leaves) == (other.tree_def, other.leaves)
-            and self.may_see_variables == other.may_see_variables
         )
 
     def __repr__(self) -> str:
@@ -129,8 +126,7 @@ class Layout:
         def buffer_key(group: list[int]) -> str:
             if len(group) == 1:
                 return self.paths[group[0]]
-            text = repr([(self.paths[n], self.leaves[n].shape) for n in group])
-            return "shared-" + hashlib.sha256(text.encode()).hexdigest()[:16]
+            return shared_key([(self.paths[n], self.leaves[n].shape) for n in group])
 
         return {buffer_key(group): group for group in groups.values()}
 

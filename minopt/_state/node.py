@@ -111,7 +111,8 @@ class Node:
         """
         if name in self.evaluate and name != "params":
             return self.roles.by_name.get(name, "offset" if "params" in self.evaluate else "point")
-        return self.roles.by_name.get(name, "")
+        is_other_slot = name in self.slots and name != "params"
+        return self.roles.by_name.get(name, self.roles.default if is_other_slot else "")
 
     @property
     def rule_form(self) -> Form:
@@ -252,7 +253,7 @@ def write_params(root: Node, params: Buffers) -> Node:
     return map_nodes(write, root)
 
 
-def require_findable_weights(root: Node) -> None:
+def require_findable_weights(root: Node, other_remedy: str = "") -> None:
     """Raises if any rule in `root` has weights that only its own `get_params` can find."""
     for node in root.walk():
         if node.is_opaque:
@@ -261,4 +262,6 @@ def require_findable_weights(root: Node) -> None:
                 if node.maker_name
                 else "pass like=opt_init(params) to pack_optimizer_state"
             )
-            raise TypeError(f"cannot find the weights of {optimizer_name(node)}: {remedy}")
+            raise TypeError(
+                f"cannot find the weights of {optimizer_name(node)}: {remedy}{other_remedy}"
+            )

@@ -12,7 +12,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from .._base.arrays import widen_tree
+from .._base.arrays import is_traced, widen_tree
 from .._base.coding import decode_tree, encode_like
 from .._base.types import Array, Buffers, Step
 from . import counts
@@ -60,6 +60,7 @@ def move_params(root: Node, params: Buffers, step: Step = None) -> Node:
     and it stays zero.
     """
     old = read_params(root)
+    moved = {key for key, x in params.items() if x is not old.get(key)}
 
     def extend_travel(key: str, travel: Array) -> Array:
         move = params[key].astype(travel.dtype) - old[key].astype(travel.dtype)
@@ -72,7 +73,7 @@ def move_params(root: Node, params: Buffers, step: Step = None) -> Node:
             if node.role(name) == "travel":
                 travels = _decoded_slot(node, name)
                 changes[id(node), name] = {
-                    key: extend_travel(key, travels[key]) for key in travels if key in params
+                    key: extend_travel(key, travels[key]) for key in travels if key in moved
                 }
     return write_slots(root, changes, step)
 
@@ -86,8 +87,12 @@ def move_fresh_points(root: Node) -> Node:
         is_fresh = jnp.expand_dims(calls == 0, range(calls.ndim, point.ndim))
         return jnp.where(is_fresh, jnp.broadcast_to(weights[key], point.shape), point)
 
+    def may_be_fresh(node: Node) -> bool:
+        calls = node.counters.get(counts.CALLS)
+        return calls is not None and (is_traced(calls) or not calls.all())
+
     changes: Changes = {}
-    for node in (node for node in root.walk() if counts.CALLS in node.counters):
+    for node in filter(may_be_fresh, root.walk()):
         for name in (name for name in node.slots if node.role(name) == "point"):
             changes[id(node), name] = {
                 key: jax.tree.map(functools.partial(follow, node.counters[counts.CALLS], key), slot)

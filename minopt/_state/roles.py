@@ -33,6 +33,7 @@ class Roles:
     """
 
     by_name: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    default: str = ""  # The role of any other slot, if the rule names its entries only in `init`.
     lasting: tuple[str, ...] | Callable[[str], bool] = ()  # The entries that a reset keeps.
     sparse: bool = False  # Whether it may be given only some rows, or no frozen leaves.
     clock: str | None = None  # The counter that inner stages see as the step. A reset keeps it.
@@ -69,7 +70,7 @@ class Roles:
         """
         clock = next((name for name, role in stored.items() if role == _CLOCK), None)
         by_name = {name: role for name, role in stored.items() if role != _CLOCK}
-        return Roles(by_name, lasting, clock=clock, axes=axes, is_unpickled=True)
+        return Roles(by_name, lasting=lasting, clock=clock, axes=axes, is_unpickled=True)
 
     def lasting_among(self, names: Iterable[str]) -> tuple[str, ...]:
         """Returns those of `names` that a reset keeps: the lasting ones, the clock and `CALLS`."""

@@ -225,8 +225,11 @@ def layout_and_root(state: Any) -> tuple[Layout, Node]:
             "this is the state of to_optax: convert it with "
             "minopt.interop.get_state(opt, opt_state, params)"
         )
+    is_pair = type(state) is tuple and len(state) == 2
+    advice = ". If from_optax stored it, convert it with minopt.migrate(opt_init(params), state)"
     raise TypeError(
         f"expected the OptimizerState that opt_init or opt_update returned, got {describe(state)}"
+        + (advice if is_pair else "")
     )
 
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from .._base.checks import as_step, check_number, describe
 from .._base.types import Scalar, Step
-from .._lift.triple import Optimizer, triple_for
+from .._lift.triple import Optimizer, triple_of
 from .._recipes.arguments import MakerArguments
 from .._recipes.kinds import Hyperparam, check_entry
 from .._recipes.recipe import Recipe
@@ -108,7 +108,7 @@ def hyperparams(opt: Optimizer, i: Step, state: OptimizerState) -> dict[str, Any
     >>> minopt.hyperparams(opt, 2, opt.init_fn(0.0))
     {'step_size': 0.5, 'mass': 0.9}
     """
-    triple = triple_for(opt, state)
+    triple = triple_of(opt)
     layout, root = triple.checked_layout_and_root(state)
     inputs = triple.split_recipe.inputs(as_step(i), root.inner)
     context = StageContext(

@@ -101,11 +101,17 @@ def match_shardings(tree: Any, like: Any, given: Any) -> Any:
     return arrays.copy_aliased(jax.tree.map(put_like, tree, like), given)
 
 
+def _is_masked(value: Any) -> bool:
+    """Returns whether this is what optax keeps in place of another group's leaves."""
+    return type(value).__name__ == "MaskedNode"
+
+
 def set_slot(state: OptimizerState, name: str, tree: Params) -> OptimizerState:
     """`state` with `tree` in the slot `name`: the inverse of `get_slot`.
 
     Entries for leaves that lack the slot are ignored, so the moments of a whole model fit a
-    state in which some leaves are frozen. A slot of fewer bits is rounded without bias.
+    state in which some leaves are frozen. A leaf keeps its value where `tree` has optax's
+    `MaskedNode`. A slot of fewer bits is rounded without bias.
 
     If this gives moments to a fresh rule, its next update takes `i` for the number of updates that
     they have had.
@@ -119,6 +125,11 @@ def set_slot(state: OptimizerState, name: str, tree: Params) -> OptimizerState:
     if name == "params":
         return set_params(state, tree)
     try:
+        if any(map(_is_masked, jax.tree.leaves(tree, _is_masked))):
+            current = get_slot(state, name)
+            tree = jax.tree.map(
+                lambda new, old: old if _is_masked(new) else new, tree, current, is_leaf=_is_masked
+            )
         given = layout.tree_def.flatten_up_to(tree)
     except ValueError as error:
         raise TypeError(f"the slot {name} must be a tree like the parameters: {error}") from None
@@ -208,21 +219,25 @@ def set_params(state: OptimizerState, params: Params) -> OptimizerState:
     >>> print(get_params(minopt.set_params(state, get_params(state).clip(min=0))))
     [0. 3.]
     """
+    return arrays.copy_aliased(with_weights(state, params), params)
+
+
+def with_weights(state: OptimizerState, params: Params) -> OptimizerState:
+    """Returns what `set_params` does, but that may hold the very arrays of `params`."""
     layout, root = layout_and_root(state)
     require_findable_weights(root)
     old = read_params(root)
     given = flatten_like_params(layout.tree_def, params, "params")
     if any(leaf.shape is None for leaf in layout.leaves):  # A bare rule checks nothing.
-        return make_state(
-            layout, write_params(root, arrays.copy_aliased(layout.join(given), given))
-        )
+        return make_state(layout, write_params(root, layout.join(given)))
     new = layout.join(check_and_cast_leaves(layout, old, given, "the new value of"))
     for key, x in old.items():
         dtype = layout.first_leaf(key).dtype
         if dtype and arrays.is_narrow(dtype) and x.dtype != dtype:
             wide = arrays.cast(new[key], x.dtype)
             is_unchanged = arrays.cast(x.astype(dtype), x.dtype) == wide
-            new[key] = jnp.where(is_unchanged, x, wide)
+            is_whole = not arrays.is_traced(is_unchanged) and is_unchanged.all()
+            new[key] = x if is_whole else jnp.where(is_unchanged, x, wide)
         elif key in root.slots["params"] and arrays.is_inexact(x.dtype):
             # No steps add up in a frozen weight, so it is rounded to the nearest value.
             new[key] = arrays.cast(new[key], x.dtype)
@@ -235,4 +250,4 @@ def set_params(state: OptimizerState, params: Params) -> OptimizerState:
         # Where a frozen weight is replaced, its earlier average no longer applies.
         kept = {key: jnp.where(new[key] == old[key], x, new[key]) for key, x in evaluated.items()}
         root = root.with_slots({"evaluated": kept})
-    return make_state(layout, arrays.copy_aliased(root, given))
+    return make_state(layout, root)

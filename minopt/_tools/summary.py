@@ -13,7 +13,7 @@ from .._base.checks import as_python_scalar, as_step
 from .._base.coding import decode_tree
 from .._base.paths import python_values_per_leaf, simple_paths
 from .._base.types import Array, Buffers, Step
-from .._lift.triple import Optimizer, triple_for
+from .._lift.triple import Optimizer, triple_of
 from .._recipes.arguments import MakerArguments
 from .._recipes.kinds import LeafOption
 from .._recipes.recipe import Recipe
@@ -215,7 +215,7 @@ def summary(opt: Optimizer, i: Step, state: OptimizerState) -> Summary:
     >>> bias["path"], bias["rule"], bias["arguments"]["mask"], bias["bytes"]
     ('bias', 'adamw', False, {'params': 8, 'm': 8, 'v': 8})
     """
-    triple, i = triple_for(opt, state), as_step(i)
+    triple, i = triple_of(opt), as_step(i)
     layout, root = triple.checked_layout_and_root(state)
     arrays = jax.tree.leaves(root)
     if any(map(is_traced, [i, *arrays])):

@@ -10,6 +10,21 @@ import jax.numpy as jnp
 from .._base.checks import as_triple
 from .._base.types import State, Step
 from .._lift.triple import Optimizer, accepted_keywords
+from .._recipes.kinds import WithContext
+from .._recipes.recipe import Recipe, recipe_of
+
+
+def _refuse_other_loss(recipe: Recipe, loss_fn: Any) -> None:
+    """Raises if a rule in this nest was given a loss of its own, which is not `loss_fn`."""
+    for name, kind in recipe.maker.kinds.items():
+        if isinstance(kind, WithContext) and recipe.arguments[name] != loss_fn:
+            raise TypeError(
+                f"{recipe.maker.name} would minimize its own {name}, while the step reports "
+                "another. Pass the same function to both, with no batch or has_aux, or call "
+                "opt_update(i, None, state). For data, use minimize(loss_fn, params, args=data)"
+            )
+    for inner in recipe.inner.values():
+        _refuse_other_loss(inner, loss_fn)
 
 
 def make_step(
@@ -33,6 +48,8 @@ def make_step(
 
     @functools.partial(jax.jit, donate_argnums=1)
     def step(i: Step, state: State, *args: Any, **given: Any) -> tuple[Any, State]:
+        if recipe := recipe_of(opt):
+            _refuse_other_loss(recipe, None if args or has_aux else loss_fn)
         value, grads = value_and_grad(get_params(state), *args)
         grads = jax.tree.map(lambda g: g.conj() if jnp.iscomplexobj(g) else g, grads)
         loss_keyword = accepted_keywords(update, loss=value[0] if has_aux else value)

@@ -54,7 +54,7 @@ def accumulate(
         every: a whole number, or a function of the count of finished updates.
         mean: False sums the gradients instead.
         skip: `(grads, gradient_step, params) -> (should_skip, report)`. A skipped
-            gradient leaves no trace but the report, which `counters` gives.
+            gradient leaves no trace but the counters that `guarded` keeps too.
         accumulator_dtype: by default that of the weights, and float32 at least.
 
     >>> opt_init, opt_update, get_params = minopt.accumulate(minopt.sgd(1.0), 2)
@@ -83,7 +83,7 @@ def accumulate(
             )
         if not mean:
             refuse_summed_rates("accumulate", inner)
-        entries = run_skip_test(skip, inner, grads, step, state) if skip else {}
+        entries = run_skip_test(skip, inner, grads, step, state, own) if skip else {}
         skipped = entries.get("should_skip", False)
 
         def add(old: kit.Array, new: kit.Array) -> kit.Array:

@@ -34,22 +34,17 @@ def guarded(inner: kit.Inner, skip: kit.Function = skip_not_finite) -> kit.Wrapp
     """
 
     def init(params: kit.Params) -> tuple[kit.State, kit.Own]:
-        own = {name: jnp.int32(0) for name in ("gradient_step", "skipped", "skipped_in_a_row")}
-        state = inner.init(params)
+        state, own = inner.init(params), {"gradient_step": jnp.int32(0)}
         return state, own | initial_skip_counters(skip, inner, params, state)
 
     def update(
         i: kit.Step, grads: kit.Params, state: kit.State, own: kit.Own
     ) -> tuple[kit.State, kit.Own]:
-        test_result = run_skip_test(skip, inner, grads, i, state)
+        test_result = run_skip_test(skip, inner, grads, i, state, own)
         should_skip = test_result["should_skip"]
         state = ops.when(
             ~should_skip, functools.partial(inner.update, i, grads), state, likely=True
         )
-        return state, test_result | {
-            "gradient_step": jnp.where(should_skip, i, ops.increment(i)),
-            "skipped": jnp.where(should_skip, ops.increment(own["skipped"]), own["skipped"]),
-            "skipped_in_a_row": jnp.where(should_skip, ops.increment(own["skipped_in_a_row"]), 0),
-        }
+        return state, test_result | {"gradient_step": jnp.where(should_skip, i, ops.increment(i))}
 
     return init, update

@@ -59,7 +59,7 @@ def _has_bad_value(given: dict[str, Any]) -> kit.Array:
     return functools.reduce(jnp.logical_or, flags)
 
 
-def run_skip_test(
+def _call_skip_test(
     skip: kit.Function, inner: kit.Inner, grads: kit.Params, step: kit.Array, state: kit.State
 ) -> kit.Own:
     """Calls a skip function, and returns its answer as the counters "should_skip" and "report".
@@ -86,9 +86,28 @@ def run_skip_test(
     return {"should_skip": should_skip, "report": answer[1]}
 
 
+def run_skip_test(
+    skip: kit.Function,
+    inner: kit.Inner,
+    grads: kit.Params,
+    step: kit.Array,
+    state: kit.State,
+    own: kit.Own,
+) -> kit.Own:
+    """Returns a wrapper's counters of skips, after calling its skip function on this gradient."""
+    answer = _call_skip_test(skip, inner, grads, step, state)
+    should_skip, total, in_a_row = answer["should_skip"], own["skipped"], own["skipped_in_a_row"]
+    return answer | {
+        "skipped": jnp.where(should_skip, ops.increment(total), total),
+        "skipped_in_a_row": jnp.where(should_skip, ops.increment(in_a_row), 0),
+    }
+
+
 def initial_skip_counters(
     skip: kit.Function, inner: kit.Inner, params: kit.Params, state: kit.State
 ) -> kit.Own:
     """Returns zeros in the types of the counters that `run_skip_test` gives, for a fresh state."""
-    counters = run_skip_test(skip, inner, jax.tree.map(jnp.zeros_like, params), jnp.int32(0), state)
+    zero = jnp.int32(0)
+    counters = _call_skip_test(skip, inner, jax.tree.map(jnp.zeros_like, params), zero, state)
+    counters |= {"skipped": zero, "skipped_in_a_row": zero}
     return jax.tree.map(lambda x: jnp.zeros(jnp.shape(x), jnp.result_type(x)), counters)

@@ -143,9 +143,12 @@ def test_sophia_follows_its_equations():
         x = x - 0.05 * 0.1 * x - 0.05 * np.clip(ratio, -1, 1)
         unclipped += np.sum(abs(ratio) < 1)
         state = page.sophia_step(i, state, page.batch)
+        # Steps that are mostly signs make a run chaotic, so each is compared on its own.
+        weights, momenta = (in_float64(minopt.get_slot(state, name)) for name in ("params", "m"))
+        assert_close(weights, {"b": x[0], "w": x[1:]}, 1e-3)
+        x, m = (np.append(tree["b"], tree["w"]) for tree in (weights, momenta))
     assert unclipped > 0  # Else the Hessian would not have mattered.
     assert_close(minopt.get_slot(state, "h"), {"b": h[0], "w": h[1:]})
-    assert_close(minopt.get_slot(state, "params"), {"b": x[0], "w": x[1:]}, 1e-3)
 
 
 def test_noise_has_the_variance_of_optax_and_is_independent():
@@ -253,3 +256,36 @@ def test_the_second_orbax_item_holds_the_weights_and_the_first_resumes(tmp_path,
     with ocp.StandardCheckpointer() as checkpointer:
         state = checkpointer.restore(page.directory / "1" / "state", like)
     assert state == page.state
+
+
+def test_a_short_last_window_takes_the_mean_of_what_it_got():
+    window = recipe("A short last window", whole=True).window
+    opt = minopt.accumulate(minopt.sgd(1.0), every=minopt.given("every"))
+    state = opt.init_fn(0.0)
+    for n, g in enumerate([1.0, 2.0, 3.0, 6.0, 10.0, 20.0]):
+        state = opt.update_fn(n, g, state, every=window(n, 6, 4))
+    assert opt.params_fn(state) == -(3 + 15)
+
+
+def test_muon_on_a_fused_matrix_takes_the_steps_of_three_matrices():
+    page, fused = recipe("Muon on a fused matrix"), {"qkv": np.ones((4, 12), "f")}
+    grads = random_gradients(fused, range(2))
+
+    def apart(tree):
+        return jnp.split(tree["qkv"], 3, axis=1)
+
+    got = after_minopt(page.opt, page.unfuse(fused), map(page.unfuse, grads))
+    assert_close(
+        apart(page.fuse(got)),
+        after_minopt(minopt.muon(0.02), apart(fused), map(apart, grads)),
+        1e-4,
+    )
+
+
+def test_frozen_slices_stay_and_the_others_follow_adamw():
+    stack = {"w": np.ones((3, 2, 2), "f"), "b": np.ones((3, 2), "f")}
+    grads = random_gradients(stack, range(2))
+    opt = recipe("Freezing slices of a stacked leaf").adamw_from_layer(0.1, stack, 1)
+    got, want = (after_minopt(x, stack, grads) for x in (opt, minopt.adamw(0.1)))
+    assert all((x[0] == 1).all() for x in got.values())
+    assert_close(*({k: x[1:] for k, x in tree.items()} for tree in (got, want)))

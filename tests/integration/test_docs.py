@@ -41,7 +41,7 @@ REFERENCE = (ROOT / "docs" / "reference.md").read_text()
 def test_docstrings(module, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = {"jax": jax, "jnp": jnp, "minopt": minopt, "__name__": "example"}
-    if module.endswith("interop"):
+    if "interop" in module or module.endswith("trees"):
         require("optax")
     # doctest's own finder would pass over a function that gives a public module for its own.
     source = Path(importlib.import_module(module).__file__).read_text()

@@ -1,4 +1,4 @@
-"""`to_optax(like_params=True)` under Flax's own recipes for a mesh of four devices."""
+"""`to_optax` under Flax's own recipes for a mesh of four devices."""
 
 import functools
 
@@ -10,6 +10,7 @@ from catalog import (
     ALL,
     assert_close,
     assert_same_bits,
+    by_hand,
     each_optimizer,
     gradients,
     mixed_tree,
@@ -22,8 +23,7 @@ from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
 import minopt
-from minopt._base.paths import is_box
-from minopt.interop import from_optax, to_optax
+from minopt.interop import to_optax
 
 optax = client("optax")
 linen, nnx, serialization = map(client, ("flax.linen", "flax.nnx", "flax.serialization"))
@@ -33,7 +33,7 @@ X = np.random.default_rng(0).normal(size=(8, 128)).astype("float32")
 
 
 def ours(opt=None):
-    return to_optax(opt or minopt.adamw(0.01), like_params=True)
+    return to_optax(opt or minopt.adamw(0.01))
 
 
 COUNT = 4  # The bytes of the rule's count. optax has one number for that and for the step.
@@ -101,8 +101,9 @@ def test_nnx_shards_the_state_alone_as_it_does_optaxs():
     got, want = train(ours()), train(optax.adamw(0.01))
     assert_close(got[0], want[0], 1e-4)
     assert np.subtract(*(list(map(on_one_device, x)) for x in (got, want))).tolist() == [0, COUNT]
-    with pytest.warns(UserWarning, match="like_params=True"):
-        to_optax(minopt.sgd(0.1)).init(nnx.Param(jnp.ones(4), optimizer_sharding=("d",)))
+    with pytest.warns(UserWarning, match="sharding annotations"):
+        tx = to_optax(minopt.sgd(0.1), like_params=False)
+        tx.init(nnx.Param(jnp.ones(4), optimizer_sharding=("d",)))
 
 
 def ones_layer():
@@ -156,15 +157,10 @@ def test_nnx_shows_the_paths_that_optax_sees(make, entries, like_params):
     assert_close([got, want], [[0.8, 0.9]] * 2)
 
 
-def test_a_function_that_was_written_for_variables_gets_them():
-    def by_box(params):
-        return jax.tree.map(lambda box: box.get_metadata() is not None, params, is_leaf=is_box)
-
-    for mask, want in [(by_name(True, False, -2), [0.8, 0.9]), (by_box, [0.8, 0.8])]:
-        tx = to_optax(minopt.adamw(0.1, weight_decay=1.0, mask=mask))
-        assert_close(kernel_and_bias(tx), want)
-    with pytest.raises(KeyError, match="head"):
-        kernel_and_bias(to_optax(minopt.adamw(0.1, mask=lambda params: params["head"])))
+def test_the_triple_shows_no_variables_either():
+    opt, params = masked(by_name), nnx.state(ones_layer())
+    bias, kernel = jax.tree.leaves(path(opt, params, [params])[0])
+    assert_close([kernel[0, 0], bias[0]], [0.8, 0.9])
 
 
 @pytest.mark.parametrize("train", [train_linen, train_nnx])
@@ -179,8 +175,8 @@ def test_slots_of_other_shapes_get_no_annotation(train):
 
 @pytest.mark.parametrize("train", [train_linen, train_nnx])
 def test_the_plain_form_warns_of_annotations(train):
-    with pytest.warns(UserWarning, match="like_params=True"):
-        train(to_optax(minopt.sgd(0.1)))
+    with pytest.warns(UserWarning, match="sharding annotations"):
+        train(to_optax(minopt.sgd(0.1), like_params=False))
 
 
 def test_flax_serializes_the_state():
@@ -220,21 +216,28 @@ def test_tree_map_params_finds_the_slots(dtype, slots):
         "counters": {"update_count": P()},
         "slots": dict.fromkeys(slots.split(), specs),
     }
-    assert specs_of(make(), state, specs) == want
     make().init({"w": jnp.ones(4, "float16")})
     assert specs_of(first, state, specs) == want
 
 
 def test_tree_map_params_takes_slots_that_only_some_leaves_have():
-    def make():
-        return ours(minopt.compact(minopt.adam(0.1), moments=8))
-
+    tx = ours(minopt.compact(minopt.adam(0.1), moments=8))
     params = {"w": jnp.ones((100, 100), "bfloat16"), "b": jnp.ones(4)}
-    state, specs = jax.eval_shape(make().init, params), {"w": P("d"), "b": P()}
-    shapes = optax.tree_map_params(make(), jnp.shape, state)
+    state, specs = jax.eval_shape(tx.init, params), {"w": P("d"), "b": P()}
+    shapes = optax.tree_map_params(tx, jnp.shape, state)
     assert shapes["slots"]["master"] == {"w": (100, 100), "b": None}
-    slots = specs_of(make(), state, specs, is_leaf=lambda x: x is None)["slots"]
+    slots = specs_of(tx, state, specs, is_leaf=lambda x: x is None)["slots"]
     assert slots == dict.fromkeys(["m", "m_scales", "master", "v", "v_scales"], specs)
+
+
+def test_tree_map_params_inside_inject_hyperparams_names_the_way_out():
+    params, specs = {"w": jnp.ones(4, "bfloat16")}, {"w": P("d")}
+    tx = optax.inject_hyperparams(lambda rate: ours(minopt.adam(rate)))(0.1)
+    with pytest.raises(TypeError, match="adjustable"):
+        specs_of(tx, tx.init(params), specs)
+    tx = ours(minopt.adam(minopt.adjustable("rate", 0.1)))
+    assert specs_of(tx, tx.init(params), specs)["slots"]["master"] == specs
+    assert specs_of(ours(), ours().init({"w": jnp.ones(4)}), specs)["slots"]["m"] == specs
 
 
 @each_optimizer
@@ -258,12 +261,12 @@ def test_it_follows_the_triple(name):
         {"w": jnp.ones((2, 2)), "b": jnp.ones(2), "t": jnp.ones((1, 1, 2))},
     )
     grads = [gradients(params, i) for i in range(4)]
-    init, update, get_params = from_optax(ours(opt))
+    init, update, get_params = by_hand(ours(opt))
     assert_close(path((init, jax.jit(update), get_params), params, grads), path(opt, params, grads))
 
 
 def test_small_half_precision_steps_add_up():
-    init, update, get_params = from_optax(ours(minopt.sgd(1e-3)))
+    init, update, get_params = by_hand(ours(minopt.sgd(1e-3)))
     assert path((init, jax.jit(update), get_params), jnp.bfloat16(1), [1.0] * 100)[
         -1
     ] == jnp.bfloat16(0.9)
@@ -272,8 +275,3 @@ def test_small_half_precision_steps_add_up():
 def test_another_optimizers_state_is_refused():
     with pytest.raises(TypeError, match="another optimizer"):
         ours().update(1.0, ours(minopt.lion(0.1)).init(1.0), 1.0)
-
-
-def test_update_needs_the_parameters():
-    with pytest.raises(ValueError, match="pass params"):
-        ours().update(1.0, ours().init(1.0))

@@ -1,16 +1,19 @@
 """`interop.get_state` and `set_state`, on the states that Flax holds."""
 
+from typing import Any, NamedTuple
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from catalog import ALL, assert_close, assert_same_bits, each_optimizer, mixed_tree, set_mesh
 from clients import client
+from jax.example_libraries import optimizers
 from jax.sharding import AxisType
 
 import minopt
 from minopt import by_path
-from minopt.interop import from_optax, get_state, set_state, to_optax
+from minopt.interop import get_state, set_state, to_optax
 
 optax = client("optax")
 linen, nnx = client("flax.linen"), client("flax.nnx")
@@ -79,10 +82,7 @@ def test_unfreezing_on_a_mesh_keeps_the_moments_boxes_and_shardings(kind):
     before, after = (recipe({"/0/": first, "/1/": "old"}) for first in ("frozen", "new"))
     with set_mesh(jax.make_mesh((4,), ("d",), axis_types=(kind,))):
         model = new_model(sharded=True)
-        old, new = (
-            nnx.Optimizer(model, to_optax(o, like_params=True), wrt=nnx.Param)
-            for o in (before, after)
-        )
+        old, new = (nnx.Optimizer(model, to_optax(o), wrt=nnx.Param) for o in (before, after))
         old.update(model, nnx.state(model))
         params, blank = nnx.state(model), new.opt_state
         state, step = jax.jit(get_state, static_argnums=0)(before, old.opt_state, params)
@@ -131,7 +131,7 @@ def test_a_linen_train_state_takes_the_models_changed_weights():
     dense = linen.Dense(
         4, kernel_init=linen.with_partitioning(linen.initializers.ones, (None, "d"))
     )
-    params, tx = dense.init(jax.random.key(0), X), to_optax(AVERAGED, like_params=True)
+    params, tx = dense.init(jax.random.key(0), X), to_optax(AVERAGED)
     run = train_state.TrainState.create(apply_fn=None, params=params, tx=tx)
     doubled = jax.tree.map(lambda x: 2 * x, params)
     state, step = get_state(AVERAGED, run.opt_state, doubled)
@@ -158,7 +158,30 @@ def test_every_state_goes_there_and_back(name, like_params):
     assert all(jax.tree.flatten(other) == jax.tree.flatten(first) for other in others)
 
 
-TX = to_optax(minopt.adam(0.1), like_params=True)
+@either_form
+def test_get_state_copies_no_large_array(like_params):
+    params = {"w": jnp.ones(10_000), "half": jnp.ones(10_000, "bfloat16")}
+    tx = to_optax(opt := minopt.average_params(minopt.prodigy()), like_params=like_params)
+    updates, opt_state = tx.update(params, tx.init(params), params)
+    params = optax.apply_updates(params, updates)
+    held = {id(x) for x in jax.tree.leaves((opt_state, params))}
+    large = [x for x in jax.tree.leaves(get_state(opt, opt_state, params)) if x.size > 1]
+    new = [x for x in large if id(x) not in held]
+    # The other form has weights of its own, so Prodigy's distance from the start is taken anew.
+    assert len(large) == 12 and len(new) == (0 if like_params else 1)
+
+
+def test_set_state_matches_leaves_by_path():
+    class Reversed(NamedTuple):
+        b: Any
+        a: Any
+
+    state = minopt.set_slot(ADAM.init_fn(Reversed(0.0, 0.0)), "m", Reversed(b=2.0, a=1.0))
+    assert set_state(TX.init({"a": 0.0, "b": 0.0}), state, 0)["slots"]["m"] == {"a": 1, "b": 2}
+
+
+ADAM = minopt.adam(0.1)
+TX, OWN = to_optax(ADAM), to_optax(ADAM, like_params=False)
 
 
 @pytest.mark.parametrize(
@@ -171,7 +194,10 @@ TX = to_optax(minopt.adam(0.1), like_params=True)
         (lambda: set_state(optax.chain(TX).init(1.0), AVERAGED.init_fn(1.0), 0), r"opt_state\[0\]"),
         (lambda: get_state(AVERAGED, optax.adam(0.1).init(1.0), 1.0), "state of to_optax"),
         (lambda: get_state(AVERAGED, TX.init(1.0), 1.0), "another optimizer"),
-        (lambda: get_state(AVERAGED, to_optax(minopt.sgd(1)).init(1.0), 1.0), "made by sgd"),
+        (
+            lambda: get_state(AVERAGED, to_optax(minopt.sgd(1), like_params=False).init(1.0), 1.0),
+            "made by sgd",
+        ),
         (lambda: set_state(TX.init(1.0), AVERAGED.init_fn(1.0), 0), "another optimizer"),
         (
             lambda: set_state(TX.init(1.0), minopt.adam(0.1).init_fn(np.ones(2)), 0),
@@ -185,11 +211,14 @@ TX = to_optax(minopt.adam(0.1), like_params=True)
         (lambda: minopt.eval_params(TX.init(1.0)), "interop.get_state"),
         (lambda: minopt.counters(to_optax(AVERAGED).init(1.0)), "interop.get_state"),
         (lambda: minopt.load("run.npz", TX.init(1.0)), "interop.get_state"),
-        (
-            lambda: minopt.guarded(from_optax(optax.sgd(1))),
-            "optax's transformations cannot be wrapped",
-        ),
-        (lambda: minopt.guarded(optax.sgd(1)), "optax's transformations cannot be wrapped"),
+        (lambda: minopt.guarded(optax.sgd(1)), r"from_optax\(tx\)"),
+        (lambda: set_state(TX.init({"a": 1.0}), ADAM.init_fn({"c": 1.0}), 0), "slots/m/a"),
+        (lambda: get_state(ADAM, TX.init({"a": 1.0}), {"c": 1.0}), "slots/m/a"),
+        (lambda: set_state(OWN.init({"a": 1.0}), ADAM.init_fn({"c": 1.0}), 0), "other param"),
+        (lambda: get_state(ADAM, OWN.init({"a": 1.0}), {"c": 1.0}), "'a'.* is missing"),
+        (lambda: TX.update(1.0, OWN.init(1.0), 1.0), r"like_params=False.*minopt\.migrate"),
+        (lambda: OWN.update(1.0, TX.init(1.0), 1.0), "leave out like_params=False"),
+        (lambda: to_optax(optimizers.adam(0.1)), "like_params=False"),
         (lambda: nnx.Optimizer(new_model(), AVERAGED, wrt=nnx.Param), "to_optax"),
     ],
 )

@@ -8,6 +8,7 @@ from catalog import (
     ALL,
     assert_close,
     assert_same_bits,
+    by_hand,
     each_optimizer,
     gradients,
     path,
@@ -105,8 +106,8 @@ def test_equinox():
         return error(jax.vmap(eqx.combine(p, rest))(X))
 
     # optax takes a callable model's mask for a function, so this test goes without one.
-    ours, theirs = minopt.adam(0.05), from_optax(optax.adam(0.05))
-    got = [through_triple(opt, params, loss) for opt in (ours, from_optax(to_optax(ours)))]
+    ours, theirs = minopt.adam(0.05), by_hand(optax.adam(0.05))
+    got = [through_triple(opt, params, loss) for opt in (ours, by_hand(to_optax(ours)))]
     assert_close(got, [through_triple(theirs, params, loss)] * 2)
 
 
@@ -115,14 +116,15 @@ def test_equinox():
 def test_to_optax_follows_the_triple(name):
     opt, params = ALL[name](0.1), small_tree()
     grads = [gradients(params, i) for i in range(4)]
-    assert_close(path(from_optax(to_optax(opt)), params, grads), path(opt, params, grads), 1e-4)
+    assert_close(path(by_hand(to_optax(opt)), params, grads), path(opt, params, grads), 1e-4)
 
 
 def test_to_optax_honours_changed_parameters_and_keeps_a_master_copy():
     tx = to_optax(minopt.adamw(1.0, weight_decay=0.5))
     assert tx.update(0.0, tx.init(1.0), 8.0)[0] == -4
+    tx = to_optax(minopt.adamw(1.0, weight_decay=0.5), like_params=False)
     assert tx.update(0.0, tx.init(1.0))[0] == -0.5
-    slow = from_optax(to_optax(minopt.sgd(1e-3)))
+    slow = by_hand(to_optax(minopt.sgd(1e-3)))
     assert path(slow, jnp.bfloat16(1), [1.0] * 100)[-1] == jnp.bfloat16(0.9)
     with pytest.raises(TypeError, match="'b'"):
         tx.update({"b": 1.0}, tx.init({"a": 1.0}))
@@ -201,7 +203,7 @@ def test_an_orbax_checkpoint_of_jaxs_state_comes_over(tmp_path):
 
 
 def test_to_optax_keeps_a_frozen_infinity():
-    assert path(from_optax(to_optax(minopt.frozen())), -np.inf, [1.0]) == [-np.inf]
+    assert path(by_hand(to_optax(minopt.frozen())), -np.inf, [1.0]) == [-np.inf]
 
 
 def test_flax_serializes_packed_state_as_it_does_jaxs():

@@ -13,7 +13,7 @@ def test_imports_need_only_jax_and_numpy_and_nothing_private():
     for file in (ROOT / "minopt").rglob("*.py"):
         source = file.read_text()
         assert "jax._src" not in source
-        assert "example_libraries" not in source or file.name == "interop.py"
+        assert "example_libraries" not in source or file.name == "_numpyro.py"
         for node in ast.parse(source).body:
             if isinstance(node, ast.Import) or (
                 isinstance(node, ast.ImportFrom) and not node.level
@@ -36,7 +36,7 @@ def in_order(names):
 
 LAYERS = in_order(
     "_base _state _recipes _lift _hyperparams _schedules _selection kit _rules _wrappers _tools "
-    "_serialization meta interop"
+    "interop _serialization meta"
 )
 
 

@@ -172,7 +172,9 @@ def test_svi_gives_the_loss(method):
 
 def test_to_optax_takes_rows_and_none_without_params():
     labels = {"table": "train", "base": "keep"}
-    tx = to_optax(minopt.partition({"train": SGD, "keep": minopt.frozen()}, labels))
+    tx = to_optax(
+        minopt.partition({"train": SGD, "keep": minopt.frozen()}, labels), like_params=False
+    )
     params = {"table": jnp.ones(3), "base": [jnp.ones(2), jnp.ones(2)]}
     want = {"table": np.array([0, -2, 0]), "base": [np.zeros(2)] * 2}
     for base in (None, params["base"]):

@@ -44,7 +44,7 @@ def lr(i):
 @functools.cache
 def common_names():
     names = {"jax": jax, "jnp": jnp, "optax": optax, "minopt": minopt, "to_optax": to_optax}
-    names["kit"] = minopt.kit
+    names |= {"kit": minopt.kit, "from_optax": from_optax}
     exec(re.search(r"def chained.*?\n\n\n", PAGE, re.DOTALL)[0], names)
     cookbook = (ROOT / "docs" / "guide" / "cookbook.md").read_text()
     exec(re.search(r"@kit[^\n]*\ndef clip_update.*?\n\n\n", cookbook, re.DOTALL)[0], names)
@@ -307,7 +307,7 @@ def test_optax_schedules_work_unchanged_but_do_not_pickle():
         minopt.from_config(minopt.get_config(opt))
 
 
-def test_chained_can_be_wrapped_and_saved_but_from_optax_cannot(tmp_path):
+def test_chained_can_be_wrapped_and_saved(tmp_path):
     params, grads = problem()
     opt = in_minopt("accumulate(chained(optax.scale_by_amsgrad(), sgd(lr)), 2)")
     got, state = minopt_run(opt, params, grads)
@@ -316,8 +316,6 @@ def test_chained_can_be_wrapped_and_saved_but_from_optax_cannot(tmp_path):
     assert minopt.slot_names(state) == ("params", "accumulator")
     minopt.save(tmp_path / "run.npz", state, STEPS)
     assert minopt.load(tmp_path / "run.npz", jax.eval_shape(opt.init_fn, params))[0] == state
-    with pytest.raises(TypeError):
-        minopt.accumulate(from_optax(optax.sgd(0.1)), 2)
 
 
 @pytest.mark.parametrize("example", [row[2] for row in table("Keeping your optax loop", "Place")])
@@ -415,7 +413,7 @@ class Torch:
             total = total + g**2
             yield size * g / (np.sqrt(total) + eps)
 
-    def RMSprop(p, lr, eps, momentum=0.0):
+    def RMSprop(p, lr, eps=1e-8, momentum=0.0):
         v = buffer = 0
         for _, size, _, g in p(lr):
             v = 0.99 * v + 0.01 * g**2

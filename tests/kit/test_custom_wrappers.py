@@ -121,7 +121,7 @@ def test_a_lost_counter_is_refused():
         (lambda: train(wrapper_with(lambda x: {}, clock="n"), PARAMS, 1), "clock 'n'"),
         (lambda: wrapper_with(lambda x: {"n": 0}, lasting=("m",)).init_fn(1.0), "lasting has 'm'"),
         (lambda: minopt.optimizer(hyperparams="lr")(lambda lr: 0), "^hyperparams must be"),
-        (lambda: minopt.optimizer(whole_tree=True), '"params"'),
+        (lambda: minopt.optimizer(whole_tree=True, counters=("n",)), '"params"'),
         (lambda: minopt.optimizer(slots=("params",), counters=("n",)), "whole_tree=True"),
     ],
 )

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from catalog import assert_close, gradients, path
+from catalog import assert_close, by_hand, gradients, path
 from clients import client
 from platforms import pretending
 
@@ -54,7 +54,7 @@ def test_muon_follows_optaxs_dimension_numbers():
         return optax.contrib.MuonDimensionNumbers(rows, columns)
 
     theirs = {k: a and numbers(a) for k, a in axes.items()}
-    init, update, get_params = minopt.interop.from_optax(
+    init, update, get_params = by_hand(
         optax.contrib.muon(0.1, muon_weight_dimension_numbers=theirs)
     )
     grads = [gradients(params, i) for i in range(3)]

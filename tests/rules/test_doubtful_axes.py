@@ -119,7 +119,7 @@ def test_the_proposal_is_an_experts_and_runs_as_it_is_pasted(name):
     flatten = functools.partial(jax.tree.leaves, is_leaf=lambda x: x is None)
     assert flatten(axes(params)) == flatten(want)
     for opt in (minopt.muon(0.02, axes=axes), minopt.soap(0.01, axes=axes)):
-        tx = to_optax(opt, like_params=True)
+        tx = to_optax(opt)
         updates, _ = jax.eval_shape(lambda x, tx=tx: tx.update(x, tx.init(x), x), params)
         assert jax.tree.structure(updates) == jax.tree.structure(params)
 

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from catalog import RULES, assert_close, gradients, path, small_tree, train
+from catalog import RULES, assert_close, by_hand, gradients, path, small_tree, train
 from clients import client
 
 import minopt
@@ -51,7 +51,7 @@ def final(opt):
 
 
 def optax_path(tx):
-    init, update, get_params = minopt.interop.from_optax(tx)
+    init, update, get_params = by_hand(tx)
     return path((init, jax.jit(update), get_params), PARAMS, GRADS)
 
 

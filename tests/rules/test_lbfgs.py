@@ -402,3 +402,30 @@ def test_a_traced_history_and_derivatives_are_refused():
         jax.jit(lambda n: minopt.minimize(jnp.cosh, 1.0, history=n))(3)
     with pytest.raises(TypeError, match="L-BFGS is not differentiable"):
         jax.grad(lambda a: minopt.minimize(lambda x: (x - a) ** 2, 0.0).params)(1.0)
+
+
+def test_new_data_for_minimize_compiles_nothing(compilations):
+    def loss(x, target):
+        return jnp.sum((x - target) ** 2)
+
+    start, first, second = jnp.zeros(2), jnp.ones(2), 3 * jnp.ones(2)
+    minopt.minimize(loss, start, args=(first,))
+    compilations.clear()
+    result = minopt.minimize(loss, start, args=(second,))
+    assert not compilations and np.allclose(result.params, 3)
+    with pytest.raises(TypeError, match="args must be a tuple"):
+        minopt.minimize(loss, start, args=second)
+
+
+def test_make_step_refuses_another_loss_than_that_of_lbfgs():
+    def loss(x, target=3.0):
+        return (x - target) ** 2
+
+    opt = minopt.guarded(minopt.lbfgs(loss))
+    for step, batch in (
+        (minopt.make_step(opt, jnp.cos), ()),
+        (minopt.make_step(opt, loss), (1.0,)),
+    ):
+        with pytest.raises(TypeError, match="lbfgs would minimize its own loss_fn"):
+            step(0, opt.init_fn(0.0), *batch)
+    assert jax.eval_shape(minopt.make_step(opt, loss), 0, opt.init_fn(0.0))[0].shape == ()

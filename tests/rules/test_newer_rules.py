@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import reference
-from catalog import assert_close, gradients, path, small_tree, stack, train
+from catalog import assert_close, by_hand, gradients, path, small_tree, stack, train
 from clients import client
 
 import minopt
@@ -80,7 +80,7 @@ def optax_maker(name):
 @pytest.mark.parametrize(("name", "options"), CASES)
 @pytest.mark.numerical
 def test_follows_optax(name, options):
-    init, update, get_params = minopt.interop.from_optax(optax_maker(name)(SCHEDULE, **options))
+    init, update, get_params = by_hand(optax_maker(name)(SCHEDULE, **options))
     want = path((init, jax.jit(update), get_params), PARAMS, GRADS)
     options = options | BY_RANK.get(name, {})
     assert_close(path(getattr(minopt, name)(SCHEDULE, **options), PARAMS, GRADS), want, 3e-5)
@@ -88,7 +88,7 @@ def test_follows_optax(name, options):
 
 def test_schedule_free_averages_as_optax_under_a_falling_schedule():
     tx = optax.contrib.schedule_free_adamw(SCHEDULE)
-    params, state = train(minopt.interop.from_optax(tx), PARAMS, 6)
+    params, state = train(by_hand(tx), PARAMS, 6)
     ours = train(minopt.schedule_free_adamw(SCHEDULE), PARAMS, 6)
     assert_close(minopt.eval_params(ours), optax.contrib.schedule_free_eval_params(state, params))
 
@@ -160,7 +160,7 @@ def test_prodigy_finds_optaxs_step_size(options, x64):
         return minopt.meta.unroll_scan(params, loss, opt, 64)
 
     weights, losses = run(minopt.prodigy(**options))
-    assert_close(weights, run(minopt.interop.from_optax(optax.contrib.prodigy(**options)))[0], 1e-6)
+    assert_close(weights, run(by_hand(optax.contrib.prodigy(**options)))[0], 1e-6)
     assert losses[-1] < losses[0] / 2
 
 

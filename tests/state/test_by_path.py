@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from catalog import assert_close, path
+from catalog import assert_close, by_hand, path
 from clients import client
 
 import minopt
@@ -56,7 +56,7 @@ def test_the_first_pattern_that_is_found_decides():
 
 def test_it_serves_as_a_mask_for_minopt_and_for_optax():
     ours = minopt.adamw(0.1, weight_decay=1.0, mask=DECAYS)
-    theirs = minopt.interop.from_optax(optax.adamw(0.1, weight_decay=1.0, mask=DECAYS))
+    theirs = by_hand(optax.adamw(0.1, weight_decay=1.0, mask=DECAYS))
     [moved] = path(ours, PARAMS, ONES)
     assert_close([moved], path(theirs, PARAMS, ONES))
     assert_close([moved["head"]["kernel"][0, 0], moved["layers"][0]["kernel"][0, 0]], [0.9, 0.8])

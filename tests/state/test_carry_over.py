@@ -11,6 +11,7 @@ from catalog import (
     ALL,
     assert_close,
     assert_same_bits,
+    by_hand,
     each_optimizer,
     gradients,
     small_tree,
@@ -113,7 +114,7 @@ def test_the_result_can_be_donated_without_harming_either_input():
 
 
 def test_set_slot_resumes_from_optax():
-    theirs = minopt.interop.from_optax(optax.adam(SCHEDULE))
+    theirs = by_hand(optax.adam(SCHEDULE))
     params, (moments, _) = train(theirs, PARAMS, 2)
     state = minopt.set_slot(minopt.set_slot(ADAM.init_fn(params), "m", moments.mu), "v", moments.nu)
     assert_close(ADAM.params_fn(train(ADAM, PARAMS, 4, state, 2)), train(theirs, PARAMS, 4)[0])

@@ -337,7 +337,7 @@ def test_schedules_go_on_whatever_clocks_carry_over_adds_or_reorders(old, new):
 
 
 def test_dropping_accumulate_is_refused_and_guarded_takes_its_place():
-    opt, tx = accumulate(RAMP, 4), to_optax(accumulate(RAMP, 4), like_params=True)
+    opt, tx = accumulate(RAMP, 4), to_optax(accumulate(RAMP, 4))
     opt_state = jax.lax.fori_loop(0, 40, lambda _, s: tx.update(1.0, s, 0.0)[1], tx.init(0.0))
     state, step = get_state(opt, opt_state, 0.0)
     with pytest.raises(ValueError, match=r"without accumulate.*guarded\(\.\.\.\)"):
@@ -421,7 +421,7 @@ EVALUATED = {
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_copies_follow_weights_that_are_loaded_before_the_first_update(name, dtype):
     opt, zeros = EVALUATED[name], jnp.zeros(9000, dtype)
-    tx = to_optax(opt, like_params=True)
+    tx = to_optax(opt)
     change, opt_state = tx.update(zeros, tx.init(zeros), zeros + 5)
     for state in (
         opt.update_fn(0, zeros, set_params(set_params(opt.init_fn(zeros), zeros + 2), zeros + 5)),

@@ -49,14 +49,13 @@ def test_every_slot_of_the_leafs_shape_follows_the_ids(name):
     )
     weights = opt.params_fn(old)
     like = opt.init_fn(weights | {"w": taken(weights["w"], 5.0)})
-    if name in OTHER_SLOTS:
-        with pytest.raises(ValueError, match="cannot follow take"):
+    if name in OTHER_SLOTS or name == "prodigy":
+        with pytest.raises(ValueError, match="cannot follow take|sum over leaves or rows"):
             carry_over(old, like, take={"w": IDS, "b": None})
         return
     new = carry_over(old, like, take={"w": IDS, "b": None})
     assert_same_bits(opt.params_fn(new), opt.params_fn(like))
-    sums = {"numerator": counters(like)["numerator"]} if name == "prodigy" else {}
-    assert_same_bits(counters(new), counters(old) | sums)
+    assert_same_bits(counters(new), counters(old))
     for slot in set(minopt.slot_names(old)) - {"params"}:
         before, fresh, after = (get_slot(state, slot) for state in (old, like, new))
         assert_close(after["b"], before["b"])

@@ -88,6 +88,7 @@ def pytree_keys():
 def without_counts(entries):
     """The entries that all releases have, under today's names."""
     counts = r"counters.*\b(age|since_restart|update_count|call_count)\b"
+    counts += r"|accumulate/skipped|_root\.inner\.counters..skipped"
     return {
         k.replace("/restarted/", "/"): x for k, x in entries.items() if not re.search(counts, k)
     }
@@ -118,8 +119,8 @@ def summary(x):
 
 
 def through_optax(case, state, start, end):
-    """`(params, state)` of `to_optax(like_params=True)`, after the case's gradients."""
-    tx = minopt.interop.to_optax(case.opt, like_params=True)
+    """`(params, state)` of `to_optax`, after the case's gradients."""
+    tx = minopt.interop.to_optax(case.opt)
 
     def update(i, grads, both):
         changes, inner = tx.update(grads, both[1], both[0])

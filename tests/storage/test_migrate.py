@@ -9,10 +9,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from catalog import assert_same_bits, mixed_tree, train
+from catalog import ALL, assert_same_bits, each_optimizer, mixed_tree, train
 from golden_trees import NAMES, final_weights, ocp, run_of, serialization
 
 import minopt
+from minopt.interop import get_state, set_state, to_optax
 
 
 @pytest.fixture(scope="module")
@@ -113,6 +114,37 @@ def test_a_leaf_may_be_named_like_what_is_gone():
     opt, params = minopt.adam(0.1), {"a/restarted/b": 1.0, "counters/age": 2.0, "age": 1}
     state = train(opt, params, 1)
     assert_same_bits(minopt.load_state_dict(opt.init_fn(params), minopt.state_dict(state)), state)
-    tx = minopt.interop.to_optax(opt, like_params=True)
+    tx = minopt.interop.to_optax(opt)
     like = {"counters": {"age": 1}, "opt": tx.init({"counters": {"update_count": 1.0}})}
     assert_same_bits(minopt.migrate(like, like), like)
+
+
+@pytest.mark.parametrize("name", [name for name in NAMES if name.startswith("to_optax")])
+def test_the_old_default_of_to_optax_becomes_the_new_one(golden, name):
+    (case, run), folder = run_of(name.replace("to_optax", "like_params")), golden / name
+    like, stored = run.fresh(), pickle.loads((folder / "pickle").read_bytes())
+    state = minopt.migrate(like, without_a_target(folder / "orbax"))
+    want = json.loads((folder / "end.json").read_text())
+    for opt_state in (state.opt_state, minopt.migrate(like.opt_state, stored)):
+        got = final_weights(case, run, state.replace(opt_state=opt_state))
+        for x, y in zip(got, want, strict=True):
+            np.testing.assert_allclose(x, y, 1e-5, 1e-5)
+
+
+@each_optimizer
+@pytest.mark.sampled(4)
+def test_any_state_of_that_form_does(name):
+    opt, params = ALL[name](0.1), jax.tree.map(jnp.asarray, mixed_tree())
+    params |= {"large": jnp.ones((3, 3000), "bfloat16")}
+    state, tx = train(opt, params, 1), to_optax(opt)
+    old = set_state(to_optax(opt, like_params=False).init(params), state, 1)
+    assert_same_bits(minopt.migrate(tx.init(params), old), set_state(tx.init(params), state, 1))
+
+
+def test_groups_that_cannot_be_told_apart_are_refused_with_a_way_out():
+    opt = minopt.partition(dict.fromkeys("ab", minopt.adam(0.1)), ["a", "b"] * 20)
+    params, tx = [jnp.full(2, float(n)) for n in range(40)], to_optax(opt)
+    old = set_state(to_optax(opt, like_params=False).init(params), train(opt, params, 1), 1)
+    with pytest.raises(ValueError, match=r"which group.*set_state\(tx.init"):
+        minopt.migrate(tx.init(params), old)
+    assert set_state(tx.init(params), *get_state(opt, old, params))["slots"]["m"][1].any()

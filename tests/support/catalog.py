@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from clients import client
 
 import minopt
 
@@ -294,3 +295,16 @@ def finish(process, seconds=240):
         process.kill()
     assert process.returncode == 0, errors
     return output
+
+
+def by_hand(tx):
+    """optax's usual loop as a triple, in which minopt has no part."""
+
+    def init(params):
+        return jax.tree.map(jnp.copy, (params, tx.init(params)))
+
+    def update(i, grads, state):
+        updates, tx_state = tx.update(grads, state[1], state[0])
+        return client("optax").apply_updates(state[0], updates), tx_state
+
+    return minopt.Optimizer(init, update, lambda state: state[0])

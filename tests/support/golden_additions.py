@@ -126,5 +126,5 @@ def cases():
 
 
 def like_params():
-    """Optimizers for `to_optax(like_params=True)`, whose states Flax and Orbax store by key."""
+    """Optimizers for `to_optax`, whose states Flax and Orbax store by key."""
     return {name: cases()[name] for name in ("adjustable", "half_wrapped", "compact_8")}

@@ -63,7 +63,7 @@ def in_nnx(case):
         return nnx.Dict(w=nnx.Param(tree["w"]), rest=nnx.List(map(nnx.Param, tree["rest"])))
 
     model = model_of(case.params())
-    optimizer = nnx.Optimizer(model, to_optax(case.opt, like_params=True), wrt=nnx.Param)
+    optimizer = nnx.Optimizer(model, to_optax(case.opt), wrt=nnx.Param)
     graph, fresh = nnx.split((model, optimizer))
 
     def update(i, grads, state):
@@ -88,7 +88,7 @@ def run_of(name):
     form, _, case_name = name.partition("-")
     if form == "from_optax":
         case = Late(from_optax(optax.adamw(optax.exponential_decay(0.1, 5, 0.5))))
-        return case, own_state(case)._replace(flax_takes_it=True)
+        return case, own_state(case)
     case = counting_cases()[case_name]
     return case, (FORMS | {"nnx": in_nnx})[form](case)
 

@@ -11,6 +11,7 @@ from catalog import (
     WRAPPERS,
     assert_close,
     assert_same_bits,
+    by_hand,
     gradients,
     heavy_ball,
     path,
@@ -30,7 +31,7 @@ SCHEDULE = minopt.exponential_decay(0.1, 2, 0.5)
 
 
 def optax_path(tx, grads=GRADS, params=PARAMS):
-    init, update, get_params = minopt.interop.from_optax(tx)
+    init, update, get_params = by_hand(tx)
     return path((init, jax.jit(update), get_params), params, grads)
 
 
@@ -164,6 +165,8 @@ def test_a_skipped_gradient_leaves_only_a_report():
     assert minopt.counters(after) == minopt.counters(before) | {
         "should_skip": True,
         "num_not_finite": 2,
+        "skipped": 1,
+        "skipped_in_a_row": 1,
     }
     assert minopt.has_updated(before) and not minopt.has_updated(after)
     for slot in minopt.slot_names(before):
@@ -261,7 +264,8 @@ def test_shared_buffers_change_no_result(seed):
     opt = rng.choice([heavy_ball, *(rule for name, rule in RULES.items() if name != "soap")])(
         SCHEDULE
     )
-    for name in rng.choice(list(WRAPPERS), rng.integers(1, 5)):
+    names = rng.choice(list(WRAPPERS), rng.integers(1, 5))
+    for name in sorted(names, key=lambda name: name not in ("ema", "trace")):  # Inside any skip.
         opt = WRAPPERS[name](opt)
     params = [jnp.ones(2), jnp.ones(3), tree(2)]
     shared, alone = (minopt.state_dict(train(o, params, 7)) for o in (opt, minopt.unfused(opt)))
@@ -332,3 +336,12 @@ def test_monitored_gives_the_norms_of_the_last_update():
         "param_norm": norm(after),
     }
     assert_close(minopt.counters(train(opt, PARAMS, 2)), want)
+
+
+def test_accumulate_counts_what_it_skips():
+    opt = minopt.accumulate(minopt.sgd(1.0), 2, skip=minopt.skip_not_finite)
+    state, seen = opt.init_fn(0.0), []
+    for i, g in enumerate([np.nan, np.nan, 1.0, np.inf]):
+        counters = minopt.counters(state := opt.update_fn(i, g, state))
+        seen.append((counters["skipped"], counters["skipped_in_a_row"]))
+    assert seen == [(1, 1), (2, 2), (2, 0), (3, 1)]

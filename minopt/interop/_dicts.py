@@ -1,4 +1,4 @@
-"""Converts between a state and the dicts that `to_optax(like_params=True)` keeps.
+"""Converts between a state and the dicts that `to_optax` keeps.
 
 Flax and optax walk an optimizer's state to find the trees that are like the parameters. So in
 this form each slot is such a tree, and the weights themselves are left to the model.
@@ -11,7 +11,7 @@ import jax.numpy as jnp
 
 from .._base.arrays import is_narrow, shapes_and_dtypes
 from .._base.coding import Coded, is_coded
-from .._base.paths import is_box
+from .._base.paths import by_keys, is_box, unboxed
 from .._base.types import Buffers, Params
 from .._state.layout import Layout
 from .._state.node import Node, named_entries, read_params, require_findable_weights
@@ -77,7 +77,7 @@ def to_optax_dicts(state: OptimizerState, params: Params) -> dict[str, Any]:
     `params` only gives the trees their structure and their boxes.
     """
     layout, root = layout_and_root(state)
-    require_findable_weights(root)
+    require_findable_weights(root, ", or pass like_params=False to to_optax")
     entries = named_entries(root.inner, "counters")
     counters = {public: node.counters[name] for public, node, name in entries}
     slots = {
@@ -86,29 +86,29 @@ def to_optax_dicts(state: OptimizerState, params: Params) -> dict[str, Any]:
     return {"slots": slots, "counters": counters | root.counters}
 
 
-def _arrays_by_name(dicts: dict[str, Any]) -> dict[tuple[str, str], list[Any]]:
-    """Returns the arrays of each slot and counter in order, without any boxes around them."""
-    parts = ("slots", "counters")
-    return {(part, name): jax.tree.leaves(x) for part in parts for name, x in dicts[part].items()}
+def arrays_by_path(dicts: Any) -> dict[tuple[str, ...], Any]:
+    """Returns the arrays of the slots and counters by their paths, without Flax's boxes."""
+    return by_keys(unboxed({part: dicts[part] for part in ("slots", "counters")}))
 
 
-def from_optax_dicts(dicts: dict[str, Any], params: Params, like: OptimizerState) -> OptimizerState:
-    """Returns the state that `to_optax_dicts` was given, with the structure of the abstract `like`.
+def require_same_arrays(given: dict[Any, Any], wanted: dict[Any, Any], advice: str = "") -> None:
+    """Raises, naming one that differs, unless both have arrays of one shape at the same paths."""
+    for path in sorted(given.keys() | wanted.keys()):
+        if path not in given or path not in wanted or jnp.shape(given[path]) != wanted[path].shape:
+            raise TypeError(f"{MISMATCH}: it differs at {'/'.join(path)}{advice}")
 
-    Arrays are matched by position, since Flax NNX hands the trees back without their boxes.
-    """
+
+def from_optax_dicts(dicts: Any, params: Params, like: OptimizerState) -> OptimizerState:
+    """Returns the state that `to_optax_dicts` was given, in the form of the abstract `like`."""
     layout, root = layout_and_root(like)
     root = shapes_and_dtypes(root)  # Each leaf is now an object of its own, which marks one place.
-    given, placeholders = (
-        _arrays_by_name(dicts),
-        _arrays_by_name(to_optax_dicts(make_state(layout, root), params)),
-    )
-    if jax.tree.map(jnp.shape, given) != jax.tree.map(lambda x: x.shape, placeholders):
-        raise TypeError(
-            f"{MISMATCH}. If an earlier minopt stored it, convert it with "
-            "minopt.migrate(tx.init(params), opt_state)"
-        )
+    given = arrays_by_path(dicts)
+    wanted = arrays_by_path(to_optax_dicts(make_state(layout, root), params))
+    advice = ". If an earlier minopt stored it, use minopt.migrate(tx.init(params), opt_state)"
+    require_same_arrays(given, wanted, advice)
     weights = layout.join(jax.tree.leaves(params))
-    arrays = {id(x): jnp.asarray(weights[key], x.dtype) for key, x in read_params(root).items()}
-    arrays |= zip(map(id, jax.tree.leaves(placeholders)), jax.tree.leaves(given), strict=True)
+    arrays = {id(x): given[path] for path, x in wanted.items()}
+    for key, x in read_params(root).items():
+        if id(x) not in arrays:
+            arrays[id(x)] = jnp.asarray(weights[key], x.dtype)
     return make_state(layout, jax.tree.map(lambda place: arrays[id(place)], root))

@@ -5,20 +5,31 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.tree_util import PyTreeDef
 
 from .._base import arrays
 from .._base.checks import as_whole_step, describe
+from .._base.leaves import is_rows
 from .._base.owners import mesh_of
-from .._base.paths import simple_paths, unboxed
+from .._base.paths import by_keys, simple_paths, unboxed
 from .._base.types import Array, Params, Step
 from .._lift.options import regrouped
-from .._lift.triple import Optimizer, require_recipe
-from .._lift.variables import accepting_variables, has_variables, with_boxes_of
-from .._state.layout import Layout
+from .._lift.triple import Optimizer, triple_of
+from .._state.layout import SHARE_LIMIT, Layout
 from .._state.state import OptimizerState, is_optax_state, layout_and_root, make_state
+from .._tools.slots import match_shardings, with_weights
 from .._wrappers.unfused import unfused
-from .plain import MISMATCH, from_optax_dicts, to_optax_dicts
-from .slots import match_shardings, set_params
+from ._dicts import MISMATCH, arrays_by_path, from_optax_dicts, require_same_arrays, to_optax_dicts
+
+
+def with_boxes_of(tree_def: PyTreeDef, tree: Any) -> Any:
+    """Returns `tree` in the structure `tree_def`, if that only adds boxes. Else it is unchanged."""
+    leaves, structure = jax.tree.flatten_with_path(tree, is_leaf=is_rows)
+    if structure == tree_def or len(leaves) != tree_def.num_leaves:
+        return tree
+    boxed = tree_def.unflatten(x for _, x in leaves)
+    pairs = zip(leaves, jax.tree.leaves_with_path(boxed, is_leaf=is_rows), strict=True)
+    return boxed if all(full[: len(path)] == path for (path, _), (full, _) in pairs) else tree
 
 
 def _checked_and_unboxed(opt_state: Any) -> Any:
@@ -40,30 +51,26 @@ def get_state(opt: Optimizer, opt_state: Any, params: Params) -> tuple[Optimizer
     """`(state, step)`: the state of `to_optax(opt)`, in the form that minopt's functions take.
 
     `opt_state` may have either form, as `nnx.Optimizer` or a `TrainState` holds it. `params` are
-    the model's parameters, which become the state's weights. The result holds copies.
+    the model's parameters, which become the state's weights. The result shares its large
+    arrays with both, so do not donate it, or use it after you have donated those.
 
     >>> opt, params = minopt.average_params(minopt.sgd(1.0), 0.5), {"w": jnp.zeros(())}
-    >>> tx = minopt.interop.to_optax(opt, like_params=True)
+    >>> tx = minopt.interop.to_optax(opt)
     >>> updates, opt_state = tx.update({"w": 4.0}, tx.init(params), params)
     >>> state, step = minopt.interop.get_state(opt, opt_state, {"w": params["w"] + updates["w"]})
     >>> print(minopt.eval_params(state)["w"], step)
     -2.0 1
     """
     plain = _checked_and_unboxed(opt_state)
-    like_params = isinstance(plain, Mapping)
-    # With `like_params`, an update is given no Variables, so the arguments' functions see none.
-    adapted = accepting_variables(require_recipe(opt), may_see_variables=not like_params)
-    if like_params:
-        like = jax.eval_shape(unfused(adapted).init_fn, params)
+    if isinstance(plain, Mapping):
+        like = jax.eval_shape(unfused(opt).init_fn, params)
         state, step = from_optax_dicts(plain, params, like), plain["step"]
     else:
         step, state = plain
-        jax.eval_shape(adapted.params_fn, state)  # This refuses another optimizer's state.
+        jax.eval_shape(triple_of(opt).params, state)  # This refuses another optimizer's state.
         params = with_boxes_of(state.tree_def, params)
-    layout, root = layout_and_root(set_params(state, params))
-    if has_variables(params):
-        layout = Layout(layout.tree_def, layout.leaves, may_see_variables=not like_params)
-    return arrays.copy_aliased((make_state(layout, root), step), (opt_state, params))
+    small = [x for x in jax.tree.leaves((opt_state, params)) if jnp.size(x) <= SHARE_LIMIT]
+    return arrays.copy_aliased((with_weights(state, params), step), small)
 
 
 def _without_evaluated(state: OptimizerState) -> OptimizerState:
@@ -80,18 +87,19 @@ def _without_evaluated(state: OptimizerState) -> OptimizerState:
     return make_state(layout, root.replace(slots={"params": root.slots["params"]}))
 
 
-def _in_form_of(plain: Any, state: OptimizerState, step: Step) -> Any:
-    """Returns `state` and `step` in the form of `plain`, a state of `to_optax` with no boxes."""
+def _arrays_in_form_of(plain: Any, state: OptimizerState, step: Step) -> list[Any]:
+    """Returns the arrays of `state` and `step` in the order of `plain`, which has no boxes."""
     layout, _ = layout_and_root(state)
     if isinstance(plain, Mapping):
         apart = Layout(layout.tree_def, [leaf._replace(group=None) for leaf in layout.leaves])
         params = unboxed(layout.tree_def.unflatten(range(len(layout.leaves))))
-        dicts = to_optax_dicts(regrouped(state, apart), params)
-        if any(dicts[part].keys() != plain[part].keys() for part in dicts):
-            raise TypeError(MISMATCH)
-        return dicts | {"step": step}
+        given = arrays_by_path(to_optax_dicts(regrouped(state, apart), params))
+        require_same_arrays(given, arrays_by_path(plain))
+        return [given.get(path, step) for path in by_keys(plain)]
     old_layout, old_root = layout_and_root(plain.state)
-    if [leaf[:2] for leaf in layout.leaves] != [leaf[:2] for leaf in old_layout.leaves]:
+    paths, old_paths = (simple_paths(x.tree_def) for x in (layout, old_layout))
+    types, old_types = ([leaf[:2] for leaf in x.leaves] for x in (layout, old_layout))
+    if (paths, types) != (old_paths, old_types):
         raise TypeError(MISMATCH)
     try:
         _, root = layout_and_root(regrouped(state, old_layout))
@@ -99,7 +107,7 @@ def _in_form_of(plain: Any, state: OptimizerState, step: Step) -> Any:
         raise TypeError(MISMATCH) from None
     if jax.tree.structure(root) != jax.tree.structure(old_root):
         raise TypeError(MISMATCH)
-    return step, root
+    return [step, *jax.tree.leaves(root)]
 
 
 def _with_type_of(old: Array, x: Array) -> Array:
@@ -118,7 +126,7 @@ def set_state(opt_state: Any, state: OptimizerState, step: Step) -> Any:
     `set_params`, write `get_params(state)` into the model as well:
 
     >>> opt, params = minopt.adam(0.1), {"w": jnp.zeros(())}
-    >>> opt_state = minopt.interop.to_optax(opt, like_params=True).init(params)
+    >>> opt_state = minopt.interop.to_optax(opt).init(params)
     >>> minopt.save("run.npz", opt.init_fn({"w": jnp.ones(())}), step=7)
     >>> state, step = minopt.load("run.npz", like=opt.init_fn(params))
     >>> opt_state = minopt.interop.set_state(opt_state, state, step)
@@ -127,7 +135,7 @@ def set_state(opt_state: Any, state: OptimizerState, step: Step) -> Any:
     7 1.0
     """
     plain, step = _checked_and_unboxed(opt_state), jnp.asarray(as_whole_step(step), jnp.int32)
-    new = jax.tree.leaves(_in_form_of(plain, _without_evaluated(state), step))
+    new = _arrays_in_form_of(plain, _without_evaluated(state), step)
     old, structure = jax.tree.flatten(opt_state)
     if arrays.shapes_and_dtypes(new) != arrays.shapes_and_dtypes(old):
         raise TypeError(MISMATCH)

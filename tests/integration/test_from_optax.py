@@ -1,0 +1,139 @@
+"""`from_optax` takes optax's own steps, and is a rule like any other."""
+
+import inspect
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from catalog import assert_close, assert_same_bits, by_hand, gradients, path, train
+from clients import client
+
+import minopt
+from minopt.interop import from_optax
+
+optax = client("optax")
+
+PARAMS = {"w": jnp.arange(1.0, 13).reshape(3, 4) / 8, "b": [jnp.ones(4), jnp.array(0.5)]}
+GRADS = [gradients(PARAMS, i) for i in range(4)]
+ARGUMENTS = {"adafactor": {"min_dim_size_to_factor": 3}, "noisy_sgd": {"key": 0}}
+ADAM = from_optax(optax.adam(0.1))
+
+
+def is_optimizer(function):
+    is_alias = getattr(function, "__module__", "") == "optax._src.alias"
+    return callable(function) and (is_alias or getattr(function, "func", None) is not None)
+
+
+NAMES = [name for name in dir(optax) if is_optimizer(getattr(optax, name))]
+NAMES = [name for name in NAMES if not name.startswith("_")]
+
+
+def make(name):
+    function = getattr(optax, name)
+    takes_rate = "learning_rate" in inspect.signature(function).parameters
+    return function(*[0.1] * takes_rate, **ARGUMENTS.get(name, {}))
+
+
+def test_the_list_has_all_of_optaxs_optimizers():
+    assert len(NAMES) >= 28 and {"adam", "nadamw", "lbfgs", "polyak_sgd", "yogi"} <= set(NAMES)
+
+
+@pytest.mark.parametrize("name", [name for name in NAMES if name != "lbfgs"])
+@pytest.mark.sampled(6)
+def test_it_takes_optaxs_steps_bare_wrapped_and_across_a_checkpoint(name, tmp_path):
+    tx, needs_loss = make(name), name == "polyak_sgd"
+    given = {"loss": 2.0} if needs_loss else {}
+    with_loss = optax.GradientTransformation(tx.init, lambda *args: tx.update(*args, value=2.0))
+    init, update, get_params = by_hand(with_loss if needs_loss else tx)
+    want = path((init, jax.jit(update), get_params), PARAMS, GRADS)[-1]
+
+    bare = from_optax(tx)
+    groups = minopt.partition({"all": minopt.accumulate(bare, 1)}, "all")
+    for opt in (bare, minopt.guarded(minopt.average_params(groups))):
+        state = opt.init_fn(PARAMS)
+        for i, grads in enumerate(GRADS):
+            state = opt.update_fn(i, grads, state, **given)
+            if i == 1:
+                minopt.save(tmp_path / "run", state, 2)
+                state, _ = minopt.load(tmp_path / "run", jax.eval_shape(opt.init_fn, PARAMS))
+        assert_close(opt.params_fn(state), want)
+
+
+def test_a_line_search_is_refused_by_name():
+    with pytest.raises(TypeError, match=r"value_fn.*minopt\.lbfgs"):
+        train(from_optax(optax.lbfgs()), PARAMS, 1)
+
+
+@pytest.mark.parametrize(
+    "params", [jnp.ones(3), jnp.array(1.0), [jnp.ones((2, 3))] * 2, (jnp.ones(2), jnp.ones(1))]
+)
+@pytest.mark.parametrize("name", ["adam", "sm3", "adafactor"])
+@pytest.mark.sampled(4)
+def test_parameters_may_look_like_optaxs_own_containers(name, params):
+    grads = [gradients(params, i) for i in range(2)]
+    assert_close(*(path(f(make(name)), params, grads) for f in (from_optax, by_hand)))
+
+
+def test_fields_of_one_name_share_a_slot_only_if_their_leaves_differ():
+    groups = optax.partition({"x": optax.adam(0.1), "y": optax.lion(0.1)}, {"w": "x", "b": "y"})
+    tx = optax.chain(optax.scale_by_adam(), groups)
+    state = train(from_optax(tx), PARAMS, 2)
+    assert minopt.slot_names(state) == ("params", "mu", "mu_2", "nu", "nu_2")
+    assert minopt.counters(state) == {"count": 2, "count_2": 2, "count_3": 2}
+    assert minopt.get_slot(state, "nu_2")["b"] == [None, None]
+    weights, theirs = train(by_hand(tx), PARAMS, 2)
+    assert_close([minopt.get_slot(state, x) for x in ("params", "mu")], [weights, theirs[0].mu])
+
+
+def test_half_precision_gets_a_master_copy():
+    assert path(from_optax(optax.sgd(1e-3)), jnp.bfloat16(1), [1.0] * 100)[-1] == jnp.bfloat16(0.9)
+
+
+def test_the_loss_arrives_as_value():
+    opt = from_optax(optax.polyak_sgd(max_learning_rate=9.0))
+    _, state = minopt.make_step(opt, jnp.square)(0, opt.init_fn(4.0))
+    assert opt.params_fn(state) == 2  # 4 - 16 / 8² * 8.
+    masked = optax.chain(optax.masked(optax.identity(), [True]), optax.polyak_sgd(9.0))
+    with pytest.raises(TypeError, match=r'value=minopt.given\("loss"\)'):
+        train(from_optax(masked), [4.0], 1)
+    opt = from_optax(masked, value=minopt.given("loss"))
+    assert opt.params_fn(opt.update_fn(0, [8.0], opt.init_fn([4.0]), loss=16.0)) == [2]
+
+
+def test_the_tools_see_its_slots():
+    state = train(ADAM, PARAMS, 2)
+    row = minopt.summary(ADAM, 2, state)[-1]
+    assert (row["rule"], row["bytes"]) == ("from_optax", {"params": 48, "mu": 48, "nu": 48})
+    specs = minopt.state_shardings(state, {"w": jax.P("d"), "b": jax.P()})
+    assert jax.tree.leaves(specs).count(jax.P("d")) == 3
+
+    pruned = PARAMS | {"w": PARAMS["w"][:1]}
+    kept = minopt.carry_over(state, ADAM.init_fn(pruned), take={"w": np.array([2]), "b": None})
+    assert_same_bits(minopt.get_slot(kept, "mu")["w"], minopt.get_slot(state, "mu")["w"][2:])
+    assert minopt.counters(kept)["count"] == 2
+    with pytest.raises(ValueError, match="group of its own"):
+        minopt.carry_over(state, ADAM.init_fn(PARAMS | {"new": 1.0}))
+
+
+def test_compact_rounds_only_what_is_known_to_be_a_moment():
+    opt = minopt.compact(from_optax(optax.contrib.schedule_free_adamw(0.1)), moments=8)
+    params = {"w": jnp.ones((128, 128))}
+    sizes = minopt.summary(opt, 0, jax.eval_shape(opt.init_fn, params))[0]["bytes"]
+    assert sizes["z"] == 4 * 128**2 > 3 * sizes["nu"]
+
+
+def test_another_transformations_state_is_refused():
+    with pytest.raises(TypeError, match="another transformation"):
+        ADAM.update_fn(0, PARAMS, from_optax(optax.lion(0.1)).init_fn(PARAMS))
+    with pytest.raises(TypeError, match=r"minopt\.migrate"):
+        ADAM.update_fn(0, PARAMS, by_hand(optax.adam(0.1)).init_fn(PARAMS))
+
+
+def test_the_pair_that_it_once_stored_opens():
+    params = {"half": jnp.ones(2, "bfloat16"), "n": jnp.int32(3), "w": jnp.ones(2)}
+    old = train(by_hand(optax.adam(0.1)), {"half": params["half"], "w": params["w"]}, 2)
+    old = old[0] | {"n": params["n"]}, old[1]
+    state = minopt.migrate(ADAM.init_fn(params), old)
+    assert_same_bits(ADAM.params_fn(state), old[0])
+    assert_close(minopt.get_slot(state, "nu")["half"], old[1][0].nu["half"])

@@ -1,0 +1,136 @@
+"""`to_optax` takes the calls that libraries make of an optax transformation."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from catalog import ALL, assert_close, assert_same_bits, each_optimizer, gradients, small_tree
+from clients import client
+
+import minopt
+from minopt.interop import from_optax, to_optax
+
+optax, eqx, nnx = map(client, ("optax", "equinox", "flax.nnx"))
+either_form = pytest.mark.parametrize("like_params", [False, True])
+ADAM = minopt.adam(0.1)
+
+
+def run(tx, params, with_params, steps=4):
+    state, update = tx.init(params), jax.jit(tx.update)
+    for i in range(steps):
+        updates, state = update(gradients(params, i), state, params if with_params else None)
+        params = optax.apply_updates(params, updates)
+    return params
+
+
+@each_optimizer
+@pytest.mark.sampled(4)
+def test_without_params_an_update_is_right_or_refused(name):
+    tx = to_optax(ALL[name](0.1))
+    try:
+        got = run(tx, small_tree(), with_params=False)
+    except ValueError as error:
+        assert "like_params=False" in str(error)
+        got = run(to_optax(ALL[name](0.1), like_params=False), small_tree(), with_params=False)
+    assert_close(got, run(tx, small_tree(), with_params=True), 1e-4)
+
+
+@minopt.optimizer(elementwise=True, slots=("params",))
+def lasso(step_size: minopt.kit.Rate):
+    return lambda x: x, lambda i, g, x: x - step_size * (g + jnp.sign(x)), lambda x: x
+
+
+@pytest.mark.parametrize(
+    ("opt", "reads_weights"),
+    [
+        (minopt.clipped(ADAM, global_norm=1.0), False),
+        (minopt.guarded(minopt.accumulate(minopt.rmsprop(0.1), 2)), False),
+        (minopt.partition({"a": ADAM, "b": minopt.frozen()}, ["a", "b"]), False),
+        (minopt.adamw(0.1, weight_decay=0.0), False),
+        (from_optax(optax.yogi(0.1)), False),
+        (minopt.adamw(0.1, weight_decay=minopt.warmup(0.1, 10)), True),
+        (minopt.guarded(minopt.lamb(0.1)), True),
+        (minopt.lookahead(ADAM), True),
+        (minopt.average_params(ADAM), True),
+        (minopt.monitored(ADAM), True),
+        (lasso(0.1), True),  # Its derivative with respect to the weights does not show it.
+    ],
+)
+def test_params_are_needed_only_if_the_update_reads_them(opt, reads_weights):
+    tx, params = to_optax(opt), [jnp.ones(2), jnp.ones(3)]
+    attempt = functools.partial(jax.eval_shape, tx.update, params, tx.init(params))
+    if reads_weights:
+        with pytest.raises(ValueError, match=r"pass params.*like_params=False"):
+            attempt()
+    else:
+        assert jax.tree.structure(attempt()[1]) == jax.tree.structure(tx.init(params))
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_without_params_half_precision_is_as_accurate_as_optaxs(dtype):
+    grads = np.random.default_rng(0).normal(size=(5, 200)).astype(jnp.dtype(dtype))
+
+    def updates(tx, dtype):
+        state = tx.init(jnp.full(200, 100, dtype))
+        for g in grads:
+            update, state = tx.update(jnp.asarray(g, dtype), state)
+            assert update.dtype == dtype
+            yield np.asarray(update, float)
+
+    want = np.array([*updates(optax.adam(1e-3, eps=1e-4), "float32")])
+    ours, theirs = (
+        np.abs([*updates(tx, dtype)] - want).max()
+        for tx in (to_optax(minopt.adam(1e-3, eps=1e-4)), optax.adam(1e-3, eps=1e-4))
+    )
+    assert ours < 5e-6 and not theirs < ours
+
+
+@either_form
+def test_init_takes_shapes(like_params):
+    tx, params = to_optax(ADAM, like_params=like_params), {"w": jnp.ones(2, "bfloat16"), "b": 1.0}
+    blank, real = tx.init(jax.eval_shape(lambda: params)), tx.init(params)
+    assert_same_bits(*(tx.update(params, state, params) for state in (blank, real)))
+
+
+@either_form
+@pytest.mark.parametrize("trains_all", [False, True])
+def test_update_takes_a_whole_equinox_model(like_params, trains_all):
+    model = [eqx.nn.MLP(3, 2, 4, 1, key=jax.random.key(0)), eqx.nn.Dropout(0.5), jnp.ones(2)]
+    trained = eqx.filter(model, [eqx.is_array, eqx.is_array, trains_all])
+
+    def after(tx):
+        updates, _ = tx.update(trained, tx.init(trained), model)
+        return eqx.filter(eqx.apply_updates(model, updates), eqx.is_array)
+
+    assert_close(
+        after(to_optax(minopt.adamw(0.1), like_params=like_params)), after(optax.adamw(0.1))
+    )
+
+
+def test_a_frozen_leaf_needs_no_gradient():
+    tx = to_optax(minopt.partition({"a": minopt.sgd(1.0), "b": minopt.frozen()}, ["a", "b"]))
+    params = [jnp.ones(())] * 2
+    assert tx.update([2.0, None], tx.init(params), params)[0] == [-2, 0]
+
+
+def test_load_params_ignores_boxes_and_gives_master_copies(tmp_path):
+    params = nnx.state(nnx.Linear(1, 1, param_dtype=jnp.bfloat16, rngs=nnx.Rngs(0)))
+    opt, ones = minopt.sgd(1e-3), jax.tree.map(jnp.ones_like, params)
+    minopt.save(tmp_path / "run", state := opt.update_fn(0, ones, opt.init_fn(ones)), 1)
+    pure = nnx.to_pure_dict(params)
+    assert_same_bits(minopt.load_params(tmp_path / "run", pure), nnx.to_pure_dict(ones))
+    wide = minopt.load_params(tmp_path / "run", optax.tree.cast(pure, "float32"))
+    assert_same_bits(wide, nnx.to_pure_dict(minopt.get_slot(state, "params")))
+    with pytest.raises(ValueError, match="bfloat16.*float16"):
+        minopt.load_params(tmp_path / "run", optax.tree.cast(pure, "float16"))
+
+
+def test_set_slot_takes_the_moments_of_each_of_optaxs_groups():
+    params = {"a": {"w": jnp.ones(2), "b": jnp.ones(1)}, "c": jnp.full(3, 2.0)}
+    tx = optax.partition(dict.fromkeys("xy", optax.adam(0.1)), {"a": "x", "c": "y"})
+    groups, state = tx.update(params, tx.init(params))[1].inner_states, ADAM.init_fn(params)
+    for group in groups.values():
+        state = minopt.set_slot(state, "m", optax.tree.get(group, "mu"))
+    assert_close(minopt.get_slot(state, "m"), optax.tree.scale(0.1, params))
