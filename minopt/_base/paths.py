@@ -105,17 +105,12 @@ def broadcast_prefix(name: str, prefix: Any, params: Any) -> list[Any]:
 
     None counts as an entry here, and not as an empty subtree.
     """
-    entries: list[Any] = []
-
-    def repeat_for_each_leaf(entry: Any, subtree: Any) -> None:
-        entries.extend([entry] * len(jax.tree.leaves(subtree)))
-
     prefix, params = unboxed((prefix, params), is_variable)
     try:
-        jax.tree.map(repeat_for_each_leaf, prefix, params, is_leaf=lambda entry: entry is None)
+        full = jax.tree.broadcast(prefix, params, is_leaf=lambda entry: entry is None)
     except ValueError as error:
         raise ValueError(f"{name} does not fit the parameters: {error}") from None
-    return entries
+    return jax.tree.structure(params).flatten_up_to(full)
 
 
 def python_values_per_leaf(name: str, value: Any, params: Any) -> list[Any]:

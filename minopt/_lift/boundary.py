@@ -45,15 +45,15 @@ from .options import divided_layout, regrouped
 
 def init(
     template: Recipe,
-    inputs_for_init: Any,
+    inputs: list[Any],
     adjustables: dict[str, Any],
     params: Params,
     share_buffers: bool = True,
 ) -> OptimizerState:
     """Returns a fresh state for `params`, with a layout that is planned here.
 
-    `inputs_for_init` is the method of `SplitRecipe`, and `adjustables` holds the initial values. A
-    bare rule's leaves may be anything, so they are neither checked, cast nor joined.
+    `inputs` and `adjustables` hold the values at step 0. A bare rule's
+    leaves may be anything, so they are neither checked, cast nor joined.
     """
     stage, checked = template.built, is_checked(template)
     leaves, tree_def = jax.tree.flatten(params)
@@ -71,10 +71,8 @@ def init(
     adjustables = {name: jnp.array(x, jnp.result_type(float)) for name, x in adjustables.items()}
     shard_axes = shards.shard_axes(floats) if checked else {}
     # Which weights are fixed is known only after `stage.init`, so the context has them all.
-    context = StageContext(layout, all_weights, (), adjustables, shard_axes=shard_axes)
+    context = StageContext(layout, all_weights, inputs, adjustables, shard_axes=shard_axes)
     with jax.numpy_dtype_promotion("standard"):
-        inputs = inputs_for_init(lambda x: stage.init(context._replace(inputs=x), floats))
-        context = context._replace(inputs=inputs)
         # This is not jitted, since only an eager `zeros_like` gives a slot its leaf's sharding.
         node = stage.init(context, floats)
         trained = stage.params(context, node) if checked else {}
@@ -252,7 +250,7 @@ def _adopt_unnamed_state(
 
     def fresh_state(state: OptimizerState) -> OptimizerState:
         weights = params(template, inputs, state)
-        return init(template, lambda _: inputs, {}, weights, share_buffers=False)
+        return init(template, inputs, {}, weights, share_buffers=False)
 
     like = jax.eval_shape(fresh_state, state)
     subtrees = [subtree for subtree, _ in unpacked.to_subtrees(*layout_and_root(state))]

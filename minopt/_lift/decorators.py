@@ -5,23 +5,20 @@ the author's functions to a stage: `ArrayRule`, `TreeRule` or `Wrapper`.
 """
 
 import dataclasses
-import functools
-import inspect
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar, cast, overload
+from typing import Any, Concatenate, ParamSpec, Protocol, overload
 
 from .._base.checks import as_flag, as_names, check_callable, signature_of
-from .._recipes.kinds import Hyperparam, guess_kind
+from .._recipes.annotations import annotated_kinds
 from .._recipes.recipe import Recipe, Wrapped
 from .._recipes.stage import Stage
 from .._state.roles import COUNTER_ROLES, SLOT_ROLES, Roles
-from .makers import declared_kinds, make_triple_with_trial_call, public_maker
+from .makers import public_maker
 from .rule import ArrayRule
 from .triple import Optimizer
 from .wrapper import SelfNamingRule, TreeRule, Wrapper
 
 P = ParamSpec("P")
-F = TypeVar("F", bound=Callable[..., Any])
 Lasting = Sequence[str] | Callable[[str], bool]
 
 
@@ -31,33 +28,10 @@ class WrapperMaker(Protocol[P]):
     def __call__(self, inner: Sequence[Any], *args: P.args, **kwargs: P.kwargs) -> Optimizer: ...
 
 
-def _with_keyword_check(decorator: F) -> F:
-    """Returns the decorator with an error for an unknown keyword that lists the valid ones."""
-    names = list(inspect.signature(decorator).parameters)
-
-    @functools.wraps(decorator)
-    def checked(*args: Any, **keywords: Any) -> Any:
-        if unknown := [name for name in keywords if name not in names]:
-            raise TypeError(
-                f"@{decorator.__name__} has no keyword {unknown[0]!r}, only {names[1:]}"
-            )
-        return decorator(*args, **keywords)
-
-    return cast(F, checked)
-
-
 def _bare_stage(template: Recipe) -> Stage:
     """Returns the stage of a bare rule, after calling its maker with the user's arguments."""
     _ = template.bare_functions  # The maker's own checks fail now, as in JAX's module.
     return ArrayRule(template).stage()
-
-
-def _listed_kinds(hyperparams: Any, leaf_hyperparams: Any) -> dict[str, Hyperparam]:
-    """Returns a kind for each argument that these two keywords of a decorator name."""
-    by_leaf = dict.fromkeys(
-        as_names("leaf_hyperparams", leaf_hyperparams), Hyperparam(varies_by="element")
-    )
-    return dict.fromkeys(as_names("hyperparams", hyperparams or ()), Hyperparam()) | by_leaf
 
 
 def _checked_roles(
@@ -107,10 +81,8 @@ def optimizer(
     *,
     elementwise: bool | Callable[..., Any] | None = None,
     slots: Sequence[str] | None = None,
-    hyperparams: Sequence[str] | None = None,
     whole_tree: bool = False,
     counters: Sequence[str] = (),
-    leaf_hyperparams: Sequence[str] = (),
     roles: Mapping[str, str] | None = None,
     evaluate: str | None = None,
     lasting: Lasting = (),
@@ -120,16 +92,13 @@ def optimizer(
     prepare: Callable[[dict[str, Any]], dict[str, Any]] | None = None,
     pure: bool = False,
 ) -> Callable[[Callable[P, Any]], Callable[P, Optimizer]]: ...
-@_with_keyword_check
 def optimizer(
     opt_maker: Any = None,
     *,
     elementwise: bool | Callable[..., Any] | None = None,
     slots: Sequence[str] | None = None,
-    hyperparams: Sequence[str] | None = None,
     whole_tree: bool = False,
     counters: Sequence[str] = (),
-    leaf_hyperparams: Sequence[str] = (),
     roles: Mapping[str, str] | None = None,
     evaluate: str | None = None,
     lasting: Lasting = (),
@@ -153,12 +122,10 @@ def optimizer(
             function that gets the leaf and a dict of its masks and other options. If that returns
             a name in place of True, `summary` shows the name.
         slots: a name for each entry of the state. The weights' slot is `"params"`.
-        hyperparams: arguments to treat as if they were annotated `Number`.
         whole_tree: if True, the functions get whole trees in place of single arrays. Without
             `slots`, the state is then two dicts, of slots and of counters, which `init` names.
         counters: for a whole-tree rule, names for the entries that follow the slots and are
             not trees like the parameters.
-        leaf_hyperparams: for a whole-tree rule, arguments to treat as `PerLeaf[Number]`.
         roles: a dict that says what each slot holds: `"moment"`, `"point"`, `"offset"`, `"travel"`
             or `"exact"`. For `carry_over`, a counter may be a `"sum"` over the leaves, which no
             leaf may leave, or a `"count"` of updates, which no fresh leaf may join.
@@ -189,8 +156,8 @@ def optimizer(
     names_itself = whole_tree and names is None and not (counters or elementwise or evaluate)
     if (whole_tree or names is not None) and "params" not in (names or ()) and not names_itself:
         raise ValueError(f'slots must be distinct names that include "params", got {slots!r}')
-    if not whole_tree and (counters or leaf_hyperparams):
-        raise ValueError("counters and leaf_hyperparams are for a rule with whole_tree=True")
+    if not whole_tree and counters:
+        raise ValueError("counters are for a rule with whole_tree=True")
     for name, function in {"together": together, "check_params": check_params}.items():
         if function is not None and whole_tree:
             raise ValueError(f"{name} is for a rule on one array: whole_tree=True needs none")
@@ -208,8 +175,7 @@ def optimizer(
         declared_roles, reads_count=as_flag(reads_count=reads_count), default="exact" * names_itself
     )
     fields = _maker_fields(prepare, pure) | {"roles": declared_roles}
-    listed = _listed_kinds(hyperparams, leaf_hyperparams)
-    has_keywords = any(x is not None for x in (elementwise, slots, hyperparams))
+    has_keywords = whole_tree or elementwise is not None or slots is not None
     has_keywords = has_keywords or bool(
         lasting or together or check_params or prepare or pure or not reads_count
     )
@@ -227,16 +193,11 @@ def optimizer(
         ).stage()
 
     def decorate(function: Callable[..., Any]) -> Any:
-        kinds = declared_kinds(function, "step" if whole_tree else "element", listed)
-        if whole_tree:
-            return public_maker(function, tree_stage, kinds=kinds, **fields)
+        kinds = annotated_kinds(function, "step" if whole_tree else "element", has_keywords)
         if not has_keywords and not kinds:
             return public_maker(function, _bare_stage, bare=True)
-        # Once the author lists the hyperparameters, no other argument is guessed to be one.
-        guessed: dict[str, Any] = {"guess_kind": guess_kind} if hyperparams is None else {}
-        return public_maker(
-            function, array_stage, make_triple_with_trial_call, kinds=kinds, **fields, **guessed
-        )
+        lift = tree_stage if whole_tree else array_stage
+        return public_maker(function, lift, kinds=kinds, is_rule=True, **fields)
 
     return decorate if opt_maker is None else decorate(opt_maker)
 
@@ -248,8 +209,6 @@ def wrapper(
     *,
     elementwise: bool = False,
     slots: Sequence[str] = (),
-    hyperparams: Sequence[str] = (),
-    leaf_hyperparams: Sequence[str] = (),
     evaluate: str | None = None,
     lasting: Lasting = (),
     clock: str | None = None,
@@ -259,14 +218,11 @@ def wrapper(
     prepare: Callable[[dict[str, Any]], dict[str, Any]] | None = None,
     pure: bool = False,
 ) -> Callable[[Callable[Concatenate[Any, P], Any]], WrapperMaker[P]]: ...
-@_with_keyword_check
 def wrapper(
     maker: Any = None,
     *,
     elementwise: bool = False,
     slots: Sequence[str] = (),
-    hyperparams: Sequence[str] = (),
-    leaf_hyperparams: Sequence[str] = (),
     evaluate: str | None = None,
     lasting: Lasting = (),
     clock: str | None = None,
@@ -288,8 +244,6 @@ def wrapper(
         elementwise: promises only elementwise arithmetic and sums over the whole tree, so
             that trees may be dicts of shared buffers, which is faster.
         slots: the entries of `own` that are trees like the parameters. The rest are counters.
-        hyperparams: arguments to treat as if they were annotated `Number`.
-        leaf_hyperparams: arguments to treat as if they were annotated `PerLeaf[Number]`.
         evaluate: the slot that holds the weights for `eval_params`.
         clock: the name of a counter. The schedules of the wrapper and of all inside it read that
             counter in place of the step, and `update` gets it as `i`. A reset keeps it.
@@ -310,7 +264,7 @@ def wrapper(
     >>> print(get_params(opt_update(0, 4.0, opt_init(0.0))))
     -2.0
     """
-    names, listed = as_names("slots", slots), _listed_kinds(hyperparams, leaf_hyperparams)
+    names = as_names("slots", slots)
     if "params" in names:
         raise ValueError('the slot "params" belongs to the rule: give the wrapper\'s another name')
     is_elementwise = as_flag(elementwise=elementwise or False)
@@ -332,7 +286,7 @@ def wrapper(
                 f"period needs a clock, and must be a number or among {arguments}, got {period!r}"
             )
         first_argument = next(iter(arguments), "inner")
-        kinds = declared_kinds(function, "step", listed) | {first_argument: Wrapped()}
+        kinds = annotated_kinds(function, "step") | {first_argument: Wrapped()}
         return public_maker(function, wrapper_stage, kinds=kinds, **fields)
 
     return decorate if maker is None else decorate(maker)

@@ -5,20 +5,13 @@ the few of minopt's makers that build their stage by hand.
 """
 
 import dataclasses
-import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Annotated, Any, ParamSpec, TypeAlias
 
-import jax
-
 from .._recipes.annotations import annotated_kinds
-from .._recipes.arguments import MakerArguments
-from .._recipes.kinds import Hyperparam
-from .._recipes.recipe import Kind, Maker, Recipe, Wrapped
+from .._recipes.recipe import Maker, Recipe, Wrapped
 from .._recipes.stage import Stage, StageContext
-from .._recipes.template import STAND_IN_VALUE
 from .._state import counts
-from .._state.layout import Layout
 from .._state.node import Node, optimizer_name
 from .counting import counted_update, with_counts
 from .rows import refuse_rows, restore_unnamed_rows
@@ -32,43 +25,21 @@ OneTriple: TypeAlias = Annotated[Any, Wrapped()]
 Triples: TypeAlias = Annotated[Any, Wrapped(by_label=True)]
 
 
-def declared_kinds(
-    function: Callable[..., Any], varies_by: Any, listed: Mapping[str, Hyperparam]
-) -> dict[str, Kind]:
-    """Returns the kinds of a maker's arguments, from its annotations and its decorator's keywords.
-
-    `listed` holds those from the keywords, and an annotation overrides them. `varies_by` is the
-    default for a hyperparameter of which neither says how it may vary.
-    """
-    # An annotation that is a string may name local variables of the code that applies the
-    # decorator. That is the nearest frame outside this package.
-    frame: Any = inspect.currentframe()
-    while frame.f_globals.get("__package__") == __package__:
-        frame = frame.f_back
-    kinds = dict(listed) | annotated_kinds(function, frame.f_locals)
-    for name, kind in kinds.items():
-        if isinstance(kind, Hyperparam) and kind.varies_by is None:
-            listed_varies_by = name in listed and listed[name].varies_by
-            kinds[name] = dataclasses.replace(kind, varies_by=listed_varies_by or varies_by)
-    return kinds
-
-
 def public_maker(
     function: Callable[..., Any],
     lift: Callable[[Recipe], Stage],
-    to_triple: Any = make_triple,
     **maker_fields: Any,
 ) -> Any:
     """Returns the function that users call in place of an author's `function`.
 
-    `lift` builds the stage from a template, and `to_triple` makes the user's triple from a recipe.
+    `lift` builds the stage from a template.
     """
 
     def build_stage(template: Recipe) -> Stage:
         stage = lift(template)
         return with_name_and_roles(template, stage) if template.maker.has_node else stage
 
-    return Maker(function, build_stage, to_triple, **maker_fields).public
+    return Maker(function, build_stage, make_triple, **maker_fields).public
 
 
 def stage_maker(
@@ -80,7 +51,7 @@ def stage_maker(
     By default the decorated function gets the template's arguments, and returns the stage.
     """
     return lambda function: public_maker(
-        function, lift, kinds=declared_kinds(function, "step", {}), pure=True, **maker_fields
+        function, lift, kinds=annotated_kinds(function, "step"), pure=True, **maker_fields
     )
 
 
@@ -129,21 +100,3 @@ def with_name_and_roles(template: Recipe, stage: Stage, checks_rows: bool = Fals
         update=checked_update,
         params=lambda context, node: stage.params(context, check_maker(node)),
     )
-
-
-def make_triple_with_trial_call(recipe: Recipe) -> Optimizer:
-    """Returns a rule's triple, after calling its maker once, so that its own checks fail now.
-
-    There are no leaves and no step yet, so stand-ins take the place of the values that depend on
-    those. An option such as `axes` has no stand-in, and with one the checks wait for `init`.
-    """
-    optimizer = make_triple(recipe)
-    split = optimizer.init_fn.__self__.split_recipe  # type: ignore[attr-defined]
-    no_leaves = Layout(jax.tree.structure(()), [])
-    given = dict.fromkeys(split.givens, STAND_IN_VALUE)
-    context = StageContext(no_leaves, {}, split.stand_in_inputs(), split.adjustables, given=given)
-    arguments = MakerArguments(split.template, context)
-    stand_ins = arguments.for_probe()
-    if None not in stand_ins.values():
-        arguments.call_maker(arguments.combined_with(stand_ins))
-    return optimizer

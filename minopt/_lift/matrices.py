@@ -216,7 +216,7 @@ class MatrixRule(ArrayRule):
             state: Slots, g: Array, traced: dict[str, Any], options: StaticValues
         ) -> Slots:
             g = widen_tree(g)
-            update = self._functions(arguments, traced | options.values, g, i)[1]
+            update = self._functions(arguments, traced | options.values, g)[1]
             new = self._run_generators(i, {"": update(i, g, widen_tree(state))})[""]
             return match_dtypes(check_structure(new, state), state, context.call_count)
 

@@ -69,14 +69,9 @@ class ArrayRule:
         ]
         return list(map(self.elementwise, leaves, options_by_leaf))
 
-    def _functions(
-        self, arguments: MakerArguments, leaf_values: Any, gradient: Any = None, i: Any = None
-    ) -> Any:
-        """Calls the maker for one buffer, and returns its `(init, update, get_params)`.
-
-        The last three parameters are those of `MakerArguments.combined_with`.
-        """
-        return arguments.call_maker(arguments.combined_with(leaf_values, gradient, i))
+    def _functions(self, arguments: MakerArguments, leaf_values: Any, gradient: Any = None) -> Any:
+        """Calls the maker for one buffer, and returns its `(init, update, get_params)`."""
+        return arguments.call_maker(arguments.combined_with(leaf_values, gradient))
 
     def _init_array_states(
         self, context: StageContext, arguments: MakerArguments, params: Buffers
@@ -235,7 +230,7 @@ class ArrayRule:
             old_states, results = {}, {}
             for key, (static, traced, g, state) in calls.items():
                 g = widen_tree(g)
-                init, update, _ = self._functions(arguments, static.values | traced, g, i)
+                init, update, _ = self._functions(arguments, static.values | traced, g)
                 old_states[key] = self._in_authors_container(node, state, jax.eval_shape(init, g))
                 results[key] = update(i, g, widen_tree(old_states[key]))
             new_states = self._run_generators(i, results)

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, NoReturn
 
 import jax
 
-from .._base.arrays import cast, copy_aliased, is_traced
+from .._base.arrays import cast, copy_aliased
 from .._base.checks import as_scalar, as_step, describe
 from .._base.types import InitFn, Params, ParamsFn, Step, UpdateFn, Updates
 from .._recipes.recipe import Recipe, load_made, recipe_of
@@ -20,6 +20,9 @@ from .._state.state import OptimizerState, layout_and_root, make_state
 from . import boundary
 from .counting import require_known_counts
 from .gradients import gradient_leaves
+
+# XLA takes milliseconds to compile each result. So `get_params` splits more leaves outside `jit`.
+_MAX_RESULTS = 1024
 
 
 class Optimizer(NamedTuple):
@@ -74,46 +77,25 @@ class _Program(NamedTuple):
     params: Callable[..., Params]
 
 
-def _with_pooled_split(
-    template: Recipe, get_params: Callable[..., Params]
-) -> Callable[..., Params]:
-    """Returns a `get_params` that compiles quickly even for thousands of small leaves.
-
-    XLA takes milliseconds to compile each result of a program. So if there are that many leaves,
-    and no trace is under way, the jitted function returns them joined in a few pools, which
-    `_state/pools.py` cuts up. In any other case the given `get_params` is called.
-    """
-
-    @jax.jit
-    def get_pools(inputs: list[Any], state: OptimizerState) -> tuple[list[Any], Any]:
-        layout = layout_and_root(state)[0]
-        unpooled, pools = layout.make_pools(boundary.weight_buffers(template, inputs, state))
-        return layout.split(unpooled), pools
-
-    def get_params_through_pools(inputs: list[Any], state: OptimizerState) -> Params:
-        layout, root = layout_and_root(state)
-        if layout.pooled_keys and not any(map(is_traced, jax.tree.leaves(root))):
-            leaves, pools = get_pools(inputs, state)
-            # The pools are tracers if a traced function has closed over a concrete state.
-            if not any(map(is_traced, pools.values())):
-                return layout.tree_def.unflatten(layout.split_pools_into(leaves, pools))
-        return get_params(inputs, state)
-
-    return get_params_through_pools
-
-
 def _new_program(template: Recipe) -> _Program:
     """Returns `boundary.update` and `boundary.params` for a template, jitted if they can be."""
 
-    # These two have the names that users know, since profiles and JAX's errors show them.
-    def opt_update(inputs: list[Any], i: Step, grads: Updates, *rest: Any) -> OptimizerState:
-        return boundary.update(template, inputs, i, grads, *rest)
-
-    def get_params(inputs: list[Any], state: OptimizerState) -> Params:
-        return boundary.params(template, inputs, state)
-
+    opt_update, get_params, get_buffers = (
+        functools.partial(function, template)
+        for function in (boundary.update, boundary.params, boundary.weight_buffers)
+    )
+    # Profiles and JAX's errors show these names.
+    vars(opt_update)["__name__"], vars(get_params)["__name__"] = "opt_update", "get_params"
     if not _has_bare_rule(template):
-        return _Program(jax.jit(opt_update), _with_pooled_split(template, jax.jit(get_params)))
+        jitted_params, jitted_buffers = jax.jit(get_params), jax.jit(get_buffers)
+
+        def params(inputs: list[Any], state: OptimizerState) -> Params:
+            layout, _ = layout_and_root(state)
+            if len(layout.leaves) <= _MAX_RESULTS:
+                return jitted_params(inputs, state)
+            return layout.tree(jitted_buffers(inputs, state))
+
+        return _Program(jax.jit(opt_update), params)
     # `jit` returns new arrays, which stay valid if its arguments are donated later. Without `jit`,
     # a result may be one of the arguments, so it is copied.
     return _Program(
@@ -158,7 +140,7 @@ class Triple:
     def init(self, x0_tree: Params) -> OptimizerState:
         """Returns the initial state for any pytree of parameters."""
         split, checked = self.split_recipe, self._checked
-        state = boundary.init(split.template, split.inputs_for_init, split.adjustables, x0_tree)
+        state = boundary.init(split.template, split.inputs_for_init(), split.adjustables, x0_tree)
         return boundary.match_varying_axes(split, state) if checked else state
 
     def update(

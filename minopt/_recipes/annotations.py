@@ -6,31 +6,15 @@ Each kind in `minopt.kit` is an alias for `Annotated[type, Kind(...)]`. An autho
 
 import dataclasses
 import inspect
-import re
 import types
 import typing
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from typing import Annotated, Any, Literal
 
 from .._base import checks
 from .kinds import Hyperparam, LeafOption
 from .recipe import Kind
 
-# The kit's names for kinds. Errors list them, and they tell whether an annotation that cannot be
-# evaluated was meant as a kind.
-_HYPERPARAM_KIND_NAMES = ("Rate", "Number", "Fraction", "NonNegative", "Positive")
-_OTHER_KIND_NAMES = (
-    "Flag",
-    "Count",
-    "DType",
-    "Mask",
-    "Axes",
-    "Seed",
-    "Function",
-    "Fixed",
-    "PerLeaf",
-)
-_KIND_NAMES = _HYPERPARAM_KIND_NAMES + _OTHER_KIND_NAMES
 _VARIES_BY = ("nothing", "step", "leaf", "element")
 
 
@@ -53,8 +37,6 @@ class Argument:
         apart: if True, the maker gets a pair in place of its product: the factor that all leaves
             have in common, and this leaf's `per_leaf` factor, which is 1 if there is none.
         reported: if False, `minopt.hyperparams` leaves the argument out.
-        added: True for an argument that was added after its maker was released. Configs and
-            pickles leave it out while it is None, so that the older maker can still load them.
     """
 
     check: Callable[[str, Any], Any] | None = None
@@ -62,7 +44,6 @@ class Argument:
     entry: Callable[[str, Any, tuple[int, ...]], Any] | None = None
     apart: bool = False
     reported: bool = True
-    added: bool = False
 
     def __post_init__(self) -> None:
         if self.varies_by not in (None, *_VARIES_BY):
@@ -75,16 +56,16 @@ def _refine_kind(kind: Kind, argument: Argument, label: str) -> Kind:
     The result may be of another class: `entry` makes a `LeafOption`, `varies_by="nothing"` makes a
     plain `Kind`, and any other setting for numbers turns a `Count` into a `Hyperparam`.
     """
-    base_fields: dict[str, Any] = dict(check=kind.check, optional=kind.optional, added=kind.added)
+    base_fields: dict[str, Any] = dict(check=kind.check, optional=kind.optional)
     if argument.entry:
         kind = LeafOption(entry=argument.entry, **base_fields)
     is_number = isinstance(kind, Hyperparam) or kind.check is checks.as_count
     has_number_settings = argument.varies_by or argument.apart or not argument.reported
     if has_number_settings and not is_number:
         raise TypeError(
-            f"{label} must be one of {_HYPERPARAM_KIND_NAMES} or Count to say how it varies"
+            f"{label} must be a hyperparameter, such as Number, or a Count, to say how it varies"
         )
-    changes: dict[str, Any] = {"added": kind.added or argument.added}
+    changes: dict[str, Any] = {}
     if check := argument.check:
         # A kind calls `check(name=value)`, but an author writes `check(name, value)`.
         changes["check"] = lambda **named_value: check(*named_value.popitem())
@@ -118,32 +99,14 @@ def _kind_of_annotation(annotation: Any, label: str) -> Kind | None:
     without_none = next(x for x in members if x is not type(None)) if optional else annotation
     kinds = [item for item in metadata if isinstance(item, Kind)]
     if typing.get_origin(without_none) is not Annotated or len(kinds) > 1:
-        raise TypeError(f"{label} must be annotated with one of {_KIND_NAMES}, perhaps `| None`")
+        raise TypeError(f"{label} must be annotated with one kind of minopt.kit, perhaps `| None`")
     kind = kinds[0] if kinds else Kind()
     if any(isinstance(item, Argument) and item.entry for item in metadata):
-        kind = Kind(optional=kind.optional, added=kind.added)  # Its check is not for a tree.
+        kind = Kind(optional=kind.optional)  # Its check is not for a tree.
     for item in metadata:
         if isinstance(item, Argument):
             kind = _refine_kind(kind, item, label)
     return dataclasses.replace(kind, optional=kind.optional or optional)
-
-
-def _evaluate_annotation(annotation: Any, function: Any, local_names: Mapping[str, Any]) -> Any:
-    """Returns an annotation of `function` as an object, with its type aliases expanded.
-
-    It may be a string, as it is under `from __future__ import annotations`. Then it is evaluated
-    in the function's module, with `local_names` as the local variables.
-    """
-    for _ in range(2):  # Under that import, a quoted annotation is a string inside a string.
-        if isinstance(text := _source_if_forward_ref(annotation), str):
-            module_globals = getattr(inspect.unwrap(function), "__globals__", {})
-            annotation = eval(text, module_globals, dict(local_names))
-    return _expand_aliases(annotation)
-
-
-def _source_if_forward_ref(annotation: Any) -> Any:
-    """Returns the source of an annotation that Python 3.14 could not evaluate, or else itself."""
-    return getattr(annotation, "__forward_arg__", annotation)
 
 
 def _expand_aliases(annotation: Any, expanding: tuple[Any, ...] = ()) -> Any:
@@ -167,32 +130,30 @@ def _expand_aliases(annotation: Any, expanding: tuple[Any, ...] = ()) -> Any:
 
 
 def annotated_kinds(
-    function: Callable[..., Any], local_names: Mapping[str, Any]
+    function: Callable[..., Any], varies_by: Any, uses_kit: bool = True
 ) -> dict[str, Kind]:
     """Returns the kinds that a maker's annotations declare, by the names of their arguments.
 
-    `local_names` are the local variables where the maker is defined. An annotation that cannot be
-    evaluated may be an unrelated type that is imported only for a type checker. So it is an error
-    only if it may have been meant as a kind.
+    `varies_by` is for a hyperparameter that does not say how it may vary. An annotation that cannot
+    be evaluated may be a kind, so it is refused if the maker `uses_kit`, or has any other kind.
     """
-    kinds, unresolved = {}, {}
-    any_kind_name = "|".join(_KIND_NAMES)
+    kinds, problems = {}, []
+    module_names = getattr(inspect.unwrap(function), "__globals__", {})
     for name, parameter in checks.signature_of(function).parameters.items():
         label = f"the argument {name} of {getattr(function, '__name__', 'a maker')}"
+        holder = types.SimpleNamespace(__annotations__={name: parameter.annotation})
         try:
-            annotation = _evaluate_annotation(parameter.annotation, function, local_names)
+            hints = typing.get_type_hints(holder, module_names, include_extras=True)
+            annotation = _expand_aliases(hints[name])
         except Exception as error:
-            text = str(_source_if_forward_ref(parameter.annotation))
-            problem = f"{label} has the annotation {text}, which fails: {error}"
-            if re.search(rf"\bkit\.({any_kind_name})\b|minopt\.kit", problem):
-                raise TypeError(f"{problem}. Import the kit at the top of the file") from None
-            unresolved[problem] = re.search(rf"\b({any_kind_name})\b", text)
+            problems.append(f"the annotation of {label} cannot be evaluated: {error}")
             continue
         if kind := _kind_of_annotation(annotation, label):
             if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
                 raise TypeError(f"{label} takes many values, so it cannot have a kind")
+            if isinstance(kind, Hyperparam) and kind.varies_by is None:
+                kind = dataclasses.replace(kind, varies_by=varies_by)
             kinds[name] = kind
-    for problem, names_a_kind in unresolved.items():
-        if kinds or names_a_kind:
-            raise TypeError(f"{problem}. It may be a kind, so import it at the top of the file")
+    if problems and (uses_kit or kinds):
+        raise TypeError(f"{problems[0]}. Import what it names at the top of the file")
     return kinds

@@ -30,7 +30,7 @@ from .._base.paths import (
     python_values_per_leaf,
     unboxed,
 )
-from .._base.types import Array, Step
+from .._base.types import Array
 from .._state import flat
 from .kinds import Hyperparam, LeafOption, bools_as_floats, check_entry
 from .recipe import Recipe, Wrapped
@@ -133,8 +133,7 @@ class MakerArguments:
         """
         leaf_values = {}
         for name, entry_lists in self._per_leaf.items():
-            # A hyperparameter whose kind was guessed has no declared kind.
-            kind = self.kind(name) or Hyperparam(varies_by="element")
+            kind = self.kind(name)
             shape, path = self._context.shape_of(n), self._context.layout.paths[n]
             label = f"{name} of {self._context.layout.names[n]}"
             if isinstance(kind, LeafOption):
@@ -208,9 +207,7 @@ class MakerArguments:
             leaf_values = self.for_leaf(self._context.layout.leaf_indices[key][0])
         return {name: kind.is_mask or leaf_values.get(name) for name, kind in option_kinds.items()}
 
-    def combined_with(
-        self, leaf_values: dict[str, Any], gradient: Any = None, i: Step = None
-    ) -> dict[str, Any]:
+    def combined_with(self, leaf_values: dict[str, Any], gradient: Any = None) -> dict[str, Any]:
         """Returns all the maker's arguments, by combining `common` with `leaf_values`.
 
         The factors of a hyperparameter are multiplied, and a seed's number is folded into its key.
@@ -218,7 +215,6 @@ class MakerArguments:
         Args:
             leaf_values: what one of the `for_...` methods returned.
             gradient: if given, hyperparameters that are not static are cast to its precision.
-            i: what the rule's `update` will get as `i`, for a rule that calls its own schedule.
         """
         values = self.common | leaf_values
         for name, value in self.template.arguments.items():
@@ -228,10 +224,8 @@ class MakerArguments:
                     factors.append(leaf_values[name])
                 if gradient is not None:
                     factors = [jnp.asarray(x, real_dtype(gradient.dtype)) for x in factors]
-                values[name] = product = functools.reduce(operator.mul, factors)
-                if value.schedule is not None:
-                    values[name] = functools.partial(_call_schedule, value.schedule, i, product)
-                elif getattr(self.kind(name), "apart", False):
+                values[name] = functools.reduce(operator.mul, factors)
+                if getattr(self.kind(name), "apart", False):
                     values[name] = factors[0], factors[1] if name in leaf_values else 1.0
             elif isinstance(value, SeedPlaceholder) and name in leaf_values:
                 values[name] = jax.random.fold_in(self.common[name], leaf_values[name])
@@ -252,23 +246,6 @@ class MakerArguments:
         if self.template.inner:  # A wrapper's maker returns two functions, not three.
             return functions
         return as_triple(f"what {maker.name} returns", functions)
-
-
-def _call_schedule(schedule: Any, current_step: Step, current_value: Any, step: Step) -> Any:
-    """Returns a schedule's value at `step`, for a rule that calls `step_size(i)` itself.
-
-    Rules in the style of JAX's module do so. The user's schedule may be Python code that cannot be
-    traced, so it was already called outside `jit`, and gave `current_value`. That is the answer if
-    the rule asks with the very `i` that its update got. Any other tracer is refused.
-    """
-    if step is current_step:
-        return current_value
-    if is_traced(step):
-        raise TypeError(
-            "a compiled rule must call its schedule with the very i that its update was "
-            "given; shift the schedule itself, or use a bare @optimizer"
-        )
-    return schedule(step)
 
 
 def _check_broadcasts_to_leaf(label: str, shape: Any, leaf_shape: Any, kind: Hyperparam) -> None:

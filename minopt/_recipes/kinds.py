@@ -16,17 +16,17 @@ A kind says what a user may pass for an argument, and what the maker gets in its
    differ are then kept apart, and wrappers get a tree of them. In both cases, go on to step 4.
 2. Otherwise subclass one here. Its `accept` checks what the user passes, and returns the form that
    recipes, pickles and configs store. If the default is None, `accept` is not called for None, and
-   later code takes None for an absent argument. With `added=True`, that None is not stored either.
+   later code takes None for an absent argument.
 3. Arrays in the argument become inputs of the compiled update, and the rest is static. To put
    something else in the template, add a branch to `SplitRecipe._split` in `template.py`. If that is
    a new type of placeholder, add it to `cache_key`, and compute its value in `MakerArguments`. A
-   maker is also called for no leaf at all, when its triple is made and for an empty tree, and
+   maker is also called for no leaf at all, to inspect it, and
    `MakerArguments.for_probe` says what it gets then.
    `Hyperparam` stands for one number. For a kind that holds several, such as a pair, subclass
    `Kind`, and then visit each place that tests for `Hyperparam` or `HyperparamPlaceholder`. They
    find the `given` names, report values to `hyperparams`, and choose the precision.
-4. Export `Annotated[type, TheKind()]` from `kit/__init__.py`, in `__all__` too. Add it to the names
-   at the top of `annotations.py`, the table above, `docs/reference.md`, `docs/guide/custom.md`, and
+4. Export `Annotated[type, TheKind()]` from `kit/__init__.py`, in `__all__` too. Add it to
+   the table above, `docs/reference.md`, `docs/guide/custom.md`, and
    `VALUES` in `tests/kit/test_arguments.py`.
 """
 
@@ -94,12 +94,11 @@ class Hyperparam(Kind):
     """The kind of a real number that may change from step to step, and perhaps between leaves."""
 
     check: Callable[..., Any] = checks.check_number
-    # As in `Argument`. None leaves it to the decorator: see `declared_kinds`.
+    # As in `Argument`. None leaves it to the decorator: see `annotated_kinds`.
     varies_by: Literal["step", "leaf", "element"] | None = None
     # If True, even a Python number is an input of the compiled update, so a new one compiles
     # nothing. Otherwise it is static, so that Python computes `1 - b2` in double precision.
     always_input: bool = False
-    as_schedule: bool = False  # If the user passes a function, the maker gets one too.
     apart: bool = False  # The maker gets `(common factor, this leaf's factor)`.
     reported: bool = True  # `minopt.hyperparams` lists it.
 
@@ -204,16 +203,3 @@ class WithContext(Kind):
 
     `lbfgs` needs the context to turn its buffers into the pytree that the user's loss takes.
     """
-
-
-def guess_kind(name: str, value: Any) -> Kind:
-    """Returns a kind for an argument that a user's rule has not declared.
-
-    It is a hyperparameter if its name is that of a step size, or if its value is one of minopt's
-    schedules or products. Anything else is a constant.
-    """
-    is_step_size = name.endswith(("step_size", "learning_rate")) or name == "lr"
-    if _is_schedule_or_product(value) or (is_step_size and (callable(value) or is_real(value))):
-        check = checks.check_number if callable(value) else Kind.check
-        return Hyperparam(check=check, varies_by="element", always_input=True, as_schedule=True)
-    return Kind()

@@ -33,7 +33,6 @@ class Kind:
     # It is called as `check(name=value)`, and may return a converted value to store.
     check: Callable[..., Any] = lambda **_: None
     optional: bool = False  # None is allowed. It always is if it is the argument's default.
-    added: bool = False  # The argument is newer than its maker, so it is not stored while None.
 
     def accept(self, name: str, value: Any) -> Any:
         """Checks what the user passed, and returns the value that the recipe is to hold."""
@@ -85,7 +84,6 @@ class Maker:
     build: Callable[["Recipe"], Any]  # Returns the stage, a schedule's formula, or `Factors`.
     to_public_value: Callable[["Recipe"], Any]  # Returns what the user gets, such as a triple.
     kinds: Mapping[str, Kind] = dataclasses.field(default_factory=dict)  # By argument name.
-    guess_kind: Callable[[str, Any], Kind] = lambda name, value: Kind()  # For undeclared arguments.
     returns: str = "Optimizer"  # The return annotation that `help` shows.
     # A bare rule works as in JAX's module: nothing is compiled, checked or cast, and the maker gets
     # the user's arguments unchanged.
@@ -93,11 +91,8 @@ class Maker:
     prepare: Callable[[dict[str, Any]], dict[str, Any]] = dict  # Rewrites arguments for a template.
     roles: Roles = Roles()
     pure: bool = False  # It reads nothing but its arguments, so equal templates can share code.
+    is_rule: bool = False  # Its `i` is a count, so it must not call a schedule itself.
     has_node: bool = True  # False for a wrapper that adds no node to the state, such as `unfused`.
-
-    def __post_init__(self) -> None:
-        if unknown := [name for name in self.kinds if name not in self.signature.parameters]:
-            raise ValueError(f"{self.name} declares {unknown[0]!r}, but has no such argument")
 
     @property
     def name(self) -> str:
@@ -144,17 +139,28 @@ class Maker:
         accepted = {name: self.accept(name, x) for name, x in bound.arguments.items()}
         return self.to_public_value(Recipe(self, accepted))
 
-    def kind(self, name: str, value: Any) -> Kind:
-        """Returns an argument's declared kind, or else one guessed from its name and value."""
-        return self.kinds.get(name) or self.guess_kind(name, value)
+    def kind(self, name: str) -> Kind:
+        """Returns an argument's kind. One that declares none is a constant."""
+        return self.kinds.get(name) or Kind()
 
     def accept(self, name: str, value: Any) -> Any:
         """Checks an argument, and returns the form that comparisons, pickles and configs see."""
-        kind, default = self.kind(name, value), self.signature.parameters[name].default
+        kind, default = self.kind(name), self.signature.parameters[name].default
         if self.bare or (value is None and (kind.optional or default is None)):
             return value
+        if self.is_rule and name not in self.kinds and value is not default and _is_function(value):
+            raise TypeError(
+                f"{self.name} got a function for {name}, which has no annotation from the kit. "
+                f"Write {name}: kit.Rate or kit.Number to get a schedule's value at this step, or "
+                f"{name}: kit.Function to get the function"
+            )
         value = value.item() if isinstance(value, np.generic) else value
         return kind.accept(name, value if isinstance(kind, Wrapped) else _copy_containers(value))
+
+
+def _is_function(value: Any) -> bool:
+    """Returns whether this can be called, and is no class such as a dtype."""
+    return callable(value) and not isinstance(value, type)
 
 
 def _copy_containers(value: Any) -> Any:
@@ -214,12 +220,8 @@ class Recipe:
 
     @property
     def stored_arguments(self) -> dict[str, Any]:
-        """The arguments that a pickle or a config holds.
-
-        It leaves out an `added` one that is None, and one that still has the default `...`.
-        """
-        pairs = [(name, x) for name, x in self.arguments.items() if not self._is_unset(name)]
-        return {n: x for n, x in pairs if x is not None or not self.maker.kind(n, x).added}
+        """The arguments that a pickle or a config holds: all but those that are still `...`."""
+        return {name: x for name, x in self.arguments.items() if not self._is_unset(name)}
 
     def _is_unset(self, name: str) -> bool:
         """Returns whether an argument is `...` by default, which stands for no value at all."""

@@ -14,13 +14,11 @@ import dataclasses
 import functools
 import math
 import operator
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from .._base import workarounds
 from .._base.arrays import is_traced
 from .._base.checks import as_python_scalar, as_scalar, check_number
 from .._base.paths import is_function
@@ -29,10 +27,6 @@ from .._state.clocks import time_of
 from .._state.node import Node
 from .kinds import Hyperparam, LeafOption, RandomSeed, factors_of
 from .recipe import BUILT_IN, Recipe, TreeFunction, Wrapped
-
-# Takes the place of a schedule's value where that is not used. It is positive and a fraction, so it
-# is in the range of every kind of hyperparameter in the kit.
-STAND_IN_VALUE = 0.5
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,7 +46,6 @@ class HyperparamPlaceholder(NamedTuple):
     adjustables: tuple[str, ...]  # The names of values in the state.
     trees: tuple[Any, ...]  # What was passed to `per_leaf`, with placeholders for arrays.
     givens: tuple[str, ...]  # The names of keywords of `opt_update`.
-    schedule: Any  # The user's function if the maker is to call it itself, and otherwise None.
 
 
 class SeedPlaceholder(NamedTuple):
@@ -69,7 +62,7 @@ def given_names(template: Recipe, only_rates: bool = False) -> list[str]:
     """
     names: set[str] = set()
     for name, value in template.arguments.items():
-        is_rate = getattr(template.maker.kinds.get(name), "always_input", True)
+        is_rate = getattr(template.maker.kind(name), "always_input", False)
         if isinstance(value, HyperparamPlaceholder) and (is_rate or not only_rates):
             names.update(value.givens)
     for inner in template.inner.values():
@@ -103,7 +96,6 @@ class _ScheduledInput(NamedTuple):
     scale: Scalar  # The product of the constant factors, or None if there are none.
     schedules: tuple[Any, ...]
     clock: Clock
-    as_schedule: bool  # The maker gets the schedule, so `init` calls it itself if it needs it.
 
     def value_at(self, step: Step) -> Scalar:
         """Returns the product at this step. Its range is checked unless it is a JAX array."""
@@ -149,32 +141,13 @@ class SplitRecipe:
             inputs[index] = scheduled.value_at(_read_clock(scheduled.clock, i, node))
         return inputs
 
-    def stand_in_inputs(self) -> list[Any]:
-        """Returns the inputs with a harmless number in place of each schedule's value."""
-        return [
-            STAND_IN_VALUE if n in self._scheduled else value
-            for n, value in enumerate(self.constant_inputs)
-        ]
-
-    def inputs_for_init(self, init: Callable[[list[Any]], Any]) -> list[Any]:
-        """Returns the inputs to call `init` with.
-
-        A schedule such as `1 / i` is not defined at step 0. So `init` is traced first, and the
-        schedules are called at 0 only if its result depends on them. Otherwise it gets stand-ins.
-        """
-
-        def inputs_with(overrides: dict[int, Any]) -> list[Any]:
-            return [overrides.get(n, value) for n, value in enumerate(self.stand_in_inputs())]
-
-        stand_ins = {n: STAND_IN_VALUE for n, x in self._scheduled.items() if not x.as_schedule}
-        # If `init` cannot be traced, it may be using the values in Python, so it gets the real
-        # ones. If it has a fault of its own, that is raised when it is called with them.
-        with contextlib.suppress(Exception):
-            if not stand_ins or not workarounds.depends_on(
-                lambda values: init(inputs_with(values)), stand_ins
-            ):
-                return inputs_with({})
-        return inputs_with({n: self._scheduled[n].value_at(0) for n in stand_ins})
+    def inputs_for_init(self) -> list[Any]:
+        """Returns the inputs at step 0, with NaN for a schedule such as `1 / i`, which has none."""
+        inputs = self.constant_inputs.copy()
+        for index, scheduled in self._scheduled.items():
+            with contextlib.suppress(ArithmeticError, LookupError, ValueError):
+                inputs[index] = scheduled.value_at(0)
+        return inputs
 
     def _split(self, recipe: Recipe, path: tuple[str, ...], clock: Clock) -> Recipe:
         """Returns the template of a recipe and of all that it wraps, and records their inputs.
@@ -190,7 +163,7 @@ class SplitRecipe:
             clock = _Clock(path, maker.roles.clock, period_of(recipe), clock)
         split_inner = functools.partial(self._split, clock=clock)
         for name, value in maker.prepare(recipe.arguments).items():
-            kind = maker.kind(name, value)
+            kind = maker.kind(name)
             if name == maker.roles.period:  # The stage must know a constant for one, too.
                 value = period_of(recipe)
             if value is not None and value is not recipe.arguments[name]:  # `prepare` changed it.
@@ -241,9 +214,7 @@ class SplitRecipe:
             common = self._add_input(math.nan)
             # The kind's range holds only for the whole product.
             check = check_number if adjustables or trees or givens else kind.check
-            self._scheduled[common.index] = _ScheduledInput(
-                name, check, scale, schedules, clock, kind.as_schedule
-            )
+            self._scheduled[common.index] = _ScheduledInput(name, check, scale, schedules, clock)
         elif numbers:
             common = self._add_input(float(scale) if isinstance(scale, int) else scale)
         trees = tuple(
@@ -251,8 +222,7 @@ class SplitRecipe:
             for tree in trees
         )
         adjustable_names = tuple(label for label, _ in adjustables)
-        schedule = value if kind.as_schedule and callable(value) else None
-        return HyperparamPlaceholder(common, adjustable_names, trees, givens, schedule)
+        return HyperparamPlaceholder(common, adjustable_names, trees, givens)
 
 
 def cache_key(value: Any) -> Any:

@@ -74,7 +74,7 @@ def muon(
     adam_learning_rate: kit.Rate | None = None,
     consistent_rms: kit.NonNegative | None = None,
     axes: kit.Axes = None,
-    ns_dtype: Annotated[kit.DType, kit.Argument(added=True)] = None,
+    ns_dtype: kit.DType = None,
 ) -> kit.ArrayTriple:
     """Muon (Jordan et al., 2024): a matrix moves along its orthogonalized momentum.
 

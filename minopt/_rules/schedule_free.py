@@ -43,7 +43,7 @@ def schedule_free_adamw(
     weight_lr_power: Annotated[kit.NonNegative, kit.Argument(varies_by="step")] = 2.0,
     state_dtype: kit.DType = None,
     *,
-    mask: Annotated[kit.Mask, kit.Argument(added=True)] = None,
+    mask: kit.Mask = None,
 ) -> kit.ArrayTriple:
     """Schedule-Free AdamW (Defazio et al., 2024): averaging in place of a decay.
 

@@ -1,12 +1,9 @@
 """Writes and reads `.npz` archives, in which each member has the zip format's own checksum.
 
-The reader allocates arrays by the types that its caller expects, and never by a size that the file
-claims.
+The reader checks a member's size and header before it reads any data.
 """
 
-import io
 import math
-import os
 import zipfile
 import zlib
 from collections.abc import Iterable
@@ -14,9 +11,6 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-_CHUNK_SIZE = 2**20
-END_MARK, END_SIZE = b"PK\5\6", 22  # Of the record with which a zip ends, if it has no comment.
-_HEADER = "{{'descr': '{}', 'fortran_order': False, 'shape': {}, }}"
 _HEADER_LIMIT = 1024  # The most bytes that a member's `.npy` header may have.
 
 
@@ -59,23 +53,20 @@ def write(file: BinaryIO, arrays: Iterable[tuple[str, np.ndarray]]) -> None:
                 member.write(_byte_view(array))
 
 
-def directory_size(file: BinaryIO) -> int:
-    """Returns the size in bytes of the zip's list of members, without parsing that list.
-
-    A `Reader` parses all of it, so callers check this first.
-    """
-    file.seek(max(file.seek(0, os.SEEK_END) - END_SIZE, 0))
-    record = file.read()
-    if not (record.startswith(END_MARK) and record.endswith(bytes(2))):
-        raise ValueError("it is truncated or damaged")
-    return int.from_bytes(record[12:16], "little")
+def _read_header(stream: Any) -> tuple[Any, ...]:
+    """Returns the shape, the order and the dtype that a member claims to have."""
+    np.lib.format.read_magic(stream)
+    return np.lib.format.read_array_header_1_0(stream)
 
 
 class Reader:
     """Reads single members of an archive that `write` made, and raises if they are damaged."""
 
     def __init__(self, file: BinaryIO) -> None:
-        self._archive = zipfile.ZipFile(file)
+        try:
+            self._archive = zipfile.ZipFile(file)
+        except zipfile.BadZipFile as error:
+            raise ValueError(f"it is truncated or damaged ({error})") from None
 
     def __contains__(self, name: str) -> bool:
         return name + ".npy" in self._archive.NameToInfo
@@ -96,32 +87,22 @@ class Reader:
 
     def text(self, name: str) -> bytes:
         """Returns the contents of a member that holds one string of bytes."""
-        stream = io.BytesIO(self._archive.read(self._member(name)))
-        np.lib.format.read_magic(stream)
-        np.lib.format.read_array_header_1_0(stream)
-        return stream.read()
+        with self._archive.open(self._member(name)) as stream:
+            _read_header(stream)
+            return stream.read()
 
-    def check_size(self, name: str, dtype: str, shape: tuple[int, ...]) -> None:
+    def _check_size(self, name: str, dtype: str, shape: tuple[int, ...]) -> None:
         """Raises unless a member has the size of such an array and a header. It reads no data."""
         header_size = self._member(name).file_size - math.prod(shape) * np.dtype(dtype).itemsize
         if not 0 < header_size <= _HEADER_LIMIT:
             raise ValueError(f"its {name} does not have the size of {dtype}{list(shape)}")
 
     def array(self, name: str, dtype: str, shape: tuple[int, ...]) -> np.ndarray:
-        """Reads a member and returns its array, or raises if that has another dtype or shape.
-
-        Only the arguments decide how much memory is allocated.
-        """
-        array = np.empty(shape, _storage_dtype(np.dtype(dtype)))
-        target = _byte_view(array)
+        """Reads a member and returns its array, or raises if that has another dtype or shape."""
+        self._check_size(name, dtype, shape)
+        storage = _storage_dtype(np.dtype(dtype))
         with self._archive.open(self._member(name)) as stream:
-            np.lib.format.read_magic(stream)
-            # Compared as text: NumPy's parser is slow, and leaves cycles for the collector.
-            header = stream.read(int.from_bytes(stream.read(2), "little"))
-            if header.rstrip() != _HEADER.format(array.dtype.str, shape).encode():
+            if _read_header(stream) != (shape, False, storage):
                 raise ValueError(f"its {name} is not the {dtype}{list(shape)} that it lists")
-            for start in range(0, len(target), _CHUNK_SIZE):
-                target[start : start + _CHUNK_SIZE] = stream.read(_CHUNK_SIZE)
-            if stream.read(1):  # Reaching the end also verifies the checksum.
-                raise ValueError(f"its {name} is too long")
-        return array.view(dtype) if array.dtype.kind == "V" else array.astype(dtype, copy=False)
+            array = np.frombuffer(stream.read(), storage).reshape(shape)  # It checks the CRC too.
+        return array.view(dtype) if storage.kind == "V" else array.astype(dtype, copy=False)

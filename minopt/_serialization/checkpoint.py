@@ -98,9 +98,6 @@ def load(path: Path, like: OptimizerState) -> tuple[OptimizerState, Step]:
         sources = {k: x for k, x in entries.sources.items() if k not in contents.checksums}
         if contents.version < 3 and migrations.NEVER_WRITTEN not in reader:
             sources.pop(migrations.NEVER_WRITTEN, None)
-        for name, source in sources.items():
-            if source:
-                reader.check_size(source, *expected[name])
 
         def read(name: str) -> np.ndarray:
             dtype, shape = expected[name]
@@ -139,11 +136,9 @@ def _read_manifest(file: BinaryIO, limit: int) -> tuple[archive.Reader, Manifest
         raise ValueError("it is empty")
     if magic != b"PK":
         raise ValueError("it is no minopt checkpoint")
-    file = migrations.without_comment(file)
-    too_large = f"its list of entries is larger than the limit of {limit} bytes for this `like`"
-    if archive.directory_size(file) > 4 * limit:  # An entry takes more bytes there.
-        raise ValueError(too_large)
-    reader = archive.Reader(file)
+    reader = archive.Reader(migrations.without_comment(file))
     if reader.size(manifest.NAME) > limit:
-        raise ValueError(too_large)
+        raise ValueError(
+            f"its list of entries is larger than the limit of {limit} bytes for `like`"
+        )
     return reader, manifest.decode(reader.text(manifest.NAME))

@@ -41,7 +41,6 @@ from .._state.state import (
 )
 from ..interop._from_optax import Place, places
 from ..interop._to_optax import _OptaxState
-from .archive import END_MARK, END_SIZE
 
 _PACKAGE = __name__.partition(".")[0]
 _UNKNOWN = np.float32(counts.UNKNOWN)
@@ -331,6 +330,7 @@ def arrays_of_today(like: Any, stored: Any) -> dict[Keys, Any]:
 # With `frozen=False`, one release listed an adjustable value named "params" but did not write it.
 NEVER_WRITTEN = "counters/params"
 _COMMENT_SIZE = 8
+_END_MARK, _END_SIZE = b"PK\5\6", 22  # Of the record with which a zip ends, before its comment.
 
 
 class _WithoutComment(io.BufferedReader):
@@ -361,9 +361,9 @@ def without_comment(file: BinaryIO) -> BinaryIO:
     A comment makes `zipfile` search for the last record, and an offset in it may spell its mark.
     """
     size = file.seek(0, os.SEEK_END) - _COMMENT_SIZE
-    file.seek(max(size - END_SIZE, 0))
-    record = file.read(END_SIZE)
-    has_comment = record.startswith(END_MARK) and record.endswith(
+    file.seek(max(size - _END_SIZE, 0))
+    record = file.read(_END_SIZE)
+    has_comment = record.startswith(_END_MARK) and record.endswith(
         _COMMENT_SIZE.to_bytes(2, "little")
     )
     return _WithoutComment(file, size) if has_comment else file

@@ -1,5 +1,6 @@
 """The weights of a checkpoint, found by the names of its entries, with no optimizer."""
 
+import functools
 import json
 import re
 from typing import Any
@@ -153,7 +154,6 @@ def _read_sum(reader: Reader, manifest: Manifest, names: list[str], kind: Type) 
         stored = manifest.types[name][0]
         if not (jnp.issubdtype(stored, jnp.number) or stored == "bool"):
             raise ValueError(f"its {name} holds no numbers")
-        reader.check_size(name, stored, shape)
         return reader.array(name, stored, shape)
 
     def term(name: str) -> np.ndarray:
@@ -164,7 +164,4 @@ def _read_sum(reader: Reader, manifest: Manifest, names: list[str], kind: Type) 
             scales = read(f"{name}.scales", (*shape[:-1], -(-shape[-1] // BLOCK)))
         return np.asarray(decode_tree(Coded(read(f"{name}.codes", shape), scales)), dtype)
 
-    total = term(names[0])
-    for name in names[1:]:
-        total += term(name)  # In place, to need no third array.
-    return total
+    return functools.reduce(np.add, map(term, names))

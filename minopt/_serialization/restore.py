@@ -126,7 +126,7 @@ def build_state(
         value: Any = flat.join_on_host(pieces, source.shapes) if source.shapes else pieces[0]
         if isinstance(source.array, np.ndarray):
             if value.dtype != jax.dtypes.canonicalize_dtype(value.dtype):
-                return value  # JAX would round it.
+                return value.copy()  # JAX would round it.
         elif value.ndim == 0 and jax.typeof(source.array).weak_type:
             value = value.item()  # A Python number is weakly typed too.
         return device_put_like(value, source.array)

@@ -8,14 +8,13 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 from jax.tree_util import PyTreeDef
 
 from .._base import workarounds
-from .._base.arrays import is_explicitly_sharded, is_inexact, is_traced
+from .._base.arrays import is_explicitly_sharded, is_inexact
 from .._base.paths import leaf_name, leaf_paths
 from .._base.types import Array, Buffers
-from . import flat, pools
+from . import flat
 
 # Orbax checkpoints depend on these three numbers.
 # The most elements in a leaf that shares a buffer, chosen with benchmarks/sweep.py. Well above it,
@@ -24,8 +23,6 @@ SHARE_LIMIT = 8192
 # The limits of one shared buffer. Compile time grows faster than its number of leaves, and its
 # number of elements bounds the size of temporary copies.
 MAX_LEAVES, MAX_ELEMENTS = 256, 2**18
-
-Pools = dict[tuple[str, ...], Array]  # Each pool, by the keys of the buffers that it joins.
 
 
 class Leaf(NamedTuple):
@@ -88,7 +85,6 @@ class Layout:
         self.tree_def = tree_def
         self.leaves = tuple(Leaf(*leaf[:2], numbers.get(leaf.group)) for leaf in leaves)
         self._hash = hash((tree_def, self.leaves))
-        self._pool_programs: dict[tuple[str, ...], list[pools.SliceProgram]] = {}
 
     def __hash__(self) -> int:
         return self._hash
@@ -174,9 +170,6 @@ class Layout:
 
     def split(self, buffers: Buffers) -> list[Any]:
         """Returns a value for each leaf, or None if its buffer is absent. This inverts `join`."""
-        pooled: Pools = {}
-        if self.pooled_keys and not any(map(is_traced, jax.tree.leaves(buffers))):
-            buffers, pooled = self.make_pools(buffers)
         values: list[Any] = [None] * len(self.leaves)
         for key, value in buffers.items():
             group = self.leaf_indices[key]
@@ -189,47 +182,6 @@ class Layout:
             columns = [flat.split(array, self.shapes(key)) for array in arrays]
             for row, n in enumerate(group):
                 values[n] = structure.unflatten([column[row] for column in columns])
-        return self.split_pools_into(values, pooled)
-
-    @cached_property
-    def pooled_keys(self) -> list[str]:
-        """Returns the keys of the buffers that are split by way of pools outside `jit`.
-
-        Those are the shared buffers of tiny leaves, and only if they have very many leaves in all.
-        See `pools.py`.
-        """
-        keys = [
-            key
-            for key, group in self.leaf_indices.items()
-            if len(group) > 1 and sum(self.sizes(key)) <= pools.MEAN_SIZE_LIMIT * len(group)
-        ]
-        num_leaves = sum(len(self.leaf_indices[key]) for key in keys)
-        return keys if num_leaves > pools.MIN_LEAVES else []
-
-    def make_pools(self, buffers: Buffers) -> tuple[Buffers, Pools]:
-        """Returns the buffers that are not pooled, and the others concatenated into pools.
-
-        There is one pool for each dtype, batch shape and sharding. `split_pools_into` splits the
-        pools.
-        """
-        unpooled = dict(buffers)
-        groups: dict[Hashable, dict[str, Array]] = {}
-        for key in self.pooled_keys:
-            if isinstance(x := unpooled.get(key), jax.Array):
-                self.check_buffer_length(key, x)
-                array_type = x.dtype, x.shape[:-1], None if is_traced(x) else x.sharding
-                groups.setdefault(array_type, {})[key] = unpooled.pop(key)
-        return unpooled, {
-            tuple(group): jnp.concatenate(list(group.values()), -1) for group in groups.values()
-        }
-
-    def split_pools_into(self, values: list[Any], pooled: Pools) -> list[Any]:
-        """Writes each leaf of the pools into the list `values` at its index, and returns it."""
-        for keys, pool in pooled.items():
-            if keys not in self._pool_programs:
-                shapes = {n: self.leaves[n].shape for key in keys for n in self.leaf_indices[key]}
-                self._pool_programs[keys] = pools.plan(shapes)
-            pools.fill(values, pool, self._pool_programs[keys])
         return values
 
     def tree(self, buffers: Buffers) -> Any:

@@ -1,9 +1,9 @@
 """`OptimizerState`, and its unpacked form."""
 
 import copy
-import sys
+import weakref
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NoReturn
+from typing import Any
 
 import jax
 import numpy as np
@@ -18,71 +18,23 @@ from .layout import Layout
 from .node import Node, optimizer_name
 
 
-class _Packed(list[Any]):
-    """A list that can also be added to a tuple, since JAX's `packed_state` is a tuple of lists."""
-
-    def __getitem__(self, index: Any) -> Any:
-        item = super().__getitem__(index)
-        return _Packed(item) if isinstance(index, slice) else item
-
-    def __add__(self, other: Any) -> Any:
-        return (*self, *other) if isinstance(other, tuple) else _Packed([*self, *other])
-
-    def __radd__(self, other: Any) -> Any:
-        return (*other, *self) if isinstance(other, tuple) else [*other, *self]
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return list, (list(self),)
-
-
-class _ReadOnly(_Packed):
-    """A `_Packed` that raises on writes. It is a copy of a state, so a write would be lost."""
-
-    counts: Any = None  # Those of the rule, in the outer list of an unchanged `packed_state`.
-
-    def _refuse(self, *_: Any) -> NoReturn:
-        """Raises. It stands in for the methods that change a list."""
-        raise TypeError(
-            "packed_state is a copy and cannot be changed: use minopt.set_params(state, "
-            "params), or build a new OptimizerState"
-        )
-
-    __setitem__ = __delitem__ = append = extend = insert = pop = clear = _refuse
-    remove = reverse = sort = _refuse  # type: ignore[assignment]
-
-
-for _list_type in (_Packed, _ReadOnly):
-    jax.tree_util.register_pytree_node(
-        _list_type, lambda xs: (xs, type(xs)), lambda cls, xs: cls(xs)
-    )
-
-
-def _register_lists_with_flax() -> None:
-    """Registers `_Packed` and `_ReadOnly` with Flax's serialization, if that has been imported.
-
-    Flax serializes a list only if it knows its exact type.
-    """
-    if flax := sys.modules.get("flax.serialization"):
-        for list_type in (_Packed, _ReadOnly):
-            flax.register_serialization_state(
-                list_type,
-                lambda xs: flax.to_state_dict(list(xs)),
-                lambda xs, stored: flax.from_state_dict(list(xs), stored),
-                override=True,
-            )
-
-
 class _SubtreeDefs(tuple[PyTreeDef, ...]):
     """The `subtree_defs` of an unpacked state, which also carry each parameter's packing hint."""
 
     hints: Sequence[unpacked.PackingHint]
+    # The arrays that they came with. A program may use these structures at every later step, so the
+    # counts in the hints hold only for those very arrays.
+    arrays: Sequence[weakref.ref[Any]]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return tuple, (tuple(self),)
 
 
 class OptimizerState:
     """The pytree that every rule and wrapper keeps.
 
     It unpacks as, and is built from, `(packed_state, tree_def, subtree_defs)`: for each
-    parameter the list of its state's arrays, the parameters' structure, and the
+    parameter a tuple of its state's arrays, the parameters' structure, and the
     structure of each parameter's state. States are equal by value, and pickle.
 
     >>> state = minopt.adam(0.1).init_fn({"w": jnp.ones(2)})
@@ -109,19 +61,19 @@ class OptimizerState:
             )
         subtrees = list(map(jax.tree.unflatten, subtree_defs, packed_state))
         hints = getattr(subtree_defs, "hints", [unpacked.PackingHint()] * len(subtrees))
-        if known_counts := getattr(packed_state, "counts", None):
-            hints = [hint._replace(counts=known_counts) for hint in hints]
+        known = [id(ref()) for ref in getattr(subtree_defs, "arrays", ())]
+        if known != list(map(id, jax.tree.leaves(packed_state))):
+            hints = [hint._replace(counts=None) for hint in hints]
         self._layout, self._root = unpacked.from_subtrees(tree_def, subtrees, hints)
 
     def __iter__(self) -> Iterator[Any]:
         """Unpacks the state as `(packed_state, tree_def, subtree_defs)`, with copied arrays."""
-        _register_lists_with_flax()
         pairs = unpacked.to_subtrees(self._layout, self._root)
         subtree_defs = _SubtreeDefs(jax.tree.structure(subtree) for subtree, _ in pairs)
-        # A program may use these at every later step, so they must hold no count.
-        subtree_defs.hints = [hint._replace(counts=None) for _, hint in pairs]
-        packed = _ReadOnly(_ReadOnly(jax.tree.leaves(subtree)) for subtree, _ in pairs)
-        packed.counts = pairs[0][1].counts if pairs else None
+        packed = tuple(tuple(jax.tree.leaves(subtree)) for subtree, _ in pairs)
+        subtree_defs.hints = [hint for _, hint in pairs]
+        has_counts = any(hint.counts for hint in subtree_defs.hints)
+        subtree_defs.arrays = [weakref.ref(x) for x in jax.tree.leaves(packed) if has_counts]
         return iter((packed, self.tree_def, subtree_defs))
 
     def __len__(self) -> int:
@@ -131,7 +83,7 @@ class OptimizerState:
         return tuple(self)[index]
 
     @property
-    def packed_state(self) -> list[list[Any]]:
+    def packed_state(self) -> tuple[tuple[Any, ...], ...]:
         return self[0]
 
     @property
@@ -145,9 +97,8 @@ class OptimizerState:
     def _replace(self, **fields: Any) -> "OptimizerState":
         """Returns a state with some of its three fields replaced, as JAX's named tuple does."""
         names = ("packed_state", "tree_def", "subtree_defs")
-        fields = dict(zip(names, self, strict=True)) | fields
-        new = OptimizerState(**fields)
-        if isinstance(fields["packed_state"], _ReadOnly):  # It has its own counts.
+        new = OptimizerState(**dict(zip(names, self, strict=True)) | fields)
+        if "packed_state" not in fields:
             return new
         kept = _unless_fresh(self._root.inner.counts)
         return make_state(new._layout, new._root.replace(inner=new._root.inner.with_counters(kept)))

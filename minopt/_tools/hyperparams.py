@@ -50,7 +50,7 @@ def reported_names(template: Recipe, unknown_adjustables: Container[str] = ()) -
     """
     names = []
     for name, value in {} if template.maker.bare else template.arguments.items():
-        kind = template.maker.kind(name, value)
+        kind = template.maker.kind(name)
         if isinstance(value, HyperparamPlaceholder):
             is_unknown = any(label in unknown_adjustables for label in value.adjustables)
             is_known = not value.givens and not is_unknown

@@ -13,11 +13,10 @@ from .._base import workarounds
 from .._base.arrays import is_narrow, is_traced, widen
 from .._base.checks import describe
 from .._base.coding import Coded, decode_tree, encode, is_coded
-from .._base.paths import leaf_name
 from .._base.rounding import element_noise, noise_key, round_to
 from .._base.types import Array, Buffers
 from .._lift.makers import OneTriple, stage_maker
-from .._recipes.recipe import Kind
+from .._recipes.recipe import Kind, Recipe
 from .._recipes.stage import Stage, StageContext
 from .._state.layout import SHARE_LIMIT, Layout
 from .._state.node import Node, map_nodes
@@ -155,54 +154,25 @@ def _update_weights_before_moments(
     return jax.tree.map(merge, step(delayed_count, old), weights, is_leaf=is_coded)
 
 
-def _refuse_coinciding_shapes(
-    stage: Stage, context: StageContext, params: Buffers, root: Node
-) -> None:
-    """Refuses a slot that was rounded only because it happens to have its weights' shape.
-
-    A slot with no role is taken for a moment if it has that shape, which the Gram matrix of a
-    square weight has too. To tell the two apart, this traces `init` again on weights with axes of
-    other lengths, and sees whether the slot's shape follows.
-    """
-    square_keys = {key for key, x in params.items() if len(set(x.shape)) < x.ndim}
-    suspects = [
-        (n, name, key)
-        for n, node in enumerate(root.walk())
-        for name, buffers in node.slots.items()
-        for key in square_keys & buffers.keys()
-        if not node.role(name) and any(map(is_coded, jax.tree.leaves(buffers[key], is_coded)))
-    ]
-    if not suspects:
-        return
-    layout = context.layout
-    lengthened = {
-        key: jax.ShapeDtypeStruct(
-            _lengthen_axes(x.shape) if key in square_keys else x.shape, x.dtype
-        )
-        for key, x in params.items()
-    }
-    pairs = zip(layout.paths, layout.leaves, strict=True)
-    leaves = [
-        x._replace(shape=lengthened[path].shape) if path in square_keys else x for path, x in pairs
-    ]
-    try:
-        probe_context = context._replace(layout=Layout(layout.tree_def, leaves))
-        probed = jax.eval_shape(functools.partial(stage.init, probe_context), lengthened)
-        probed_nodes = list(probed.walk())
-    except (TypeError, ValueError):  # An argument, such as a per_leaf array, fits only this shape.
-        return
-    for n, name, key in suspects:
-        probed_arrays = jax.tree.leaves(probed_nodes[n].slots[name].get(key))
-        if any(x.shape != lengthened[key].shape for x in probed_arrays):
-            raise TypeError(
-                f"compact rounds the slot {name!r} of {probed_nodes[n].maker_name}, which has the "
-                f'shape of {leaf_name(key)} only by chance: give it the role "exact"'
-            )
+def _rules_on_whole_leaves(template: Recipe) -> set[str]:
+    """Returns the names of the rules in a nest that are on one array, and not elementwise."""
+    rule = None if template.inner else template.built.array_rule
+    own = {template.maker.name} if rule and rule.elementwise is not True else set()
+    return own.union(*map(_rules_on_whole_leaves, template.inner.values()))
 
 
-def _lengthen_axes(shape: tuple[int, ...]) -> tuple[int, ...]:
-    """Returns `shape` with each axis longer by its index, so that equal lengths come to differ."""
-    return tuple(size + axis for axis, size in enumerate(shape))
+def _require_roles_of_square_slots(template: Recipe, root: Node) -> None:
+    """Refuses a rounded slot with no role if it may be a Gram matrix, whose shape it then has."""
+    suspects = _rules_on_whole_leaves(template)
+    for rule in (node for node in root.walk() if node.maker_name in suspects):
+        for name in (name for name in rule.slots if not rule.role(name)):
+            coded = filter(is_coded, jax.tree.leaves(rule.slots[name], is_coded))
+            if any(len(set(x.codes.shape)) < x.codes.ndim for x in coded):
+                raise TypeError(
+                    f"compact cannot tell whether the slot {name!r} of {rule.maker_name} may be "
+                    "rounded, since it is square. Name the rule's slots, and give that one the "
+                    'role "moment", or "exact" if it is no statistic of each weight'
+                )
 
 
 @stage_maker(roles=Roles({"roundings": ROUNDINGS}, lasting=("roundings",)))
@@ -234,10 +204,7 @@ def compact(
 
     def init(context: StageContext, params: Buffers) -> Node:
         count, wide = jnp.int32(0), stage.init(context, params)
-        node = compress(context.layout, count, wide, wide)
-        if context.step is None and context.call_count is None:  # Else this is a reset.
-            _refuse_coinciding_shapes(stage, context, params, node)
-        return Node(node, counters={"roundings": count})
+        return Node(compress(context.layout, count, wide, wide), counters={"roundings": count})
 
     def update(context: StageContext, grads: Buffers, node: Node) -> Node:
         def step(count: Array, old: Node, run_twice: bool = False) -> Node:
@@ -252,6 +219,7 @@ def compact(
             return new
 
         count, old = increment(node.counters["roundings"]), node.inner
+        _require_roles_of_square_slots(inner, old)
         has_coded = any(map(is_coded, jax.tree.leaves(old, is_leaf=is_coded)))
         # The moments are computed twice, which is cheap only if the rule is elementwise.
         if has_coded and is_traced(count) and all(stage.sharing_tags(context.abstract_params())):

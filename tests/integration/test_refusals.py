@@ -85,7 +85,7 @@ def relabelled(before, after):
         (lambda: m.adamax(0.1, eps=-1), ValueError, "eps"),
         (lambda: m.lion(0.1, mu_dtype=jnp.int8), TypeError, "mu_dtype"),
         (lambda: m.adamw(0.1, mask={"z": True}).init_fn(PARAMS), ValueError, "mask does not fit"),
-        (lambda: m.muon(0.1, ns_coeffs=(1, 2)), ValueError, "ns_coeffs"),
+        (lambda: m.muon(0.1, ns_coeffs=(1, 2)).init_fn(jnp.ones((2, 2))), ValueError, "ns_coeffs"),
         (lambda: m.soap(0.1, precondition_frequency=0), ValueError, "precondition_frequency"),
         (
             lambda: train(m.adafactor(momentum=0.5), 1.0, 1, m.adafactor().init_fn(1.0)),

@@ -55,9 +55,8 @@ if sys.version_info >= (3, 12):
 if sys.version_info >= (3, 14):
 
     @pytest.mark.parametrize("annotation", ["Undefined", "Undefined | None", "list[Undefined]"])
-    @pytest.mark.parametrize("decorator", ["minopt.optimizer", "kit.optimizer(elementwise=True)"])
-    def test_a_rules_annotation_may_be_undefined(annotation, decorator):
-        assert path(rule_with(annotation, decorator=decorator)(0.5), 0.0, [1.0]) == [-0.5]
+    def test_a_bare_rules_annotation_may_be_undefined(annotation):
+        assert path(rule_with(annotation)(0.5), 0.0, [1.0]) == [-0.5]
 
     def test_so_may_a_wrappers_and_a_partials():
         names = defined("""
@@ -75,5 +74,5 @@ def rate(i: Undefined, scale: Undefined):
         assert minopt.from_config(minopt.get_config(inner), {"rate": names["rate"]}) == inner
 
     def test_an_undefined_kind_is_reported():
-        with pytest.raises(TypeError, match="size of rule.*may be a kind"):
-            rule_with("Fraction")
+        with pytest.raises(TypeError, match="size of rule cannot be evaluated"):
+            rule_with("Fraction", decorator="kit.optimizer(elementwise=True)")

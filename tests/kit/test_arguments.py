@@ -111,13 +111,6 @@ def test_varies_by_sets_how_much_a_number_may_vary(kind, varies_by, most):
 
 
 @each_kind
-def test_an_added_argument_is_stored_only_if_it_is_set(kind):
-    maker, _ = recording(refined(kind, added=True))
-    assert minopt.get_config(maker())["args"] == {}
-    assert list(minopt.get_config(maker(VALUES[kind]))["args"]) == ["value"]
-
-
-@each_kind
 def test_entry_turns_any_kind_into_a_python_value_for_each_leaf(kind):
     annotation = refined(kind, entry=lambda name, value, shape: [value, len(shape)])
     maker, seen = recording(annotation, elementwise=True)

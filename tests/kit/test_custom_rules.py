@@ -74,10 +74,10 @@ class Ball(NamedTuple):
 @pytest.mark.parametrize("elementwise", [False, True])
 def test_keywords_give_names_and_shared_buffers(elementwise):
     @minopt.optimizer(elementwise=elementwise, slots=("params", "push", "steps"))
-    def ball(step_size, mass):
+    def ball(step_size: minopt.kit.Rate, mass):
         def update(i, g, s):
             push = mass * s.push + g
-            return Ball(s.x - step_size(i) * push, push, s.steps + 1)
+            return Ball(s.x - step_size * push, push, s.steps + 1)
 
         return lambda x: Ball(x, jnp.zeros_like(x), 0), update, lambda s: s.x
 
@@ -106,11 +106,13 @@ def test_broken_promises_are_refused():
         wide().init_fn(PARAMS)
 
     @minopt.optimizer(slots=("params",))
-    def early(step_size):
-        return lambda x: x, lambda i, g, x: x - step_size(i + 5) * g, lambda x: x
+    def unannotated(step_size, dtype=None, squash=jnp.tanh):
+        return lambda x: x, lambda i, g, x: x - step_size * squash(g), lambda x: x
 
-    with pytest.raises(TypeError, match="very i"):
-        train(early(lambda i: 0.1), PARAMS, 1)
+    for schedule in (lambda i: 0.1, minopt.warmup(0.1, 5), minopt.adjustable("rate", 0.1)):
+        with pytest.raises(TypeError, match="step_size: kit.Rate"):
+            unannotated(schedule)
+    assert_close(path(unannotated(2.0, jnp.float32), 0.0, [1.0]), [-2 * np.tanh(1)])
 
 
 def test_a_bare_rules_float64_state_survives_a_pickle():
@@ -142,16 +144,13 @@ def test_a_scalar_slot_that_depends_on_gradients_is_refused():
         train(minopt.unfused(summing()), PARAMS, 1)
 
 
-def test_an_init_may_read_its_schedule_also_at_a_reset():
+def test_an_init_gets_its_schedules_value_at_step_0():
     @minopt.optimizer(slots=("params", "first"))
-    def remembering(step_size):
-        def update(i, g, s):
-            return s[0] - step_size(i) * g, s[1]
+    def remembering(size: minopt.kit.Rate):
+        return lambda x: (x, jnp.full_like(x, size)), lambda i, g, s: s, lambda s: s[0]
 
-        return lambda x: (x, jnp.full_like(x, step_size(0))), update, lambda s: s[0]
-
-    opt = minopt.lookahead(remembering(lambda i: 3.0 + i), 2, reset_state=True)
-    assert minopt.get_slot(train(opt, 1.0, 4), "first") == 3
+    assert minopt.get_slot(remembering(lambda i: 3.0 + i).init_fn(1.0), "first") == 3
+    assert np.isnan(minopt.get_slot(remembering(lambda i: 1 / i).init_fn(1.0), "first"))
 
 
 def test_slots_named_in_the_wrong_order_are_refused():

@@ -45,48 +45,33 @@ def test_an_annotation_alone_makes_a_rule_compiled_and_its_argument_a_hyperparam
     assert annotated(kit.Fraction | None)(None) != rule(0.5)
 
 
-def test_postponed_annotations_find_local_imports():
-    source = """
-def make():
-    from minopt.kit import Rate as R
-
-    @minopt.optimizer(elementwise=True)
-    def rule(size: R):
-        return descent(size)
-    return rule
-rule = make()"""
-    assert path(defined(source)(lambda i: 2.0), 0.0, [1.0]) == [-2]
-
-
 def test_an_annotation_that_cannot_be_found_is_never_silently_a_kind_less():
     source = "@minopt.optimizer(slots=('params',))\ndef rule(size: {}): return descent(size)"
-    with pytest.raises(TypeError, match="size of rule.*kit.Rate.*Import the kit"):
-        defined(source.format("kit.Rate"))
-    with pytest.raises(TypeError, match="size of rule.*kit.Axes.*Import the kit"):
-        defined(source.format("kit.Axes"))
+    for annotation in ("kit.Rate", "Fraction", "ArrayLike"):
+        with pytest.raises(TypeError, match="size of rule cannot be evaluated.*top of the file"):
+            defined(source.format(annotation))
     with pytest.raises(TypeError, match="no 'Rat'; it has .*Rate"):
         defined(source.format("kit.Rat"), kit=kit)
-    with pytest.raises(TypeError, match="size of rule.*may be a kind"):
-        defined(source.format("Fraction"))
-    assert path(defined(source.format("ArrayLike"))(0.5), 0.0, [1.0]) == [-0.5]
+    bare = source.replace("(slots=('params',))", "").format("ArrayLike")
+    assert path(defined(bare)(0.5), 0.0, [1.0]) == [-0.5]
 
 
 @pytest.mark.parametrize(
     ("attempt", "message"),
     [
-        (lambda: annotated(list[kit.Rate]), "size of rule must be annotated with one of .*Rate"),
-        (lambda: annotated(kit.Rate | kit.Flag), "one of"),
-        (lambda: annotated(Annotated[kit.Rate, kit.Flag]), "one of"),
-        (lambda: annotated(kit.PerLeaf[kit.Flag]), "must be one of .*Fraction"),
-        (lambda: annotated(kit.PerLeaf), "must be one of"),
+        (lambda: annotated(list[kit.Rate]), "size of rule must be annotated with one kind"),
+        (lambda: annotated(kit.Rate | kit.Flag), "one kind"),
+        (lambda: annotated(Annotated[kit.Rate, kit.Flag]), "one kind"),
+        (lambda: annotated(kit.PerLeaf[kit.Flag]), "must be a hyperparameter"),
+        (lambda: annotated(kit.PerLeaf), "must be a hyperparameter"),
         (lambda: annotated(kit.Fixed[kit.Number])(lambda i: 1.0), "size must be a number"),
         (lambda: kit.Argument(varies_by="row"), "'step', 'leaf', 'element'.*'row'"),
         (lambda: kit.optimizer(slots=("params", "m"), roles={"m": "mean"}), "'moment'.*'mean'"),
         (lambda: kit.optimizer(slots=("params", "m"), roles={"v": "moment"}), "'v'.*'m'"),
         (lambda: kit.optimizer(slots=("params",), roles=["moment"]), "roles must map"),
         (lambda: kit.wrapper(slots=("a",), roles={"a": "moment"}, evaluate="a"), "'point'"),
-        (lambda: kit.optimizer(slot=("params",)), "'slot'.*slots"),
-        (lambda: kit.wrapper(role={}), "'role'.*roles"),
+        (lambda: kit.optimizer(slot=("params",)), "'slot'"),
+        (lambda: kit.wrapper(role={}), "'role'"),
         (lambda: kit.wrapper(elementwise=lambda *_: False), "elementwise must be True or False"),
         (lambda: kit.optimizer(slots=("params",), whole_tree=True, elementwise=bool), "True or"),
         (lambda: annotated(kit.Seed)(-1), "size must be a whole number"),

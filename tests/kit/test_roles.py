@@ -36,13 +36,13 @@ def summing(**roles):
 
 def test_an_exact_slot_is_not_rounded_and_one_rounded_by_chance_is_refused():
     g = np.random.default_rng(0).normal(size=(96, 96)).astype("float32")
-    opt = summing(gram="exact")
+    opt = summing(gram="exact", m="moment")
     with warnings.catch_warnings(action="error"):
         state = opt.update_fn(0, g, opt.init_fn(g))
     assert_close(minopt.get_slot(state, "gram"), g @ g.T, 1e-4)
     assert minopt.state_dict(state)["./compact/grams/m.codes"].dtype == np.uint8
     with pytest.raises(TypeError, match="slot 'gram' of grams.*\"exact\""):
-        summing().init_fn(g)
+        summing().update_fn(0, g, summing().init_fn(g))
 
 
 def test_a_wrapper_that_would_see_a_rounded_step_is_refused():

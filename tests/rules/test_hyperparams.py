@@ -155,8 +155,8 @@ def test_a_changing_scalar_adds_no_pass_over_a_large_leaf(value):
 
 
 def test_a_users_declared_hyperparameters_arrive_as_numbers():
-    @minopt.optimizer(elementwise=True, slots=("params", "first"), hyperparams=("eta",))
-    def descent(eta):
+    @minopt.optimizer(elementwise=True, slots=("params", "first"))
+    def descent(eta: minopt.kit.Number):
         def update(i, g, slots):
             return slots[0] - eta * g, slots[1]
 
@@ -191,7 +191,7 @@ def test_a_schedule_that_starts_at_one_is_never_read_at_zero():
         (lambda: final(minopt.ema(SGD, adjustable("count", 0.5))), ValueError, "'count'.*counter"),
         (lambda: final(minopt.sgd(minopt.warmup(per_leaf(1.0), 2))), TypeError, "product"),
         (lambda: minopt.hyperparams(minopt.adam(1), 0, SGD.init_fn(1.0)), TypeError, "another"),
-        (lambda: minopt.optimizer(hyperparams=("eta",))(lambda lr: 0), ValueError, "'eta'"),
+        (lambda: minopt.optimizer(hyperparams=("eta",)), TypeError, "'hyperparams'"),
         (
             lambda: train(minopt.sgd(adjustable("a", 1)), 1.0, 1, SGD.init_fn(1.0)),
             TypeError,

@@ -231,8 +231,11 @@ def test_the_triple_notices_another_loss(before):
     np.testing.assert_allclose(second.params_fn(steps(second, state, 5, jnp.zeros(2))), 3, 1e-5)
 
 
-@minopt.wrapper(elementwise=True, leaf_hyperparams=("lower", "upper"))
-def bounded(inner, lower=-jnp.inf, upper=jnp.inf):
+Bound = minopt.kit.PerLeaf[minopt.kit.Number]
+
+
+@minopt.wrapper(elementwise=True)
+def bounded(inner, lower: Bound = -jnp.inf, upper: Bound = jnp.inf):
     def update(i, grads, state, own):
         state = inner.update(i, grads, state)
         inside = jax.tree.map(jnp.clip, inner.params(state), lower, upper)

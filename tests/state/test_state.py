@@ -46,7 +46,7 @@ def test_unpacks_as_jaxs_does():
 def test_packed_state_is_read_only():
     packed = ADAM.init_fn(PARAMS).packed_state
     for target in (packed, packed[0]):
-        with pytest.raises(TypeError, match="set_params"):
+        with pytest.raises(TypeError, match="item assignment"):
             target[0] = 0
 
 
@@ -163,10 +163,10 @@ def test_weights_outlive_a_donating_step():
     assert np.all(best["large"] == params["large"])
 
 
-def test_packed_state_joins_with_tuples_and_lists():
+def test_packed_state_may_be_replaced_by_tuples_or_lists():
     state = ADAM.init_fn(PARAMS)
-    first = [jnp.zeros(3)] + state.packed_state[0][1:]
-    for packed in ((first,) + state.packed_state[1:], [first] + state.packed_state[1:]):
+    first = [jnp.zeros(3), *state.packed_state[0][1:]]
+    for packed in ((first, *state.packed_state[1:]), [first, *state.packed_state[1:]]):
         changed = ADAM.params_fn(state._replace(packed_state=packed))
         assert_same_bits(changed, PARAMS | {"b": jnp.zeros(3)})
 

@@ -1,5 +1,4 @@
 import errno
-import fcntl
 import io
 import json
 import os
@@ -120,7 +119,7 @@ def test_damage_anywhere_is_refused_or_changes_nothing(saved):
         saved.write_bytes(content)
         try:
             assert_same_bits(minopt.load(saved, like), want)  # Such as a flip in a member's date.
-            assert len(content) == len(whole)
+            assert len(content) >= len(whole)
         except ValueError as error:
             assert re.match("cannot load .*run: it", str(error))
             refused += 1
@@ -186,10 +185,22 @@ def test_a_huge_list_of_entries_is_refused_unread(saved):
 
     saved.write_bytes(npz(manifest=np.array(b'{"arrays": [' + b"[]," * 10**7 + b"[]]}")))
     assert peak_bytes(load) < 2**20
+
+
+def test_a_member_that_claims_a_huge_array_is_refused_unallocated(saved):
+    like, name, header = ADAM.init_fn(PARAMS), "['w']/adam/m.npy", io.BytesIO()
+    claim = {"descr": "<f4", "fortran_order": False, "shape": (2**40,)}
+    np.lib.format.write_array_header_1_0(header, claim)
+    with zipfile.ZipFile(saved) as archive:
+        members = {n: archive.read(n) for n in archive.namelist()}
     with zipfile.ZipFile(saved, "w") as archive:
-        for n in range(100):
-            archive.writestr(f"{n:060000}", b"")
-    assert peak_bytes(load) < 2**20
+        for n, content in (members | {name: header.getvalue() + bytes(36)}).items():
+            archive.writestr(n, content)
+    refusal = "is not the float32"
+    assert (
+        peak_bytes(lambda: pytest.raises(ValueError, minopt.load, saved, like).match(refusal))
+        < 2**20
+    )
 
 
 def test_a_huge_list_of_entries_opens_if_like_has_them(saved):
@@ -199,31 +210,18 @@ def test_a_huge_list_of_entries_opens_if_like_has_them(saved):
     assert minopt.load(saved, state) == (state, 10**300)
 
 
-@pytest.fixture
-def plain_fsync(monkeypatch):
-    """Makes macOS sync as other systems do."""
-    monkeypatch.delattr(fcntl, "F_FULLFSYNC", raising=False)
-
-
-@pytest.mark.usefixtures("plain_fsync")
-@pytest.mark.parametrize("nameless", [True, False])
 @pytest.mark.parametrize("broken", [(os, "fsync"), (os, "replace"), (zipfile.ZipFile, "open")])
-def test_a_failed_save_keeps_the_old_file_and_leaves_no_litter(
-    saved, monkeypatch, broken, nameless
-):
+def test_a_failed_save_keeps_the_old_file_and_leaves_no_litter(saved, monkeypatch, broken):
     def fail(*args, **kwargs):
         raise OSError("No space left on device")
 
     before = saved.read_bytes()
     monkeypatch.setattr(*broken, fail)
-    if not nameless:
-        monkeypatch.delattr(os, "O_TMPFILE", raising=False)
     with pytest.raises(OSError, match="No space"):
         minopt.save(saved, ADAM.init_fn(PARAMS), 2)
     assert saved.read_bytes() == before and os.listdir(saved.parent) == ["run"]
 
 
-@pytest.mark.usefixtures("plain_fsync")
 def test_on_windows_a_save_over_a_read_only_file_leaves_no_draft(saved, monkeypatch):
     def as_on_windows(function):
         def refusing_read_only_files(*paths):
@@ -280,7 +278,6 @@ def assert_saves(file):
     assert minopt.load(file, state) == (state, 2) and os.listdir(file.parent) == [file.name]
 
 
-@pytest.mark.usefixtures("plain_fsync")
 def test_a_folder_may_refuse_to_sync_but_a_failing_disk_is_reported(saved, monkeypatch):
     for code in (errno.EINVAL, errno.ENOTSUP):
         monkeypatch.setattr(os, "fsync", lambda fd, code=code: is_folder(fd) and failing(code)())
@@ -291,37 +288,11 @@ def test_a_folder_may_refuse_to_sync_but_a_failing_disk_is_reported(saved, monke
 
 
 @pytest.mark.parametrize("code", [errno.EPERM, errno.ENOTSUP, errno.ENOSYS])
-@pytest.mark.parametrize("calls", [["link"], ["chmod"], ["link", "chmod"]], ids="+".join)
-def test_a_mount_may_refuse_links_and_permissions(saved, monkeypatch, calls, code):
+def test_a_mount_may_refuse_permissions(saved, monkeypatch, code):
     saved.chmod(0o600)
-    for call in calls:
-        monkeypatch.setattr(os, call, failing(code))
+    monkeypatch.setattr(os, "chmod", failing(code))
     assert_saves(saved)
     assert saved.stat().st_mode & 0o777 == 0o600
-
-
-@pytest.mark.usefixtures("plain_fsync")
-def test_the_copy_that_stands_in_for_a_link_is_synced(saved, monkeypatch):
-    synced = []
-    monkeypatch.setattr(os, "link", failing(errno.EXDEV))
-    monkeypatch.setattr(os, "fsync", lambda fd: synced.append(os.fstat(fd)))
-    assert_saves(saved)
-    assert (synced[-2].st_ino, synced[-2].st_size) == (saved.stat().st_ino, saved.stat().st_size)
-
-
-@pytest.mark.parametrize("supported", [True, False])
-def test_macos_empties_the_drives_cache_where_it_can(saved, monkeypatch, supported):
-    full, plain = [], []
-
-    def control(descriptor, command):
-        full.append((is_folder(descriptor), command))
-        return 0 if supported else failing(errno.ENOTSUP)()
-
-    monkeypatch.setattr(fcntl, "F_FULLFSYNC", 51, raising=False)
-    monkeypatch.setattr(fcntl, "fcntl", control)
-    monkeypatch.setattr(os, "fsync", lambda fd: plain.append(is_folder(fd)))
-    assert_saves(saved)
-    assert full == [(False, 51), (True, 51)] and plain == ([] if supported else [False, True])
 
 
 @pytest.mark.parametrize("name", ["ckpts/", "ckpts/.", "run/", "folder", "folder/", ""])

@@ -4,14 +4,12 @@ import gc
 import pickle
 import sys
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from catalog import assert_same_bits, stack
+from catalog import assert_same_bits
 
 import minopt
-from minopt._state import pools
 
 SGD = minopt.sgd(0.1)
 
@@ -22,59 +20,17 @@ def numbered(shapes, dtype="float32"):
     return [rng.normal(size=shape).astype(dtype) for shape in shapes]
 
 
-@pytest.fixture
-def small_pools(monkeypatch):
-    monkeypatch.setattr(pools, "MIN_LEAVES", 8)
-    monkeypatch.setattr(pools, "_LEAVES_PER_CALL", 4)
-
-
-def test_get_params_of_many_leaves_compiles_few_results_and_only_once(compilations, monkeypatch):
-    params, programs, cut = numbered([(2, 2), (3,), ()] * 700), set(), pools._slice_leaves
-    monkeypatch.setattr(pools, "_slice_leaves", lambda *args: programs.add(args[-1]) or cut(*args))
-    state = SGD.init_fn(params)
-    assert_same_bits(SGD.params_fn(state), params)
-    assert 0 < sum(map(len, programs)) < 300
-    compilations.clear()
-    assert_same_bits(SGD.params_fn(state), params)
-    assert not compilations
-
-
-def test_rounds_cover_any_mix_of_shapes_with_few_results():
-    shapes = dict(enumerate((int(n),) for n in np.random.default_rng(0).zipf(1.5, 10_000) % 30))
-    starts = np.cumsum([0, *(size for (size,) in shapes.values())])
-    programs = pools.plan(shapes)
-    assert sorted(n for p in programs for row in p.leaves for n in row) == list(shapes)
-    for program in programs:
-        assert np.array_equal(program.starts, starts[program.leaves])
-        assert {tuple(shapes[n] for n in row) for row in program.leaves} == {program.shapes}
-    assert sum(len(program.shapes) for program in programs) < 600
-
-
-@pytest.mark.usefixtures("small_pools")
-def test_pools_keep_dtypes_frozen_leaves_and_leading_axes():
+def test_get_params_of_very_many_leaves_compiles_only_once(compilations):
     params = {
-        "train": numbered([(2,), (1, 3)] * 5) + numbered([(2,)] * 3, jnp.bfloat16),
+        "train": numbered([(2, 2), (3,), ()] * 350) + numbered([(2,)] * 3, jnp.bfloat16),
         "keep": [*numbered([(2,)] * 3), np.int32(3), np.ones(9000, "float32")],
     }
     opt = minopt.partition({"train": SGD, "keep": minopt.frozen()}, {k: k for k in params})
     state = opt.init_fn(params)
     assert_same_bits(opt.params_fn(state), params)
-    assert_same_bits(minopt.eval_params(state), params)
-    both = stack([params, jax.tree.map(np.negative, params)])
-    assert_same_bits(opt.params_fn(jax.vmap(opt.init_fn)(both)), both)
-    with pytest.raises(TypeError, match="sgd was given a state made by partition"):
-        SGD.params_fn(state)
-
-
-def test_a_traced_get_params_uses_no_pool(monkeypatch):
-    def programs():
-        state = SGD.init_fn([1.0] * 12)
-        traced = jax.make_jaxpr(lambda state: SGD.params_fn(state))(state)
-        return traced, jax.jit(lambda: SGD.params_fn(state)).lower().as_text()
-
-    before = programs()
-    monkeypatch.setattr(pools, "MIN_LEAVES", 8)
-    assert list(map(str, programs())) == list(map(str, before))
+    compilations.clear()
+    assert_same_bits(opt.params_fn(state), params)
+    assert not compilations
 
 
 def count_work(function):

@@ -64,10 +64,8 @@ def heavy_ball(step_size, mass=0.5):
     return lambda x: {"push": jnp.zeros_like(x), "x": x}, update, lambda state: state["x"]
 
 
-@minopt.optimizer(
-    whole_tree=True, slots=("params", "m"), counters=("longest",), hyperparams=("size",)
-)
-def normalized(size):
+@minopt.optimizer(whole_tree=True, slots=("params", "m"), counters=("longest",))
+def normalized(size: minopt.kit.Number):
     """A user's whole-tree rule: momentum over the longest gradient so far."""
 
     def update(i, grads, state):
@@ -79,8 +77,8 @@ def normalized(size):
     return lambda x: (x, jax.tree.map(jnp.zeros_like, x), 1e-9), update, lambda state: state[0]
 
 
-@minopt.wrapper(slots=("last",), leaf_hyperparams=("weight",))
-def optimistic(inner, weight=0.5):
+@minopt.wrapper(slots=("last",))
+def optimistic(inner, weight: minopt.kit.PerLeaf[minopt.kit.Number] = 0.5):
     """A user's wrapper: it extrapolates each leaf's gradient, and reduces over the leaf."""
 
     def update(i, grads, state, own):

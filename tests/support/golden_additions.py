@@ -12,10 +12,11 @@ import jax.numpy as jnp
 from golden_cases import HALF, MASK, Case, restarted, waves
 
 import minopt
+from minopt import kit
 
 
-@minopt.optimizer(elementwise=True, slots=("params", "m", "seen"), hyperparams=("size", "beta"))
-def declared_rule(size, beta=0.5):
+@minopt.optimizer(elementwise=True, slots=("params", "m", "seen"))
+def declared_rule(size: kit.Number, beta: kit.Number = 0.5):
     def update(i, g, slots):
         x, m, seen = slots
         m = beta * m + g
@@ -24,10 +25,8 @@ def declared_rule(size, beta=0.5):
     return lambda x: (x, jnp.zeros_like(x), 0.0), update, lambda slots: slots[0]
 
 
-@minopt.optimizer(
-    whole_tree=True, slots=("params", "m"), counters=("total",), leaf_hyperparams=("size",)
-)
-def tree_rule(size):
+@minopt.optimizer(whole_tree=True, slots=("params", "m"), counters=("total",))
+def tree_rule(size: kit.PerLeaf[kit.Number]):
     def update(i, grads, state):
         x, m, total = state
         m = jax.tree.map(lambda m, g: m / 2 + g, m, grads)
@@ -37,10 +36,8 @@ def tree_rule(size):
     return lambda x: (x, jax.tree.map(jnp.zeros_like, x), 1.0), update, lambda state: state[0]
 
 
-@minopt.wrapper(
-    slots=("mean",), hyperparams=("share",), evaluate="mean", lasting=("calls",), clock="calls"
-)
-def users_wrapper(inner, share=0.25):
+@minopt.wrapper(slots=("mean",), evaluate="mean", lasting=("calls",), clock="calls")
+def users_wrapper(inner, share: kit.Number = 0.25):
     def init(params):
         return inner.init(params), {"mean": params, "calls": 0, "norms": {"a": 0.0, "b": 0.0}}
 

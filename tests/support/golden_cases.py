@@ -47,12 +47,10 @@ def bare_rule(step_size, mass=0.5):
 
 
 @minopt.optimizer(elementwise=True, slots=("push", "params"))
-def slots_rule(step_size, mass=0.5):
-    rate = minopt.make_schedule(step_size)
-
+def slots_rule(step_size: minopt.kit.Rate, mass=0.5):
     def update(i, g, slots):
         push = mass * slots[0] + g
-        return push, slots[1] - rate(i) * jnp.tanh(push)
+        return push, slots[1] - step_size * jnp.tanh(push)
 
     return lambda x: (jnp.zeros_like(x), x), update, lambda slots: slots[1]
 
