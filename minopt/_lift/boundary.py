@@ -30,7 +30,7 @@ from .._base.owners import mesh_of
 from .._base.paths import flatten_like_params, leaf_names
 from .._base.types import Buffers, Params, Step, Updates
 from .._recipes.recipe import Recipe
-from .._recipes.stage import StageContext, same_tag_for_all
+from .._recipes.stage import StageContext
 from .._recipes.template import SplitRecipe
 from .._state import counts, unpacked
 from .._state.layout import Layout, Leaf, plan_layout
@@ -59,8 +59,8 @@ def init(
     leaves, tree_def = jax.tree.flatten(params)
     if checked:
         leaves = as_arrays(leaves, lambda: leaf_names(tree_def), "the parameter")
-        sharing_tags = stage.sharing_tags if share_buffers else same_tag_for_all(None)
-        stored_layout = plan_layout(tree_def, leaves, sharing_tags(tree_def.unflatten(leaves)))
+        tags = stage.sharing_tags(tree_def.unflatten(leaves))
+        stored_layout = plan_layout(tree_def, leaves, tags if share_buffers else [None] * len(tags))
         by_path = dict(zip(stored_layout.paths, leaves, strict=True))
         layout = divided_layout(template, StageContext(stored_layout, by_path, (), {}))
         all_weights = {key: cast(x, x.dtype) for key, x in layout.join(leaves).items()}
@@ -127,8 +127,8 @@ def update(
             buffers, selections = layout.join(_bare_gradient_leaves(node, layout, grads)), {}
         context = context._replace(gradients=buffers, rows=selections)
         if selections:
-            node = rows.update(stage, context, buffers, node)
-        else:  # `makers.py` built the stage. Its update calls the rule's or the wrapper's.
+            node = rows.update(stage.update, context, buffers, node)
+        else:
             node = stage.update(context, buffers, node)
     return make_state(layout, root.replace(inner=node))
 

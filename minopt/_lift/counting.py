@@ -1,15 +1,15 @@
 """Gives a node the counts that it needs, and advances them around the author's `update`."""
 
-import functools
+from typing import Any
 
 import jax
 import numpy as np
 
 from .._base.arrays import as_strongly_typed, is_narrow, is_traced
 from .._base.coding import is_coded
-from .._base.types import Buffers, Step
+from .._base.types import Step
 from .._recipes.recipe import Recipe
-from .._recipes.stage import Stage, StageContext
+from .._recipes.stage import StageContext
 from .._recipes.template import SeedPlaceholder
 from .._state import counts
 from .._state.node import Node
@@ -38,14 +38,11 @@ def with_counts(template: Recipe, node: Node, start: int) -> Node:
     return node.with_counts(as_strongly_typed(dict.fromkeys(lacking, np.float32(start))))
 
 
-def counted_update(stage: Stage, context: StageContext, grads: Buffers, node: Node) -> Node:
-    """Returns the result of `stage.update`, which finds the node's counts in its context."""
-    stored = node.counts
-    if any(x.ndim for x in stored.values()):  # A stack of runs, as `vmap(opt_init)` makes.
-        return jax.vmap(functools.partial(counted_update, stage, context))(grads, node)
+def advanced_counts(context: StageContext, node: Node) -> tuple[StageContext, dict[str, Any]]:
+    """Returns the context with a node's counts for this update, and those to store after it."""
     passed = {counts.COUNT: context.update_count}
     new_counts = {
-        name: counts.advanced(x, context.step, passed.get(name)) for name, x in stored.items()
+        name: counts.advanced(x, context.step, passed.get(name)) for name, x in node.counts.items()
     }
     # If the update read the old counts, a GPU would copy them before it overwrites them.
     now = {name: counts.decode(x) - 1 for name, x in new_counts.items()}
@@ -53,7 +50,7 @@ def counted_update(stage: Stage, context: StageContext, grads: Buffers, node: No
         update_count=now.get(counts.COUNT, context.update_count),
         call_count=now.get(counts.CALLS, context.step),
     )
-    return stage.update(context, grads, node.without_counts()).with_counts(new_counts)
+    return context, new_counts
 
 
 def latest_call(node: Node) -> Step:

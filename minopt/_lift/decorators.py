@@ -11,12 +11,13 @@ from typing import Any, Concatenate, ParamSpec, Protocol, overload
 from .._base.checks import as_flag, as_names, check_callable, signature_of
 from .._recipes.annotations import annotated_kinds
 from .._recipes.recipe import Recipe, Wrapped
-from .._recipes.stage import Stage
 from .._state.roles import COUNTER_ROLES, SLOT_ROLES, Roles
 from .makers import public_maker
 from .rule import ArrayRule
+from .stage import Stage
+from .tree_rules import SelfNamingRule, TreeRule
 from .triple import Optimizer
-from .wrapper import SelfNamingRule, TreeRule, Wrapper
+from .wrapper import Wrapper
 
 P = ParamSpec("P")
 Lasting = Sequence[str] | Callable[[str], bool]
@@ -31,7 +32,7 @@ class WrapperMaker(Protocol[P]):
 def _bare_stage(template: Recipe) -> Stage:
     """Returns the stage of a bare rule, after calling its maker with the user's arguments."""
     _ = template.bare_functions  # The maker's own checks fail now, as in JAX's module.
-    return ArrayRule(template).stage()
+    return ArrayRule(template)
 
 
 def _checked_roles(
@@ -127,8 +128,7 @@ def optimizer(
         counters: for a whole-tree rule, names for the entries that follow the slots and are
             not trees like the parameters.
         roles: a dict that says what each slot holds: `"moment"`, `"point"`, `"offset"`, `"travel"`
-            or `"exact"`. For `carry_over`, a counter may be a `"sum"` over the leaves, which no
-            leaf may leave, or a `"count"` of updates, which no fresh leaf may join.
+            or `"exact"`. A counter may be a `"sum"` over the leaves, or a `"count"` of updates.
         evaluate: the slot that `eval_params` reads. It holds the weights to evaluate with or, if
             its role is `"offset"`, their difference from the current weights.
         lasting: the names of the entries that a reset keeps, or a predicate on a name.
@@ -182,15 +182,13 @@ def optimizer(
 
     def tree_stage(template: Recipe) -> Stage:
         if names is None:
-            return SelfNamingRule(template).stage()
+            return SelfNamingRule(template)
         entries = as_names("slots and counters", (*names, *as_names("counters", counters)))
         counter_names = entries[len(names) :]
-        return TreeRule(template, names, checked_elementwise, evaluated, counter_names).stage()
+        return TreeRule(template, names, checked_elementwise, evaluated, counter_names)
 
     def array_stage(template: Recipe) -> Stage:
-        return ArrayRule(
-            template, names, checked_elementwise, evaluated, together, check_params
-        ).stage()
+        return ArrayRule(template, names, checked_elementwise, evaluated, together, check_params)
 
     def decorate(function: Callable[..., Any]) -> Any:
         kinds = annotated_kinds(function, "step" if whole_tree else "element", has_keywords)
@@ -252,7 +250,9 @@ def wrapper(
         sparse: promises that the wrapper is still right if it sees only part of the tree: only the
             rows that a `rows` gradient names, and no frozen leaf whose gradient is None. Without
             this promise, `rows` gradients are refused, and a gradient of None arrives as zeros.
-        roles, lasting, prepare, pure: as in `optimizer`.
+        roles: as in `optimizer`. A counter may also be the length of a `"window"`, a dict of values
+            that were `"gathered"` in it, or the `"verdict"` that the last gradient was dropped.
+        lasting, prepare, pure: as in `optimizer`.
 
     >>> @minopt.wrapper(elementwise=True)
     ... def scaled(inner, factor: minopt.kit.Number):
@@ -275,7 +275,7 @@ def wrapper(
 
     def wrapper_stage(template: Recipe) -> Stage:
         evaluated = _slots_to_evaluate(evaluate, declared_roles)
-        return Wrapper(template, names, is_elementwise, evaluated).stage()
+        return Wrapper(template, names, is_elementwise, evaluated)
 
     def decorate(function: Callable[..., Any]) -> Any:
         arguments = list(signature_of(function).parameters)

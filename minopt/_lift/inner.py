@@ -37,8 +37,7 @@ class Inner:
         self._name, self._template = outer.maker.name, outer.inner[""]
         self._stage, self._view = self._template.built, view
         self._context = shards.inside(outer, view.context)
-        if is_idle:
-            self._stage = self._stage._replace(update=lambda context, grads, node: node)
+        self._is_idle = is_idle  # Then an update does nothing.
         self._last_update: tuple[Node, Node] | None = None  # The states before and after.
         self._read_states: list[Node] = []  # The states whose weights the wrapper has read.
 
@@ -96,8 +95,9 @@ class Inner:
         context = self._context._replace(given={**self._context.given, **given})
         if i is not context.step:
             context = context._replace(update_count=i)
-        self._last_update = state, self._stage.update(context, buffers, state)
-        return self._last_update[1]
+        new = state if self._is_idle else self._stage.update(context, buffers, state)
+        self._last_update = state, new
+        return new
 
     def _zero_outside_rows(self, key: str, gradient: Array) -> Array:
         """Returns a gradient that the wrapper computed, with 0 in the rows that were not named.
@@ -248,7 +248,8 @@ class Inner:
 def _makers_with(template: Recipe, role: str) -> list[str]:
     """Returns the names of a nest's makers that have an entry of this role, outermost first."""
     inside = [name for inner in template.inner.values() for name in _makers_with(inner, role)]
-    has_role = role in template.maker.roles.for_pickle().values()
+    roles = template.maker.roles
+    has_role = roles.clock if role == "clock" else role in roles.by_name.values()
     return [template.maker.name, *inside] if has_role else inside
 
 

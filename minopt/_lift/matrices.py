@@ -14,22 +14,62 @@ from .._base.paths import python_values_per_leaf
 from .._base.types import Array, Buffers, Params, Slots
 from .._recipes.arguments import MakerArguments
 from .._recipes.kinds import LeafOption, StaticValues
-from .._recipes.stage import Stage, StageContext
+from .._recipes.recipe import Recipe
+from .._recipes.stage import StageContext
 from .._state.array_states import check_structure, find_form
 from .._state.node import Node
 from .._state.roles import Roles
 from . import shards
 from .explicit import run_automatically_if_sharded, run_with_automatic_axes, spec_of
-from .groups import grouped_stage
-from .makers import OneTriple, stage_maker, with_name_and_roles
+from .groups import Groups
+from .makers import OneTriple, stage_maker
 from .rule import ArrayRule, i_of_rule, note_leaf_on_error, static_and_traced
 from .stacked_leaf import StackedLeaf
 
 
-@stage_maker(roles=Roles(sparse=True))
+class _PerMatrix(Groups):
+    """Gives the leaves that have letters to a `MatrixRule`, and the others to `otherwise`."""
+
+    mismatch = "per_matrix was given a state made with other axes, or another otherwise="
+
+    def __init__(self, template: Recipe) -> None:
+        super().__init__(template)
+        rule, otherwise = template.arguments["rule"], template.arguments["otherwise"]
+        name, lifted = rule.maker.name, rule.built
+        if rule.inner:
+            raise TypeError(
+                f"per_matrix cannot lift the wrapper {name}: write {name}(per_matrix(...))"
+            )
+        if not isinstance(lifted, ArrayRule):
+            raise TypeError(
+                f"per_matrix cannot lift {name}, which works on the whole tree: give it a rule on "
+                f"one array, and give {name} its leaves with otherwise="
+            )
+        if template.axes is None:
+            raise TypeError('per_matrix needs axes: "*" makes a matrix of each leaf that has two')
+        if rule.axes not in (None, BY_RANK):
+            raise TypeError(f"per_matrix gives {name} one matrix at a time, so it takes no axes")
+        self._letters = functools.partial(_letters_per_leaf, template.axes)
+        if lifted.elementwise is not True:  # To an elementwise rule, matrices make no difference.
+            lifted = MatrixRule(**vars(lifted), letters=self._letters)
+        self.stages = {"rule": lifted, "otherwise": otherwise.built} if otherwise else {"": lifted}
+
+    def labels(self, params: Params) -> list[str]:
+        lettered, plain = ("", "") if "" in self.stages else ("rule", "otherwise")
+        return [lettered if letters else plain for letters in self._letters(params)]
+
+    def start(self, context: StageContext, params: Buffers) -> Node:
+        layout, letters = context.layout, self._letters(context.abstract_params())
+        for n in (n for key in params for n in layout.leaf_indices[key]):
+            name, shape = f"axes of {layout.names[n]}", layout.leaves[n].shape
+            as_axis_letters(name, letters[n], shape, required="o")
+        return super().start(context, params)
+
+
+@stage_maker(_PerMatrix, roles=Roles(sparse=True))
 def per_matrix(
-    rule: OneTriple, axes: Annotated[Any, LeafOption()], otherwise: OneTriple = None
-) -> Stage:
+    rule: OneTriple, axes: Annotated[Any, LeafOption(is_axes=True)], otherwise: OneTriple = None
+) -> None:
     """Runs `rule`, any rule on one array, on each matrix that `axes` names.
 
     On a mesh, each device gets whole matrices of its own. A slot with a matrix's shape is kept
@@ -45,38 +85,6 @@ def per_matrix(
     >>> print(*opt.params_fn(opt.update_fn(0, x, opt.init_fn(x))))
     [0.9] [9.]
     """
-    name, array_rule = rule.maker.name, rule.built.array_rule
-    if rule.inner:
-        raise TypeError(f"per_matrix cannot lift the wrapper {name}: write {name}(per_matrix(...))")
-    if array_rule is None:
-        raise TypeError(
-            f"per_matrix cannot lift {name}, which works on the whole tree: give it a rule on "
-            f"one array, and give {name} its leaves with otherwise="
-        )
-    if axes is None:
-        raise TypeError('per_matrix needs axes: "*" makes a matrix of each leaf that has two')
-    if rule.arguments.get("axes") not in (None, BY_RANK):
-        raise TypeError(f"per_matrix gives {name} one matrix at a time, so it takes no axes")
-    letters = functools.partial(_letters_per_leaf, axes)
-    lifted = rule.built  # To an elementwise rule, matrices make no difference.
-    if array_rule.elementwise is not True:
-        fields = {f.name: getattr(array_rule, f.name) for f in dataclasses.fields(array_rule)}
-        matrix_rule = MatrixRule(**fields, letters=letters)
-        lifted = with_name_and_roles(rule, matrix_rule.stage(), checks_rows=True)
-    stages = {"": lifted} if otherwise is None else {"rule": lifted, "otherwise": otherwise.built}
-
-    def labels(params: Params) -> list[str]:
-        lettered, plain = ("", "") if otherwise is None else ("rule", "otherwise")
-        return [lettered if leaf_letters else plain for leaf_letters in letters(params)]
-
-    mismatch = "per_matrix was given a state made with other axes, or another otherwise="
-    stage = grouped_stage(stages, labels, mismatch)
-
-    def init(context: StageContext, params: Buffers) -> Node:
-        _check_letters(context, params, letters(context.abstract_params()))
-        return stage.init(context, params)
-
-    return stage._replace(init=init)
 
 
 def _letters_per_leaf(axes: Any, params: Params) -> list[Any]:
@@ -85,16 +93,7 @@ def _letters_per_leaf(axes: Any, params: Params) -> list[Any]:
     return [("io" if x.ndim == 2 else None) if entry == BY_RANK else entry for entry, x in pairs]
 
 
-def _check_letters(context: StageContext, params: Buffers, letters: list[Any]) -> None:
-    """Raises an error that names the leaf, if one in these buffers has letters that do not fit."""
-    layout = context.layout
-    for n in (n for key in params for n in layout.leaf_indices[key]):
-        as_axis_letters(
-            f"axes of {layout.names[n]}", letters[n], layout.leaves[n].shape, required="o"
-        )
-
-
-@dataclasses.dataclass(kw_only=True)
+@dataclasses.dataclass(eq=False, kw_only=True)
 class MatrixRule(ArrayRule):
     """A rule on one array, applied to each matrix of the leaves that have letters.
 
@@ -102,6 +101,7 @@ class MatrixRule(ArrayRule):
     """
 
     letters: Callable[[Params], list[Any]]
+    takes_rows = True  # `_check_node` refuses those that it cannot take.
 
     def sharing_tags(self, params: Params) -> list[Hashable]:
         """Returns the rule's own tags, except that a leaf with letters never shares a buffer."""
@@ -188,14 +188,12 @@ class MatrixRule(ArrayRule):
         rest = {key: state for key, state in node.array_states().items() if key not in lettered}
         super()._check_node(context, node.with_array_states(rest) if lettered else node)
 
-    def update(self, context: StageContext, grads: Buffers, node: Node) -> Node:
+    def step(self, context: StageContext, grads: Buffers, node: Node) -> Node:
         """Returns the node after one update of each matrix, and of each leaf without letters."""
         self._check_node(context, node)
         states = node.array_states()
         lettered, rest = self._lettered_and_rest(context, states)
-        rest_node = super().update(
-            context, {k: grads[k] for k in rest}, node.with_array_states(rest)
-        )
+        rest_node = super().step(context, {k: grads[k] for k in rest}, node.with_array_states(rest))
         run = functools.partial(self._update_lettered, node)
         lettered_grads = {key: grads[key] for key in lettered}
         if context.shard_axes:  # A stack of matrices may be split along its `b` axes.
@@ -231,11 +229,11 @@ class MatrixRule(ArrayRule):
         new = map_matrices(update_matrix, stacks, stack_axes=stack_axes)
         return {key: leaf.state_from_stack(new[key]) for key, leaf in leaves.items()}
 
-    def params(self, context: StageContext, node: Node) -> Buffers:
+    def weights(self, context: StageContext, node: Node) -> Buffers:
         """Returns the weights of each buffer, as the rule's `get_params` gives them."""
         arguments = MakerArguments(self.template, context)
         lettered, rest = self._lettered_and_rest(context, node.array_states())
-        weights = super().params(context, node.with_array_states(rest))
+        weights = super().weights(context, node.with_array_states(rest))
 
         def matrix_weights(matrix_arguments: dict[str, Any], state: Slots) -> Array:
             return self._functions(arguments, matrix_arguments)[2](state)

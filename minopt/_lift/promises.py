@@ -21,25 +21,20 @@ def require_elementwise(rule_name: str, jaxpr: Any, size: int) -> None:
 
 
 def check_scalar_slots(
-    update: Callable[..., Slots],
-    static: Any,
-    traced: Any,
-    gradient: Array,
-    array_state: Slots,
-    node: Node,
+    update_group: Callable[..., Slots], options: Any, group: dict[str, Any], node: Node
 ) -> None:
     """Refuses a scalar slot that each buffer would compute differently.
 
     An elementwise rule's scalar slot, such as a count, is stored once for all buffers, as a
     counter. So it must not depend on a buffer's gradient, arrays or arguments.
 
-    `update` is called as `update(static, traced, gradient, array_state)`, where the first two are
-    the buffer's arguments as `static_and_traced` returns them.
+    `update_group(options, group)` updates a group of one buffer, whose key is "".
     """
-    form = node.rule_form
+    form, (traced, gradient, array_state) = node.rule_form, group[""]
 
     def new_scalars(traced: Any, gradient: Array, arrays: dict[str, Any]) -> list[Any]:
-        new_state = update(static, traced, gradient, to_array_state(form, arrays | node.counters))
+        call = traced, gradient, to_array_state(form, arrays | node.counters)
+        new_state = update_group(options, {"": call})[""]
         return [to_entries(form, new_state)[name] for name in node.counters]
 
     arrays = {name: x for name, x in to_entries(form, array_state).items() if name in node.slots}

@@ -17,7 +17,7 @@ from .._base.arrays import sqrt, widen
 from .._base.leaves import Rows, is_rows
 from .._base.owners import mesh_of
 from .._base.types import Array, Buffers
-from .._recipes.stage import RowSelection, Stage, StageContext
+from .._recipes.stage import RowSelection, StageContext
 from .._state import flat
 from .._state.layout import Layout
 from .._state.node import Node, map_nodes
@@ -181,8 +181,10 @@ def _float_counters(node: Node) -> list[Array]:
     return [x for x in counters if jnp.issubdtype(x.dtype, jnp.floating) and not x.ndim]
 
 
-def update(stage: Stage, context: StageContext, grads: Buffers, node: Node) -> Node:
-    """Runs `stage.update` on the rows that `context.rows` selects, and writes them back."""
+def update(
+    update_stage: Callable[..., Node], context: StageContext, grads: Buffers, node: Node
+) -> Node:
+    """Runs a stage's update on the rows that `context.rows` selects, and writes them back."""
     layout, leaves = context.layout, list(context.layout.leaves)
     tables = {
         key: selection for key, selection in context.rows.items() if selection.ids is not None
@@ -194,7 +196,7 @@ def update(stage: Stage, context: StageContext, grads: Buffers, node: Node) -> N
         k: _gather(tables[k], 0, x) if k in tables else x for k, x in context.fixed_weights.items()
     }
     context = context._replace(layout=Layout(layout.tree_def, leaves), fixed_weights=fixed)
-    new = stage.update(context, grads, _map_selected_slots(_gather, tables, node))
+    new = update_stage(context, grads, _map_selected_slots(_gather, tables, node))
     new = workarounds.compute_once(new)
     # A wrapper's counter may be a norm of the whole table, which the scatter must not overtake.
     tables = {

@@ -8,6 +8,7 @@ arithmetic.
 
 import contextlib
 import dataclasses
+import functools
 import inspect
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any
@@ -17,26 +18,25 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._base.arrays import as_strongly_typed, is_traced, match_dtypes, shapes_and_dtypes, widen_tree
-from .._base.axes import BY_RANK
 from .._base.paths import python_values_per_leaf, simple_paths
 from .._base.types import Array, Buffers, Params, Slots, Step
 from .._recipes.arguments import MakerArguments
 from .._recipes.kinds import LeafOption, StaticValues
 from .._recipes.recipe import Recipe
-from .._recipes.stage import Stage, StageContext
+from .._recipes.stage import StageContext
 from .._state import array_states
 from .._state.grams import shard_gram_matrices
 from .._state.node import Node
 from . import shards
 from .explicit import run_automatically_if_sharded
 from .promises import check_scalar_slots, require_elementwise
+from .stage import Stage
 
 
-@dataclasses.dataclass
-class ArrayRule:
-    """Applies a rule on one array to each buffer. Its methods are those of a `Stage`."""
+@dataclasses.dataclass(eq=False)
+class ArrayRule(Stage):
+    """Applies a rule on one array to each buffer."""
 
-    template: Recipe
     slot_names: array_states.SlotNames | None = None  # None if the author named no slots.
     # It may be a function of a leaf and of that leaf's options, which decides for each leaf.
     elementwise: bool | Callable[..., Any] = False
@@ -45,10 +45,6 @@ class ArrayRule:
     together: Callable[..., Buffers] | None = None
     # `check_params(params, paths, arguments)` raises if the rule cannot serve these leaves.
     check_params: Callable[..., None] | None = None
-
-    def stage(self) -> Stage:
-        """Returns this rule as a stage."""
-        return Stage(self.init, self.update, self.params, self.sharing_tags, array_rule=self)
 
     def sharing_tags(self, params: Params) -> list[Hashable]:
         """Returns True for each leaf that the rule treats elementwise, and None for the others."""
@@ -89,7 +85,7 @@ class ArrayRule:
                 states[key] = init(x) if self.template.maker.bare else as_strongly_typed(init(x))
         return states
 
-    def init(self, context: StageContext, params: Buffers) -> Node:
+    def start(self, context: StageContext, params: Buffers) -> Node:
         """Returns a fresh node, after checking the author's state against what they declared."""
         arguments = MakerArguments(self.template, context)
         states = self._init_array_states(context, arguments, params)
@@ -181,21 +177,19 @@ class ArrayRule:
                 "like=opt_init(params))"
             )
 
-    def update(self, context: StageContext, grads: Buffers, node: Node) -> Node:
+    def step(self, context: StageContext, grads: Buffers, node: Node) -> Node:
         """Returns the node after the author's `update` has run on each of its buffers."""
         self._check_node(context, node)
         states = node.array_states()
         if self.template.maker.bare:
             return node.with_array_states(self._update_bare(context, grads, states))
 
-        def run(context: StageContext, grads: Buffers, states: Buffers) -> Buffers:
-            return self._update_array_states(context, node, grads, states)
-
+        run = functools.partial(self._update_array_states, node)
         grads = {key: grads[key] for key in states}
         if self.elementwise is True:  # Elementwise arithmetic needs no help on an explicit mesh.
             return node.with_array_states(run(context, grads, states))
         if context.shard_axes:  # A stack of matrices may be split along its `b` axes.
-            letters = letters_by_path(self.template, context, node)
+            letters = self.letters_by_path(context, node)
             whole = {key: x for key, x in states.items() if "b" not in letters.get(key, "")}
             shards.refuse_mixing(node, context, whole, lambda: run(context, grads, whole))
         return node.with_array_states(
@@ -216,7 +210,7 @@ class ArrayRule:
         }
 
     def _update_array_states(
-        self, context: StageContext, node: Node, grads: Buffers, states: Buffers
+        self, node: Node, context: StageContext, grads: Buffers, states: Buffers
     ) -> Buffers:
         """Returns each buffer's array state after the author's `update`.
 
@@ -225,12 +219,12 @@ class ArrayRule:
         """
         arguments, i = MakerArguments(self.template, context), i_of_rule(self.template, context)
 
-        def update_group(calls: dict[str, Any]) -> Buffers:
+        def update_group(options: StaticValues, calls: dict[str, Any]) -> Buffers:
             """Updates several buffers side by side, so that they can meet in `together`."""
             old_states, results = {}, {}
-            for key, (static, traced, g, state) in calls.items():
+            for key, (traced, g, state) in calls.items():
                 g = widen_tree(g)
-                init, update, _ = self._functions(arguments, static.values | traced, g)
+                init, update, _ = self._functions(arguments, options.values[key].values | traced, g)
                 old_states[key] = self._in_authors_container(node, state, jax.eval_shape(init, g))
                 results[key] = update(i, g, widen_tree(old_states[key]))
             new_states = self._run_generators(i, results)
@@ -241,25 +235,26 @@ class ArrayRule:
                 for key, old in old_states.items()
             }
 
-        def update_one(*call: Any) -> Slots:
-            """Updates one buffer alone, as a group of one, from an entry of `calls` below."""
-            return update_group({"": call})[""]
+        options, calls = {}, {}
+        for key, state in states.items():
+            options[key], traced = static_and_traced(arguments, arguments.for_buffer(key))
+            calls[key] = traced, grads[key], state
 
-        calls = {
-            key: (*static_and_traced(arguments, arguments.for_buffer(key)), grads[key], state)
-            for key, state in states.items()
-        }
+        def alone(key: str) -> tuple[StaticValues, dict[str, Any]]:
+            """Returns a group of one buffer without its key, so that equal ones share a trace."""
+            return StaticValues({"": options[key]}), {"": calls[key]}
+
         # With this inner `jit`, the rule is traced once for each shape, and not for each buffer.
-        jitted_update = jax.jit(update_one, static_argnums=0)
+        jitted_update = jax.jit(update_group, static_argnums=0)
         is_eager = not any(map(is_traced, grads.values()))
         if node.counters and calls:
-            check_scalar_slots(update_one, *next(iter(calls.values())), node)
-        if not is_eager and (key := self._buffer_to_check(context, grads)):
-            jaxpr = jitted_update.trace(*calls[key]).jaxpr
-            require_elementwise(self.template.maker.name, jaxpr, grads[key].size)
+            check_scalar_slots(update_group, *alone(next(iter(calls))), node)
+        if not is_eager and (checked_key := self._buffer_to_check(context, grads)):
+            jaxpr = jitted_update.trace(*alone(checked_key)).jaxpr
+            require_elementwise(self.template.maker.name, jaxpr, grads[checked_key].size)
         if self.together or is_eager:
-            return update_group(calls)
-        return {key: jitted_update(*call) for key, call in calls.items()}
+            return update_group(StaticValues(options), calls)
+        return {key: jitted_update(*alone(key))[""] for key in calls}
 
     def _buffer_to_check(self, context: StageContext, grads: Buffers) -> str | None:
         """Returns the key of a buffer on which to test the promise of `elementwise`, if any.
@@ -310,7 +305,7 @@ class ArrayRule:
                     raise TypeError(f"the update of {name} may yield only once")
         return new_states
 
-    def params(self, context: StageContext, node: Node) -> Buffers:
+    def weights(self, context: StageContext, node: Node) -> Buffers:
         """Returns what the author's `get_params` gives for each buffer."""
         arguments = MakerArguments(self.template, context)
         weights: Buffers = {}
@@ -324,22 +319,6 @@ class ArrayRule:
                 state = array_states.to_array_state(node.slot_order, entries, like)
             weights[key] = get_params(state)
         return weights
-
-
-def letters_by_path(template: Recipe, context: StageContext, node: Node) -> dict[str, str]:
-    """Returns the `axes` of each leaf in this nest that has letters, if its maker takes any."""
-    layout, axes = context.layout, template.arguments.get("axes")
-    if axes is None or not isinstance(template.maker.kinds.get("axes"), LeafOption):
-        return {}
-    letters = python_values_per_leaf("axes", axes, context.abstract_params())
-    indices = {
-        n for part in node.walk() for key in part.buffer_keys for n in layout.leaf_indices[key]
-    }
-    return {
-        layout.paths[n]: letters[n]
-        for n in indices
-        if isinstance(letters[n], str) and letters[n] != BY_RANK
-    }
 
 
 def i_of_rule(template: Recipe, context: StageContext) -> Step:

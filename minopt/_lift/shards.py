@@ -28,14 +28,13 @@ def shard_axes(weights: Buffers) -> dict[str, frozenset[Any]]:
 
 
 def replica_axes(template: Recipe) -> frozenset[Any]:
-    """Returns the `axis_name` of each wrapper in a nest. Devices along those hold replicas."""
-    own = jax.tree.leaves(template.arguments.get("axis_name")) if template.inner else ()
-    return frozenset(own).union(*map(replica_axes, template.inner.values()))
+    """Returns the axes along which the wrappers in a nest say that devices hold replicas."""
+    return frozenset(template.replica_axes).union(*map(replica_axes, template.inner.values()))
 
 
 def inside(template: Recipe, context: StageContext) -> StageContext:
     """Returns the context within a wrapper, where an axis that it averages over splits nothing."""
-    axes = set(jax.tree.leaves(template.arguments.get("axis_name")))
+    axes = template.replica_axes
     return context._replace(shard_axes={k: x - axes for k, x in context.shard_axes.items()})
 
 

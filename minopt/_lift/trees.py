@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from .._base.arrays import shape_ends_with
+from .._base.arrays import match_dtypes, shape_ends_with, widen_tree
 from .._base.checks import describe
 from .._base.paths import leaf_name
 from .._base.types import Buffers
@@ -14,6 +14,9 @@ from .._recipes.arguments import MakerArguments
 from .._recipes.kinds import Hyperparam, LeafOption, WithContext
 from .._recipes.recipe import Recipe
 from .._recipes.stage import StageContext
+from .._state.array_states import SlotNames, check_structure
+from .._state.node import Node
+from .stage import Stage
 
 
 @dataclasses.dataclass
@@ -98,3 +101,39 @@ def _check_trailing_shape(what: str, value: Any, shape: tuple[int, ...]) -> None
                 f"{what} has shape {jnp.shape(x)}, which does not end in the parameter's "
                 f"{shape}. Keep anything else in a counter"
             )
+
+
+@dataclasses.dataclass(eq=False)
+class TreeStage(Stage):
+    """The base of `Wrapper` and `TreeRule`. It converts between a node and an author's entries."""
+
+    slots: SlotNames
+    elementwise: bool
+    evaluate: SlotNames = ()  # The slots whose sum is the weights to evaluate with.
+
+    def _entries_as_trees(self, view: TreeView, node: Node) -> dict[str, Any]:
+        """Returns a node's counters, and its slots as pytrees in float32 at least."""
+        slots = {name: view.to_tree(widen_tree(buffers)) for name, buffers in node.slots.items()}
+        return slots | node.counters
+
+    def _node_from_entries(self, view: TreeView, entries: Any) -> Node:
+        """Returns a node with an author's entries. Those not declared as slots are counters."""
+        if not isinstance(entries, dict) or not entries.keys() >= set(self.slots):
+            raise TypeError(
+                f"{self.template.maker.name} must return a dict with its slots {self.slots}, "
+                f"got {list(entries) if isinstance(entries, dict) else describe(entries)}"
+            )
+        slots = {name: view.to_buffers(entries[name], f"the slot {name}") for name in self.slots}
+        counters = {name: x for name, x in entries.items() if name not in slots}
+        for name, x in counters.items():
+            if type(x) is dict and x and x.keys() == set(view.keys):
+                raise TypeError(f"{name!r} is a tree like the parameters: name it in slots")
+        return Node(None, slots, counters, evaluate=self.evaluate)
+
+    def _store_entries(self, view: TreeView, entries: Any, node: Node) -> Node:
+        """Returns `node` with an update's entries, which must keep its structure and shapes.
+
+        They are cast to the dtypes that `node` has.
+        """
+        new = check_structure(self._node_from_entries(view, entries).entries, node.entries)
+        return node.with_entries(match_dtypes(new, node.entries, view.context.call_count))

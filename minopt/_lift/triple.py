@@ -80,10 +80,9 @@ class _Program(NamedTuple):
 def _new_program(template: Recipe) -> _Program:
     """Returns `boundary.update` and `boundary.params` for a template, jitted if they can be."""
 
-    opt_update, get_params, get_buffers = (
-        functools.partial(function, template)
-        for function in (boundary.update, boundary.params, boundary.weight_buffers)
-    )
+    opt_update = functools.partial(boundary.update, template)
+    get_params = functools.partial(boundary.params, template)
+    get_buffers = functools.partial(boundary.weight_buffers, template)
     # Profiles and JAX's errors show these names.
     vars(opt_update)["__name__"], vars(get_params)["__name__"] = "opt_update", "get_params"
     if not _has_bare_rule(template):

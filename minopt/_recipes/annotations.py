@@ -37,6 +37,8 @@ class Argument:
         apart: if True, the maker gets a pair in place of its product: the factor that all leaves
             have in common, and this leaf's `per_leaf` factor, which is 1 if there is none.
         reported: if False, `minopt.hyperparams` leaves the argument out.
+        replicas: True for a wrapper's `axis_name`, if it averages the gradients along that axis.
+            Inside the wrapper, devices along it then count as replicas, and not as shards.
     """
 
     check: Callable[[str, Any], Any] | None = None
@@ -44,6 +46,7 @@ class Argument:
     entry: Callable[[str, Any, tuple[int, ...]], Any] | None = None
     apart: bool = False
     reported: bool = True
+    replicas: bool = False
 
     def __post_init__(self) -> None:
         if self.varies_by not in (None, *_VARIES_BY):
@@ -65,7 +68,7 @@ def _refine_kind(kind: Kind, argument: Argument, label: str) -> Kind:
         raise TypeError(
             f"{label} must be a hyperparameter, such as Number, or a Count, to say how it varies"
         )
-    changes: dict[str, Any] = {}
+    changes: dict[str, Any] = {"replicas": kind.replicas or argument.replicas}
     if check := argument.check:
         # A kind calls `check(name=value)`, but an author writes `check(name, value)`.
         changes["check"] = lambda **named_value: check(*named_value.popitem())

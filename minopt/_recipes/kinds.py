@@ -157,6 +157,7 @@ class LeafOption(Kind):
     # Where the leaves of a shared buffer differ, a mask becomes an array. Any other option must
     # stay a Python value, so those leaves are updated separately: see `_lift/options.py`.
     is_mask: bool = False
+    is_axes: bool = False  # Its values are the letters of each leaf's axes.
 
     def accept(self, name: str, value: Any) -> Any:
         """Returns the argument with Python scalars for its leaves, or a function unchanged.
@@ -185,7 +186,11 @@ class StaticValues:
         return all(type(x) is type(other.values[name]) for name, x in self.values.items())
 
     def __hash__(self) -> int:
-        return hash(tuple(x for x in self.values.values() if isinstance(x, int | float | str)))
+        return hash(
+            tuple(
+                x for x in self.values.values() if isinstance(x, int | float | str | StaticValues)
+            )
+        )
 
 
 MASK = LeafOption(entry=lambda name, entry, shape: checks.as_flag(**{name: entry}), is_mask=True)

@@ -33,6 +33,7 @@ class Kind:
     # It is called as `check(name=value)`, and may return a converted value to store.
     check: Callable[..., Any] = lambda **_: None
     optional: bool = False  # None is allowed. It always is if it is the argument's default.
+    replicas: bool = False  # It names the axes of a mesh along which devices hold replicas.
 
     def accept(self, name: str, value: Any) -> Any:
         """Checks what the user passed, and returns the value that the recipe is to hold."""
@@ -217,6 +218,18 @@ class Recipe:
         if kinds[name].by_label:
             return {str(label): recipe for label, recipe in value.items()}
         return {"": value}
+
+    @property
+    def axes(self) -> Any:
+        """The argument that has the letters of each leaf's axes, or None."""
+        names = (name for name, kind in self.maker.kinds.items() if getattr(kind, "is_axes", False))
+        return self.arguments.get(next(names, ""))
+
+    @property
+    def replica_axes(self) -> set[Any]:
+        """The axes of a mesh along which this wrapper says that devices hold replicas."""
+        values = [self.arguments[name] for name, kind in self.maker.kinds.items() if kind.replicas]
+        return set(jax.tree.leaves(values))
 
     @property
     def stored_arguments(self) -> dict[str, Any]:

@@ -1,17 +1,12 @@
-"""Defines the stage: an optimizer on buffers, which is what wrappers compose.
+"""What a stage may know besides its own buffers and node."""
 
-Every rule and wrapper is lifted to a stage. `_lift/boundary.py` converts between the user's pytrees
-and buffers once, around the outermost stage.
-"""
-
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
 
 from .._base.types import Buffers, Params, Step
 from .._state.layout import Layout
-from .._state.node import Node
 
 
 class RowSelection(NamedTuple):
@@ -29,7 +24,7 @@ class RowSelection(NamedTuple):
 
 
 class StageContext(NamedTuple):
-    """What a stage may know besides its own buffers and node."""
+    """The layout, the inputs and the counts that go with one call of a stage."""
 
     layout: Layout
     fixed_weights: Buffers  # The weights that no rule moves: integers, keys and frozen leaves.
@@ -59,26 +54,3 @@ class StageContext(NamedTuple):
             )
             for n, leaf in enumerate(layout.leaves)
         )
-
-
-class Stage(NamedTuple):
-    """An optimizer that works on dicts of buffers, and keeps its state in a `Node`.
-
-    `init` gets the weights of every floating-point buffer, in float32 at least, and `update` gets
-    their gradients. A gradient may still be in half precision, and is widened only where it is
-    used, since XLA would store a wide copy that is passed into a `cond`. The gradient of a frozen
-    buffer may be None.
-    """
-
-    init: Callable[[StageContext, Buffers], Node]
-    update: Callable[[StageContext, Buffers, Node], Node]
-    params: Callable[[StageContext, Node], Buffers]  # Returns the weights that this stage trains.
-    # Returns a tag for each leaf. Only leaves with equal tags other than None may share a buffer.
-    sharing_tags: Callable[[Params], list[Hashable]]
-    needs_gradients: bool = True  # False if it computes its own, as `lbfgs` does.
-    array_rule: Any = None  # The `ArrayRule` that it runs, if any. `per_matrix` lifts that anew.
-
-
-def same_tag_for_all(tag: Hashable) -> Callable[[Params], list[Hashable]]:
-    """Returns a `sharing_tags` that gives every leaf this tag. With None, no leaves share."""
-    return lambda params: [tag] * len(jax.tree.leaves(params))

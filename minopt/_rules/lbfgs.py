@@ -21,11 +21,12 @@ from .._base.checks import check_callable, describe, is_real
 from .._base.norms import l2_norm
 from .._base.types import Array, Buffers, Params, Step, TreeTriple
 from .._lift.makers import stage_maker
-from .._lift.wrapper import TreeRule
+from .._lift.tree_rules import TreeRule
 from .._recipes.kinds import WithContext
 from .._recipes.recipe import Recipe
-from .._recipes.stage import Stage
+from .._recipes.stage import StageContext
 from .._state.layout import Layout
+from .._state.node import Node
 from .._state.roles import Roles
 from ..kit import Count, first_slot
 from .line_search import MAX_TRIALS, Point, ValueAndGrad, dot, search
@@ -347,13 +348,22 @@ def value_and_grad_on_buffers(
     return value_and_grad
 
 
-def _build_stage(template: Recipe) -> Stage:
-    """Returns the stage of `lbfgs`: a rule on the whole tree that computes its own gradients."""
-    return TreeRule(template, _SLOTS, True, counters=_COUNTERS, needs_gradients=False).stage()
+class _LbfgsStage(TreeRule):
+    """A rule on the whole tree that computes its own gradients."""
+
+    needs_gradients = False
+
+    def __init__(self, template: Recipe) -> None:
+        super().__init__(template, _SLOTS, elementwise=True, counters=_COUNTERS)
+
+    def step(self, context: StageContext, grads: Buffers, node: Node) -> Node:
+        if any(g is not context.gradients[key] for key, g in grads.items()):
+            raise TypeError("lbfgs finds its own gradients, so no wrapper can change them")
+        return super().step(context, grads, node)
 
 
 # Its steps divide by small differences of its slots, so none may be rounded.
-@stage_maker(_build_stage, roles=Roles(dict.fromkeys(_SLOTS, "exact")))
+@stage_maker(_LbfgsStage, roles=Roles(dict.fromkeys(_SLOTS, "exact")))
 def lbfgs(
     loss_fn: Annotated[Any, WithContext(check=check_callable)], history: Count = 10
 ) -> TreeTriple:

@@ -457,14 +457,16 @@ def load_node(*fields: Any) -> Node:
     needed, as a seed's is, is left to the first update or to `migrate`.
     """
     lasting, *stored_roles = fields[6:]
-    by_name = {name: role for name, role in dict(*stored_roles).items() if role != "age"}
-    node = unpickle_node(1, list(fields[:6]), lasting, by_name)
+    stored = dict(*stored_roles)  # It marks the clock, and a user's count, as if by roles.
+    by_name = {name: role for name, role in stored.items() if role not in ("age", "clock")}
+    clock = next((name for name, role in stored.items() if role == "clock"), None)
+    node = unpickle_node(1, list(fields[:6]), dict(by_name=by_name, lasting=lasting, clock=clock))
     if node.maker_name == "restarted" and node.counters.keys() == {"since_restart"}:
         return _with_age(node.inner, node.counters["since_restart"])
-    for name in dict(*stored_roles).keys() - by_name.keys():  # A user's wrapper kept the count.
+    for name in (name for name, role in stored.items() if role == "age"):
         node = node.replace(inner=_with_age(node.inner, node.counters[name]))
     if roles := _built_in_roles(node):
-        node = unpickle_node(1, list(fields[:6]), lasting, roles.for_pickle())
+        node = unpickle_node(1, list(fields[:6]), roles.for_pickle(node.entries))
     if roles and roles.clock:
         counters = dict(node.counters)
         for name in ("skipped", "skipped_in_a_row") if "should_skip" in counters else ():

@@ -66,7 +66,7 @@ class Node:
 
     def __reduce__(self) -> tuple[Any, ...]:
         *fields, roles = (getattr(self, f.name) for f in dataclasses.fields(self))
-        return unpickle_node, (PICKLE_VERSION, fields, self.lasting, roles.for_pickle(), roles.axes)
+        return unpickle_node, (PICKLE_VERSION, fields, roles.for_pickle(self.entries))
 
     def __iter__(self) -> Iterator[Any]:
         """Iterates over the rule's array state in a parameter's view: `x, m, v = point.subtree`."""
@@ -113,6 +113,15 @@ class Node:
             return self.roles.by_name.get(name, "offset" if "params" in self.evaluate else "point")
         is_other_slot = name in self.slots and name != "params"
         return self.roles.by_name.get(name, self.roles.default if is_other_slot else "")
+
+    def counters_with(self, role: str) -> dict[str, Any]:
+        """Returns the counters that have this role."""
+        return {name: x for name, x in self.counters.items() if self.role(name) == role}
+
+    @property
+    def clock(self) -> str | None:
+        """Returns the name of the counter that schedules inside this node read, if it has one."""
+        return self.roles.clock if self.roles.clock in self.counters else None
 
     @property
     def rule_form(self) -> Form:
@@ -182,15 +191,10 @@ class Node:
             yield from child.walk()
 
 
-def unpickle_node(
-    version: int, fields: list[Any], lasting: tuple[str, ...], roles: Any, axes: Any = None
-) -> Node:
-    """Returns the node that a pickle stored. Pickles name this function.
-
-    `fields` are the first six of `Node`, and `lasting` names the entries that a reset keeps.
-    """
+def unpickle_node(version: int, fields: list[Any], roles: dict[str, Any]) -> Node:
+    """Returns the node that a pickle stored. `fields` are the first six of `Node`."""
     check_pickle_version(version)
-    return Node(*fields).replace(roles=Roles.from_pickle(roles, lasting, axes))
+    return Node(*fields).replace(roles=Roles(**roles, is_unpickled=True))
 
 
 def map_nodes(function: Callable[..., Node], node: Node, *others: Node) -> Node:

@@ -18,9 +18,12 @@ SLOT_ROLES = (
 COUNTER_ROLES = (
     SUM := "sum",  # Terms from all leaves, added up.
     UPDATES := "count",  # How many updates the node's moments have had.
+    WINDOW := "window",  # How many gradients a wrapper has gathered since its clock last ticked.
+    GATHERED := "gathered",  # A dict of the other values that it has gathered, by name.
+    VERDICT := "verdict",  # Whether a wrapper dropped the last gradient.
 )
+OPTIONAL_ROLES = GATHERED, VERDICT  # A wrapper may have these only with some arguments.
 ROUNDINGS = "roundings"  # The role of a counter that tells apart the roundings of inner slots.
-_CLOCK = "clock"  # Marks the clock among the roles in a pickle.
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -58,19 +61,12 @@ class Roles:
     def __hash__(self) -> int:
         return 0
 
-    def for_pickle(self) -> dict[str, str]:
-        """Returns `by_name`, with the clock as one more role."""
-        return ({self.clock: _CLOCK} if self.clock else {}) | dict(self.by_name)
-
-    @staticmethod
-    def from_pickle(stored: dict[str, str], lasting: tuple[str, ...], axes: Any) -> "Roles":
-        """Undoes `for_pickle`, by taking the clock, if there is one, out of `stored`.
-
-        The result is marked `is_unpickled`, so that `==` ignores what a pickle may lack.
-        """
-        clock = next((name for name, role in stored.items() if role == _CLOCK), None)
-        by_name = {name: role for name, role in stored.items() if role != _CLOCK}
-        return Roles(by_name, lasting=lasting, clock=clock, axes=axes, is_unpickled=True)
+    def for_pickle(self, names: Iterable[str]) -> dict[str, Any]:
+        """Returns the fields that a pickle keeps, for a node with these entries."""
+        kept = ("by_name", "default", "sparse", "clock", "period", "axes")
+        return {field: getattr(self, field) for field in kept} | {
+            "lasting": self.lasting_among(names)
+        }
 
     def lasting_among(self, names: Iterable[str]) -> tuple[str, ...]:
         """Returns those of `names` that a reset keeps: the lasting ones, the clock and `CALLS`."""

@@ -15,8 +15,7 @@ from .._base.arrays import is_traced
 from .._base.paths import leaf_name, leaf_paths
 from .._state import clocks, counts
 from .._state.host import to_numpy
-from .._state.roles import SUM, UPDATES
-from .clocks import clock_name, declared_roles
+from .._state.roles import GATHERED, SUM, UPDATES, WINDOW
 from .continuing import embed
 from .matching import fits_inside
 from .node_views import NodeView, closest
@@ -65,11 +64,10 @@ def _require_one_count(
 
 def _require_whole_window(view: NodeView, old: NodeView, was_trained: set[str]) -> None:
     """Raises if a half-finished accumulation would now need something that it has not summed."""
-    new_givens = (
-        view.node.counters.get("given", {}).keys() - old.node.counters.get("given", {}).keys()
-    )
-    joining = view.trains - (old.serves & was_trained)
-    if (joining or new_givens) and _may_differ(old.node.counters["mini_step"], 0):
+    now, before = (set().union(*x.node.counters_with(GATHERED).values()) for x in (view, old))
+    joining, new_givens = view.trains - (old.serves & was_trained), now - before
+    windows = old.node.counters_with(WINDOW).values()
+    if (joining or new_givens) and any(_may_differ(x, 0) for x in windows):
         lacked = f"gradient for {_listed(joining)}" if joining else f"given {min(new_givens)!r}"
         raise ValueError(
             f"{view.node.maker_name} may be in the middle of a window, whose earlier calls had no "
@@ -101,8 +99,7 @@ def continued_counters(
                 f"{name} of {node.maker_name} is a sum over leaves or rows that are now gone or "
                 "frozen, so it cannot go on: start it anew, by giving its leaves -1 in take="
             )
-    if node.roles.period and "mini_step" in node.counters:
-        _require_whole_window(view, old, old_views[0].trains)
+    _require_whole_window(view, old, old_views[0].trains)
     old_counters = dict.fromkeys(node.counts, np.float32(counts.UNKNOWN)) | old.node.counters
     return {
         name: _continued_counter(old_counters.get(name), x) for name, x in node.counters.items()
@@ -113,12 +110,12 @@ def _time_read_by(rule: NodeView) -> Any:
     """Returns the clock that a rule's schedules read, or the mark that stands for `i`."""
     if not rule.clocks:
         return clocks.CARRIED
-    return rule.clocks[-1].counters[clock_name(rule.clocks[-1]) or ""]
+    return rule.clocks[-1].counters[rule.clocks[-1].clock or ""]
 
 
 def _slower_clocks(rule: NodeView) -> list[Any]:
     """Returns the names of the wrappers around a rule whose clocks tick only at some calls."""
-    return [node.maker_name for node in rule.clocks if declared_roles(node).period not in (None, 1)]
+    return [node.maker_name for node in rule.clocks if node.roles.period not in (None, 1)]
 
 
 def continued_clock(
@@ -129,7 +126,7 @@ def continued_clock(
     `counters` are those that the wrapper has continued, if any. A new wrapper keeps a time that
     `set_step` gave it, and stays fresh if all its leaves are new.
     """
-    if not (name := clock_name(view.node)):
+    if not (name := view.node.clock):
         return {}
     governed = set().union(*(x.trains for x in _rules(views) if view.node in x.clocks[-1:]))
     sources = [old for old in _rules(old_views) if old.trains & governed]

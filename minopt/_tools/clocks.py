@@ -4,23 +4,9 @@ import jax.numpy as jnp
 
 from .._base.checks import as_whole_step
 from .._base.types import Step
-from .._recipes.recipe import BUILT_IN
 from .._state import counts
 from .._state.node import Node, map_nodes
-from .._state.roles import Roles
 from .._state.state import OptimizerState, layout_and_root, make_state
-
-
-def declared_roles(node: Node) -> Roles:
-    """Returns a node's roles, from its built-in maker if a pickle has not kept them all."""
-    maker = getattr(BUILT_IN.get(node.maker_name or ""), "_maker", None)
-    return maker.roles if maker and node.roles.is_unpickled else node.roles
-
-
-def clock_name(node: Node) -> str | None:
-    """Returns the name of the counter that schedules inside this node read, if it has one."""
-    clock = declared_roles(node).clock
-    return clock if clock in node.counters else None
 
 
 def set_step(state: OptimizerState, step: Step) -> OptimizerState:
@@ -39,7 +25,7 @@ def set_step(state: OptimizerState, step: Step) -> OptimizerState:
 
     def with_step(node: Node) -> Node:
         new = {}
-        if clock := clock_name(node):
+        if clock := node.clock:
             # Built on the old array, the new one has its dtype and its place on a mesh.
             old = node.counters[clock]
             new[clock] = jnp.zeros_like(old) + jnp.asarray(step, jnp.result_type(old))

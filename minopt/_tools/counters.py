@@ -8,11 +8,10 @@ import jax.numpy as jnp
 
 from .._base.arrays import copy_aliased
 from .._base.types import Array
-from .._recipes.recipe import BUILT_IN
 from .._state import clocks, counts
 from .._state.node import Node, named_entries, optimizer_name
+from .._state.roles import VERDICT, WINDOW
 from .._state.state import OptimizerState, layout_and_root
-from .clocks import clock_name, declared_roles
 
 
 def _as_shown(node: Node, name: str) -> Any:
@@ -22,9 +21,9 @@ def _as_shown(node: Node, name: str) -> Any:
         return x
     if name == counts.COUNT:
         return counts.latest(x)
-    if name != clock_name(node):
+    if name != node.clock:
         return x
-    marks = (clocks.CARRIED, clocks.FRESH) if declared_roles(node).period else (clocks.CARRIED,)
+    marks = (clocks.CARRIED, clocks.FRESH) if node.roles.period else (clocks.CARRIED,)
     return jnp.where(jnp.isin(x, jnp.array(marks).astype(x.dtype)), jnp.zeros_like(x), x)
 
 
@@ -43,13 +42,14 @@ def counters(state: OptimizerState) -> dict[str, Any]:
     _, root = layout_and_root(state)
     entries = [entry for entry in named_entries(root.inner, "counters") if entry[2] != counts.CALLS]
     found = {public: _as_shown(node, name) for public, node, name in entries} | root.counters
-    for public, _, name in entries:
+    for public, node, name in entries:
         if not isinstance(tree := found[public], dict):
             continue
         prefix, _, suffix = public.rpartition(name)
         short = {f"{prefix}{key}{suffix}": value for key, value in tree.items()}
         # As in optax, a report repeats the verdict.
-        if not (short.keys() & found.keys()) - {f"{prefix}should_skip{suffix}"}:
+        verdicts = {f"{prefix}{verdict}{suffix}" for verdict in node.counters_with(VERDICT)}
+        if not (short.keys() & found.keys()) - verdicts:
             del found[public]
             found = short | found
         if name != "report":
@@ -64,10 +64,13 @@ def _update_flags(node: Node) -> list[Array]:
     the update through too.
     """
     inner_flags = [flag for child in node.children.values() for flag in _update_flags(child)]
-    if node.maker_name not in BUILT_IN or not (clock := clock_name(node)):
+    # The last call made no update if a window is not empty, or if a verdict is true.
+    signs = node.counters_with(WINDOW) | node.counters_with(VERDICT)
+    if not (node.clock and signs):
         return inner_flags
-    has_run = (node.counters.get("mini_step", 0) == 0) & (node.counters[clock] > 0)
-    has_run &= jnp.logical_not(node.counters.get("should_skip", False))
+    has_run = node.counters[node.clock] > 0
+    for sign in signs.values():
+        has_run &= jnp.logical_not(sign)
     return [has_run & flag for flag in inner_flags] or [has_run]
 
 
@@ -83,6 +86,7 @@ def has_updated(state: OptimizerState) -> Array:
     _, root = layout_and_root(state)
     if not (flags := _update_flags(root)):
         raise TypeError(
-            f"has_updated needs a state of accumulate or guarded, got {optimizer_name(root.inner)}"
+            'has_updated needs a wrapper with a clock, and a counter whose role is "window" or '
+            f'"verdict", as accumulate and guarded have, got {optimizer_name(root.inner)}'
         )
     return functools.reduce(jnp.logical_or, flags)

@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 
 from .._state.layout import Layout
 from .._state.node import Node
-from .clocks import clock_name
 
 UNRECORDED = "?"
 
@@ -57,7 +56,7 @@ def views_of(
     }
     keys = {key for part in node.walk() if not part.children for key in part.buffer_keys}
     leaf_count = sum(len(layout.leaf_indices[key]) for key in keys)
-    clocks = tuple(filter(clock_name, around))
+    clocks = tuple(outer for outer in around if outer.clock)
     yield NodeView(node, identity, slots, trains, serves, clocks, axes, leaf_count)
     yield from inner_views
 

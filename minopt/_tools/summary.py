@@ -13,6 +13,7 @@ from .._base.checks import as_python_scalar, as_step
 from .._base.coding import decode_tree
 from .._base.paths import python_values_per_leaf, simple_paths
 from .._base.types import Array, Buffers, Step
+from .._lift.rule import ArrayRule
 from .._lift.triple import Optimizer, triple_of
 from .._recipes.arguments import MakerArguments
 from .._recipes.kinds import LeafOption
@@ -21,7 +22,6 @@ from .._recipes.stage import StageContext
 from .._state.layout import Layout
 from .._state.node import Node, map_nodes, named_entries, read_params
 from .._state.state import OptimizerState, layout_and_root
-from .clocks import clock_name
 from .counters import counters
 from .hyperparams import check_made_by, reported_names
 from .summary_table import FROZEN, Summary
@@ -85,10 +85,10 @@ def _add_rules_and_arguments(
         step = f"{name}[{label}]" if label else name
         _add_rules_and_arguments(rows, template.inner[label], context, child, (*outer_steps, step))
     if not node.children:
-        rule = template.built.array_rule
+        rule = template.built
         variants = (
             rule.elementwise_per_leaf(context.abstract_params())
-            if rule and callable(rule.elementwise)
+            if isinstance(rule, ArrayRule) and callable(rule.elementwise)
             else None
         )
         for n in leaves:
@@ -227,7 +227,7 @@ def summary(opt: Optimizer, i: Step, state: OptimizerState) -> Summary:
 
     nest, adjustables = root.inner, dict.fromkeys(root.counters, _UNKNOWN)
     if is_abstract:
-        nest = map_nodes(lambda node: node.with_counters({clock_name(node) or "": i}), nest)
+        nest = map_nodes(lambda node: node.with_counters({node.clock or "": i}), nest)
     else:
         adjustables = jax.tree.map(as_python_scalar, root.counters)
     # With Python numbers, a value for each leaf takes no call to the device.

@@ -31,7 +31,7 @@ def refuse_summed_rates(wrapper_name: str, inner: kit.Inner) -> None:
 @kit.wrapper(
     elementwise=True,
     slots=("accumulator",),
-    roles=dict(accumulator="moment"),
+    roles=dict(accumulator="moment", mini_step="window", given="gathered", should_skip="verdict"),
     clock="gradient_step",
     period="every",
     lasting=lambda name: True,  # A reset loses no gradient.

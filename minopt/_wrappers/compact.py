@@ -16,8 +16,10 @@ from .._base.coding import Coded, decode_tree, encode, is_coded
 from .._base.rounding import element_noise, noise_key, round_to
 from .._base.types import Array, Buffers
 from .._lift.makers import OneTriple, stage_maker
+from .._lift.rule import ArrayRule
+from .._lift.stage import Stage
 from .._recipes.recipe import Kind, Recipe
-from .._recipes.stage import Stage, StageContext
+from .._recipes.stage import StageContext
 from .._state.layout import SHARE_LIMIT, Layout
 from .._state.node import Node, map_nodes
 from .._state.roles import ROUNDINGS, Roles
@@ -156,8 +158,8 @@ def _update_weights_before_moments(
 
 def _rules_on_whole_leaves(template: Recipe) -> set[str]:
     """Returns the names of the rules in a nest that are on one array, and not elementwise."""
-    rule = None if template.inner else template.built.array_rule
-    own = {template.maker.name} if rule and rule.elementwise is not True else set()
+    is_one = isinstance(template.built, ArrayRule) and template.built.elementwise is not True
+    own = {template.maker.name} if is_one else set()
     return own.union(*map(_rules_on_whole_leaves, template.inner.values()))
 
 
@@ -175,14 +177,67 @@ def _require_roles_of_square_slots(template: Recipe, root: Node) -> None:
                 )
 
 
-@stage_maker(roles=Roles({"roundings": ROUNDINGS}, lasting=("roundings",)))
+class _Compact(Stage):
+    """Decodes the inner node before each update, and rounds it again afterwards."""
+
+    def _compress(self, layout: Layout, count: Array, root: Node, for_scales: Node) -> Node:
+        options = self.template.arguments
+        return _compress(
+            options["moments"], options["weights"], options["seed"], layout, count, root, for_scales
+        )
+
+    def start(self, context: StageContext, params: Buffers) -> Node:
+        count, wide = jnp.int32(0), self.inner.init(context, params)
+        return Node(
+            self._compress(context.layout, count, wide, wide), counters={"roundings": count}
+        )
+
+    def step(self, context: StageContext, grads: Buffers, node: Node) -> Node:
+        def run(count: Array, old: Node, run_twice: bool = False) -> Node:
+            """Decompresses `old`, runs the inner update, and returns the result compressed."""
+            wide = self.inner.update(context, grads, _decompress(old))
+            for_scales = wide
+            if run_twice:
+                for_scales = self.inner.update(
+                    context, grads, _decompress(_force_recomputation(old))
+                )
+            new = self._compress(context.layout, count, wide, for_scales)
+            if _structure_and_dtypes(new) != _structure_and_dtypes(old):
+                raise TypeError("compact was given a state of other widths: use carry_over")
+            return new
+
+        count, old = increment(node.counters["roundings"]), node.inner
+        _require_roles_of_square_slots(self.template, old)
+        has_coded = any(map(is_coded, jax.tree.leaves(old, is_leaf=is_coded)))
+        # The moments are computed twice, which is cheap only if the rule is elementwise.
+        if (
+            has_coded
+            and is_traced(count)
+            and all(self.inner.sharing_tags(context.abstract_params()))
+        ):
+            jitted = jax.jit(run)
+            on_cpu = functools.partial(_update_weights_before_moments, jitted)
+            # A wrapper inside may branch, and on a GPU the host would wait for each copy of that
+            # branch. So only a rule without wrappers is run twice.
+            run_twice = self.template.arguments["moments"] == 8 and not old.children
+            on_gpu = functools.partial(run, run_twice=True) if run_twice else jitted
+            new = lax.platform_dependent(count, old, cpu=on_cpu, tpu=jitted, default=on_gpu)
+        else:
+            new = run(count, old)
+        return node.replace(inner=new, counters={"roundings": count})
+
+    def weights(self, context: StageContext, node: Node) -> Buffers:
+        return self.inner.params(context, _decompress(node.inner))
+
+
+@stage_maker(_Compact, roles=Roles({"roundings": ROUNDINGS}, lasting=("roundings",)))
 def compact(
     inner: OneTriple,
     *,
     moments: Annotated[int, _whole_number_kind("32, 16 or 8", (32, 16, 8))] = 16,
     weights: Annotated[int, _whole_number_kind("32 or 16", (32, 16))] = 32,
     seed: Annotated[int, _whole_number_kind("a whole number in [0, 2³²)", range(2**32))] = 0,
-) -> Stage:
+) -> None:
     """Stores the state of `inner` in fewer bits. Arithmetic stays in float32.
 
     Rounding is unbiased, so small steps add up and averages go on decaying. Leaves of up to
@@ -199,42 +254,3 @@ def compact(
     >>> sum(x.nbytes for x in jax.tree.leaves(state)) // 100_000
     6
     """
-    stage = inner.built
-    compress = functools.partial(_compress, moments, weights, seed)
-
-    def init(context: StageContext, params: Buffers) -> Node:
-        count, wide = jnp.int32(0), stage.init(context, params)
-        return Node(compress(context.layout, count, wide, wide), counters={"roundings": count})
-
-    def update(context: StageContext, grads: Buffers, node: Node) -> Node:
-        def step(count: Array, old: Node, run_twice: bool = False) -> Node:
-            """Decompresses `old`, runs the inner update, and returns the result compressed."""
-            wide = stage.update(context, grads, _decompress(old))
-            for_scales = wide
-            if run_twice:
-                for_scales = stage.update(context, grads, _decompress(_force_recomputation(old)))
-            new = compress(context.layout, count, wide, for_scales)
-            if _structure_and_dtypes(new) != _structure_and_dtypes(old):
-                raise TypeError("compact was given a state of other widths: use carry_over")
-            return new
-
-        count, old = increment(node.counters["roundings"]), node.inner
-        _require_roles_of_square_slots(inner, old)
-        has_coded = any(map(is_coded, jax.tree.leaves(old, is_leaf=is_coded)))
-        # The moments are computed twice, which is cheap only if the rule is elementwise.
-        if has_coded and is_traced(count) and all(stage.sharing_tags(context.abstract_params())):
-            jitted_step = jax.jit(step)
-            on_cpu = functools.partial(_update_weights_before_moments, jitted_step)
-            # A wrapper inside may branch, and on a GPU the host would wait for each copy of that
-            # branch. So only a rule without wrappers is run twice.
-            run_twice = moments == 8 and not inner.inner
-            on_gpu = functools.partial(step, run_twice=True) if run_twice else jitted_step
-            new = lax.platform_dependent(count, old, cpu=on_cpu, tpu=jitted_step, default=on_gpu)
-        else:
-            new = step(count, old)
-        return node.replace(inner=new, counters={"roundings": count})
-
-    def params(context: StageContext, node: Node) -> Buffers:
-        return stage.params(context, _decompress(node.inner))
-
-    return Stage(init, update, params, stage.sharing_tags, stage.needs_gradients)

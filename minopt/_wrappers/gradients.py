@@ -87,7 +87,11 @@ def _is_same_on_replicas(x: kit.Array, axis_name: Hashable) -> bool:
 
 
 @kit.wrapper(elementwise=True, pure=True)
-def all_reduce(inner: kit.Inner, axis_name: Hashable, mean: kit.Flag = True) -> kit.WrapperPair:
+def all_reduce(
+    inner: kit.Inner,
+    axis_name: Annotated[Hashable, kit.Argument(replicas=True)],
+    mean: kit.Flag = True,
+) -> kit.WrapperPair:
     """Averages gradients across the replicas of `pmap` or `shard_map`, then runs `inner`.
 
     Args:

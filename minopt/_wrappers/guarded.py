@@ -12,6 +12,7 @@ from .skip import initial_skip_counters, run_skip_test, skip_not_finite
 
 @kit.wrapper(
     elementwise=True,
+    roles=dict(should_skip="verdict"),
     clock="gradient_step",
     period=1,
     lasting=lambda name: True,

@@ -36,7 +36,7 @@ DType: TypeAlias = Annotated[Any, _Kind(check=_checks.as_dtype_name, optional=Tr
 Function: TypeAlias = Annotated[Callable[..., Any], _Kind(check=_checks.check_callable)]
 Mask: TypeAlias = Annotated[Any, _kinds.MASK]  # The maker gets this leaf's booleans, or None.
 # The maker gets this leaf's letters, "" if it has None, or None for "*" and if no axes were given.
-Axes: TypeAlias = Annotated[Any, _kinds.LeafOption(entry=_as_axis_letters)]
+Axes: TypeAlias = Annotated[Any, _kinds.LeafOption(entry=_as_axis_letters, is_axes=True)]
 Seed: TypeAlias = Annotated[Any, _kinds.RandomSeed()]  # An integer. The maker gets a new PRNG key.
 
 _T = TypeVar("_T")

@@ -84,4 +84,5 @@ def test_no_generic_code_names_a_rule_or_a_wrapper():
     files.remove(ROOT / "minopt/_serialization/migrations.py")  # It knows what each once stored.
     for file in [*files, ROOT / "minopt/_wrappers/compact.py"]:
         texts = {n.value for n in ast.walk(ast.parse(file.read_text())) if type(n) is ast.Constant}
+        assert not texts & {"mini_step", "should_skip", "gradient_step", "axis_name"}, file
         assert not texts & makers - {"adjustable", "frozen", "given"}, file  # Also fields' names.

@@ -126,3 +126,21 @@ def test_a_lost_counter_is_refused():
 def test_bad_declarations_are_refused(attempt, message):
     with pytest.raises(ValueError, match=message):
         attempt()
+
+
+def test_the_tools_read_a_wrappers_declarations_and_not_its_names():
+    @minopt.wrapper(clock="ticks", period=2, roles={"held": "window", "dropped": "verdict"})
+    def pairs(inner):
+        def update(i, grads, state, own):
+            held = 1 - own["held"]
+            return state, {"ticks": i + (held == 0), "held": held, "dropped": False}
+
+        return lambda x: (inner.init(x), {"ticks": 0, "held": 0, "dropped": False}), update
+
+    opt = pairs(minopt.sgd(1.0))
+    first = opt.update_fn(0, [1.0], opt.init_fn([0.0]))
+    assert not minopt.has_updated(first) and minopt.has_updated(opt.update_fn(1, [1.0], first))
+    with pytest.raises(ValueError, match="middle of a window"):
+        minopt.carry_over(first, opt.init_fn([0.0, 0.0]))
+    with pytest.raises(TypeError, match=r"write pairs\(trace"):
+        train(minopt.trace(opt, 0.9), [0.0], 1)
