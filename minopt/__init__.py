@@ -1,29 +1,13 @@
 """Optimizers for people who write their own JAX training loop."""
 
 import types as _types
+import typing as _typing
 
 from . import kit
-from ._base.leaves import rows
-from ._base.norms import clip_grads, l2_norm
-from ._base.types import InitFn, Params, ParamsFn, Schedule, State, Step, UpdateFn, Updates
-from ._hyperparams import adjustable, given, per_leaf, product
-from ._lift.decorators import optimizer, wrapper
-from ._lift.matrices import per_matrix
-from ._lift.triple import Optimizer
-from ._recipes.recipe import BUILT_IN as _BUILT_IN
-from ._rules.adafactor import adafactor
-from ._rules.adagrad import adagrad, sm3
-from ._rules.adam import adam, adamax, adamw
-from ._rules.adam_variants import ademamix, lamb, radam
-from ._rules.lbfgs import lbfgs
-from ._rules.lion import lion
-from ._rules.muon import muon
-from ._rules.prodigy import prodigy
-from ._rules.rmsprop import rmsprop, rmsprop_momentum
-from ._rules.schedule_free import schedule_free_adamw
-from ._rules.sgd import momentum, nesterov, sgd
-from ._rules.soap import soap
-from ._schedules import (
+from ._arguments.by_path import by_path
+from ._arguments.hyperparams import adjustable, given, per_leaf, product
+from ._arguments.recipe import BUILT_IN as _BUILT_IN
+from ._arguments.schedules import (
     constant,
     cosine_decay,
     exponential_decay,
@@ -34,33 +18,46 @@ from ._schedules import (
     polynomial_decay,
     warmup,
 )
-from ._selection import by_path
-from ._serialization.checkpoint import load, save
-from ._serialization.config import from_config, get_config
-from ._serialization.migrations import install_old_modules as _install_old_modules
-from ._serialization.params import load_params
-from ._serialization.state_dict import load_state_dict, state_dict
-from ._serialization.trees import migrate
+from ._carry_over.carry_over import carry_over
+from ._inspect.counters import counters, has_updated, set_step
+from ._inspect.hyperparams import adjust, hyperparams
+from ._inspect.sharding import state_shardings
+from ._inspect.slots import eval_params, get_slot, set_params, set_slot, slot_names
+from ._inspect.summary import summary
+from ._lbfgs.lbfgs import lbfgs
+from ._lbfgs.minimize import minimize
+from ._numerics.leaves import rows
+from ._numerics.norms import clip_grads, l2_norm
+from ._numerics.types import InitFn, Params, ParamsFn, Schedule, State, Step, UpdateFn, Updates
+from ._rules.adafactor import adafactor
+from ._rules.adagrad import adagrad, rmsprop, rmsprop_momentum, sm3
+from ._rules.adam import adam, adamax, adamw, ademamix, lamb, radam
+from ._rules.lion import lion
+from ._rules.muon import muon
+from ._rules.prodigy import prodigy
+from ._rules.schedule_free import schedule_free_adamw
+from ._rules.sgd import momentum, nesterov, sgd
+from ._rules.soap import soap
+from ._stage_wrappers.compact import compact
+from ._stage_wrappers.partition import frozen, partition
+from ._stage_wrappers.per_matrix import per_matrix
+from ._stage_wrappers.unfused import unfused
 from ._state.state import JoinPoint, OptimizerState, pack_optimizer_state, unpack_optimizer_state
-from ._tools.carry_over import carry_over
-from ._tools.clocks import set_step
-from ._tools.counters import counters, has_updated
-from ._tools.hyperparams import adjust, hyperparams
-from ._tools.minimize import minimize
-from ._tools.sharding import state_shardings
-from ._tools.slots import eval_params, get_slot, set_params, set_slot, slot_names
-from ._tools.summary import summary
-from ._tools.training import make_step
+from ._storage.checkpoint import load, load_state_dict, save, state_dict
+from ._storage.config import from_config, get_config
+from ._storage.load_params import load_params
+from ._storage.migrations import install_old_modules as _install_old_modules
+from ._storage.migrations import restarted as _restarted
+from ._storage.orbax_trees import migrate
+from ._triple.decorators import optimizer, wrapper
+from ._triple.make_step import make_step
+from ._triple.triple import Optimizer
 from ._wrappers.accumulate import accumulate
-from ._wrappers.compact import compact
 from ._wrappers.gradients import all_reduce, clipped
-from ._wrappers.guarded import guarded
+from ._wrappers.guarded import guarded, skip_large_updates, skip_not_finite
 from ._wrappers.lookahead import lookahead
 from ._wrappers.monitored import monitored
-from ._wrappers.partition import frozen, partition
-from ._wrappers.skip import skip_large_updates, skip_not_finite
 from ._wrappers.smoothing import average_params, ema, trace
-from ._wrappers.unfused import unfused
 from ._wrappers.weights import decayed, projected
 
 # isort: split
@@ -171,10 +168,20 @@ __all__ = [
 _public = {name: globals()[name] for name in __all__}
 _BUILT_IN.update({name: value for name, value in _public.items() if hasattr(value, "_maker")})
 _BUILT_IN.update(skip_not_finite=skip_not_finite, skip_large_updates=skip_large_updates)
-_install_old_modules(_public)
+_install_old_modules(_public | {name: getattr(kit, name) for name in kit.__all__})
 
-# New pickles name a function's public module, so that its definition is free to move.
+# New pickles name a function or a class by its public module, so that its definition may move.
 for _namespace in (vars(kit.ops), vars(kit), vars(meta), vars(interop), globals()):
     for _value in map(_namespace.get, _namespace["__all__"]):
-        if hasattr(_value, "__wrapped__") or type(_value) is _types.FunctionType:
+        if hasattr(_value, "__wrapped__") or type(_value) in (_types.FunctionType, type):
             _value.__module__ = _namespace["__name__"]
+
+if not _typing.TYPE_CHECKING:  # A type checker would take it that any name exists.
+
+    def __getattr__(name: str) -> _typing.Any:
+        if name == _restarted.__name__:  # Pickles name it.
+            return _restarted
+        raise AttributeError(
+            f"minopt has no {name!r}. If that is a name of optax or torch, docs/guide/optax.md has "
+            "its counterpart, and minopt.interop.from_optax takes any optimizer of optax"
+        )

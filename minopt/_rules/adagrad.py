@@ -1,4 +1,4 @@
-"""Rules that divide by the root of all squared gradients so far."""
+"""Rules that divide by the root of a sum, or of a moving average, of squared gradients."""
 
 import functools
 
@@ -67,3 +67,76 @@ def sm3(step_size: kit.Rate, momentum: kit.Number = 0.9) -> kit.ArrayTriple:
         return slots[0].reshape(()) if slots[3:] == ((),) else slots[0]
 
     return init, update, get_params
+
+
+def _normalized(g: kit.Array, v: kit.Array, eps: kit.Array, eps_in_sqrt: bool) -> kit.Array:
+    """Returns the gradient divided by the root of `v`, with `eps` under the root or beside it."""
+    return ops.ratio(g, ops.sqrt(v + eps) if eps_in_sqrt else ops.sqrt(v) + eps)
+
+
+@kit.optimizer(
+    elementwise=True, slots=("params", "v"), roles=dict(v="moment"), reads_count=False, pure=True
+)
+def rmsprop(
+    step_size: kit.Rate,
+    gamma: kit.Fraction = 0.9,
+    eps: kit.NonNegative = 1e-8,
+    *,
+    eps_in_sqrt: kit.Flag = True,
+) -> kit.ArrayTriple:
+    """RMSProp (Tieleman and Hinton, 2012).
+
+    `v = gamma·v + (1 - gamma) g²`, then `x -= step_size g/√(v + eps)`. With `eps_in_sqrt=False`,
+    it divides by `√v + eps`, as torch does.
+
+    >>> opt_init, opt_update, get_params = minopt.rmsprop(0.5, gamma=0.75)
+    >>> print(f"{get_params(opt_update(0, 2.0, opt_init(3.0))):.3f}")
+    2.000
+    """
+
+    def init(x: kit.Array) -> kit.Slots:
+        return x, ops.real_zeros(x)
+
+    def update(i: kit.Step, g: kit.Array, slots: kit.Slots) -> kit.Slots:
+        x, v = slots
+        v = ops.average(v, ops.square(g), gamma)
+        return x - step_size * _normalized(g, v, eps, eps_in_sqrt), v
+
+    return init, update, kit.first_slot
+
+
+@kit.optimizer(
+    elementwise=True,
+    slots=("params", "v", "m"),
+    roles=dict(v="moment", m="moment"),
+    reads_count=False,
+    pure=True,
+)
+def rmsprop_momentum(
+    step_size: kit.Rate,
+    gamma: kit.Fraction = 0.9,
+    eps: kit.NonNegative = 1e-8,
+    momentum: kit.Number = 0.9,
+    *,
+    eps_in_sqrt: kit.Flag = True,
+) -> kit.ArrayTriple:
+    """RMSProp with momentum.
+
+    `v` decays by `gamma`; `m = momentum·m + step_size g/√(v + eps)`, then `x -= m`.
+    `eps_in_sqrt` is as in `rmsprop`.
+
+    >>> opt_init, opt_update, get_params = minopt.rmsprop_momentum(0.5, gamma=0.75)
+    >>> print(f"{get_params(opt_update(0, 2.0, opt_init(3.0))):.3f}")
+    2.000
+    """
+
+    def init(x: kit.Array) -> kit.Slots:
+        return x, ops.real_zeros(x), jnp.zeros_like(x)
+
+    def update(i: kit.Step, g: kit.Array, slots: kit.Slots) -> kit.Slots:
+        x, v, m = slots
+        v = ops.average(v, ops.square(g), gamma)
+        m = momentum * m + step_size * _normalized(g, v, eps, eps_in_sqrt)
+        return x - m, v, m
+
+    return init, update, kit.first_slot

@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 
 import jax
 
-from .._base.types import Slots
+from .._numerics.types import Slots
 
 # The three forms that an array state can have.
 SlotNames: TypeAlias = tuple[str, ...]  # A tuple, with a name for each entry.

@@ -6,6 +6,9 @@
 
 A count is negative while it is unknown, as when the moments came from another library. The next
 update then takes it from the step.
+
+A clock is the counter of a wrapper that the schedules inside it read as the step. Until it has
+started it holds a mark, and takes its time from the step around it.
 """
 
 from typing import Any
@@ -14,9 +17,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from .._base.arrays import is_narrow
-from .._base.checks import step_as_int32
-from .._base.types import Array, Step
+from .._numerics.arrays import is_narrow, is_traced
+from .._numerics.checks import step_as_int32
+from .._numerics.types import Array, Step
 
 COUNT, CALLS = NAMES = "update_count", "call_count"
 UNKNOWN = -1
@@ -80,3 +83,28 @@ def advanced(stored: Array, step: Step, passed: Step = None) -> Array:
 def replaced(stored: Array, count: Any, where: Any = True) -> Array:
     """Returns another count, with the dtype, the batch axes and the sharding of `stored`."""
     return jnp.where(where, encode(count).astype(stored.dtype), stored)
+
+
+# This mark is only for a clock with a period. It starts at the ticks that it would have made, had
+# it been there from step 0.
+FRESH = -1
+CARRIED = -(2**30)  # `carry_over` added it, and it goes on from the step that schedules read.
+
+
+def time_of(clock: Any, outer_step: Step, period: Any) -> Step:
+    """Returns the step that schedules read inside a wrapper, given the one around it.
+
+    `period` is the number of the wrapper's calls for each tick, or None if it declares none. A
+    fresh clock starts at 0 if that is no constant, or if the outer step is None.
+    """
+    outer_step = 0 if outer_step is None else step_as_int32(outer_step)
+    starts = {CARRIED: outer_step}
+    if period is not None:
+        starts[FRESH] = outer_step // int(period) if isinstance(period, int | float) else 0
+    if not is_traced(clock):  # A schedule then gets a Python number, which cannot overflow.
+        time = jnp.asarray(clock).item()
+        return starts.get(time, time)
+    time = clock
+    for mark, start in starts.items():
+        time = jnp.where(clock.astype(jnp.int32) == mark, jnp.asarray(start, clock.dtype), time)
+    return time

@@ -14,9 +14,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from .._base import workarounds
-from .._base.arrays import is_traced
-from .._base.types import Array
+from .._numerics import workarounds
+from .._numerics.arrays import is_traced
+from .._numerics.types import Array
 
 Shape = tuple[int, ...]
 

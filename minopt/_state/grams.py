@@ -5,8 +5,8 @@ from typing import Any
 import jax
 from jax.sharding import PartitionSpec
 
-from .._base.arrays import known_sharding, with_sharding
-from .._base.types import Array, Buffers
+from .._numerics.arrays import known_sharding, with_sharding
+from .._numerics.types import Array, Buffers
 from .node import Node
 
 

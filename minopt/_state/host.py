@@ -8,10 +8,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from .._base.arrays import is_key, is_traced
+from .._numerics.arrays import is_key, is_traced
 
-# Every pickle starts with this number. Pickles name their loading functions, `Node` and
-# `Triple` by module: if one moves, `migrations.py` must list its old place.
+# Every pickle starts with this number. What it names is in `minopt/_pickled.py`.
 PICKLE_VERSION = 2
 
 

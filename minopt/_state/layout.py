@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 import jax
 from jax.tree_util import PyTreeDef
 
-from .._base import workarounds
-from .._base.arrays import is_explicitly_sharded, is_inexact
-from .._base.paths import leaf_name, leaf_paths
-from .._base.types import Array, Buffers
+from .._numerics import workarounds
+from .._numerics.arrays import is_explicitly_sharded, is_inexact
+from .._numerics.paths import leaf_name, leaf_paths
+from .._numerics.types import Array, Buffers
 from . import flat
 
 # Orbax checkpoints depend on these three numbers.

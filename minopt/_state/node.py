@@ -6,7 +6,7 @@ from typing import Any, TypeAlias, cast
 
 import jax
 
-from .._base.types import Buffers
+from .._numerics.types import Buffers
 from . import counts
 from .array_states import Form, SlotNames, to_array_state, to_entries
 from .host import PICKLE_VERSION, check_pickle_version

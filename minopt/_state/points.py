@@ -12,9 +12,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from .._base.arrays import is_traced, widen_tree
-from .._base.coding import decode_tree, encode_like
-from .._base.types import Array, Buffers, Step
+from .._numerics.arrays import is_traced, widen_tree
+from .._numerics.coding import decode_tree, encode_like
+from .._numerics.types import Array, Buffers, Step
 from . import counts
 from .node import Node, map_nodes, read_params
 

@@ -9,9 +9,9 @@ import jax
 import numpy as np
 from jax.tree_util import GetAttrKey, PyTreeDef
 
-from .._base.arrays import is_key
-from .._base.checks import describe
-from .._base.paths import flatten_like_params, leaf_names
+from .._numerics.arrays import is_key
+from .._numerics.checks import describe
+from .._numerics.paths import flatten_like_params, leaf_names
 from . import counts, unpacked
 from .host import PICKLE_VERSION, check_pickle_version, picklable, to_numpy
 from .layout import Layout

@@ -16,7 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import PyTreeDef
 
-from .._base import arrays
+from .._numerics import arrays
 from . import counts
 from .array_states import to_array_state, to_entries
 from .host import collector_paused

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from minopt import kit
 from minopt.kit import ops
 
-from .skip import initial_skip_counters, run_skip_test
+from .guarded import initial_skip_counters, run_skip_test
 
 
 def _clear_accumulator(

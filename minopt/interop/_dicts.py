@@ -9,10 +9,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from .._base.arrays import is_narrow, shapes_and_dtypes
-from .._base.coding import Coded, is_coded
-from .._base.paths import by_keys, is_box, unboxed
-from .._base.types import Buffers, Params
+from .._numerics.arrays import is_narrow, shapes_and_dtypes
+from .._numerics.coding import Coded, is_coded
+from .._numerics.paths import by_keys, is_box, unboxed
+from .._numerics.types import Buffers, Params
 from .._state.layout import Layout
 from .._state.node import Node, named_entries, read_params, require_findable_weights
 from .._state.state import OptimizerState, layout_and_root, make_state

@@ -10,8 +10,8 @@ import numpy as np
 
 from minopt import kit
 
-from .._base.paths import by_keys
-from .._hyperparams import given
+from .._arguments.hyperparams import given
+from .._numerics.paths import by_keys
 
 Path = tuple[str, ...]
 State = tuple[dict[str, Any], dict[str, Any]]  # The slots and the counters.

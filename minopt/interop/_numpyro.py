@@ -5,8 +5,8 @@ from typing import Any
 import jax.numpy as jnp
 from jax.example_libraries import optimizers
 
-from .._base.types import Params, State, Step, Updates
-from .._lift.triple import Optimizer, accepted_keywords
+from .._numerics.types import Params, State, Step, Updates
+from .._triple.triple import Optimizer, accepted_keywords
 
 
 class _NumPyroTriple(optimizers.Optimizer):

@@ -7,18 +7,18 @@ import jax
 import jax.numpy as jnp
 from jax.tree_util import PyTreeDef
 
-from .._base import arrays
-from .._base.checks import as_whole_step, describe
-from .._base.leaves import is_rows
-from .._base.owners import mesh_of
-from .._base.paths import by_keys, simple_paths, unboxed
-from .._base.types import Array, Params, Step
-from .._lift.options import regrouped
-from .._lift.triple import Optimizer, triple_of
+from .._inspect.slots import match_shardings, with_weights
+from .._matrices.owners import mesh_of
+from .._numerics import arrays
+from .._numerics.checks import as_whole_step, describe
+from .._numerics.leaves import is_rows
+from .._numerics.paths import by_keys, simple_paths, unboxed
+from .._numerics.types import Array, Params, Step
+from .._stage_wrappers.unfused import unfused
 from .._state.layout import SHARE_LIMIT, Layout
 from .._state.state import OptimizerState, is_optax_state, layout_and_root, make_state
-from .._tools.slots import match_shardings, with_weights
-from .._wrappers.unfused import unfused
+from .._triple.regrouping import regrouped
+from .._triple.triple import Optimizer, triple_of
 from ._dicts import MISMATCH, arrays_by_path, from_optax_dicts, require_same_arrays, to_optax_dicts
 
 

@@ -7,19 +7,19 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from .._base.arrays import cast, compute_dtype, is_inexact, widen
-from .._base.checks import as_flag
-from .._base.leaves import is_rows
-from .._base.paths import is_box, is_variable, unboxed
-from .._base.types import Array, Buffers, Params, Step, Updates
-from .._lift.triple import Optimizer, accepted_keywords, triple_of
-from .._recipes.recipe import recipe_of
+from .._arguments.recipe import recipe_of
+from .._inspect.slots import set_params
+from .._numerics.arrays import cast, compute_dtype, is_inexact, widen
+from .._numerics.checks import as_flag
+from .._numerics.jaxprs import only_offsets
+from .._numerics.leaves import is_rows
+from .._numerics.paths import is_box, is_variable, unboxed
+from .._numerics.types import Array, Buffers, Params, Step, Updates
+from .._stage_wrappers.unfused import unfused
 from .._state.node import Node, read_params, write_params
 from .._state.state import OptimizerState, is_optax_state, layout_and_root, make_state
-from .._tools.slots import set_params
-from .._wrappers.unfused import unfused
+from .._triple.triple import Optimizer, accepted_keywords, triple_of
 from ._dicts import from_optax_dicts, to_optax_dicts
-from ._offsets import only_offsets
 from ._states import with_boxes_of
 
 _NEEDS_PARAMS = (

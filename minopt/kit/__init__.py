@@ -7,17 +7,17 @@ An argument's annotation is its *kind*, which says what it may be:
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Annotated, Any, TypeAlias, TypeVar
 
-from .._base import checks as _checks
-from .._base.axes import as_axis_letters as _as_axis_letters
-from .._base.types import Array, ArrayTriple, Params, Slots, State, Step
-from .._hyperparams import product
-from .._lift.decorators import optimizer, wrapper
-from .._lift.inner import Inner
-from .._lift.wrapper import Own, WrapperPair
-from .._recipes import kinds as _kinds
-from .._recipes.annotations import Argument
-from .._recipes.recipe import Kind as _Kind
-from .._schedules import warmup
+from .._arguments import kinds as _kinds
+from .._arguments.annotations import Argument
+from .._arguments.hyperparams import product
+from .._arguments.recipe import Kind as _Kind
+from .._arguments.schedules import warmup
+from .._matrices.axes import as_axis_letters as _as_axis_letters
+from .._numerics import checks as _checks
+from .._numerics.types import Array, ArrayTriple, Params, Slots, State, Step
+from .._stages.inner import Inner
+from .._stages.wrapper import Own, WrapperPair
+from .._triple.decorators import optimizer, wrapper
 from . import ops
 
 # Hyperparameters. The caller may pass a number, a schedule, or what `per_leaf`, `adjustable`,

@@ -5,14 +5,14 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from .._base.arrays import add, narrow, ratio, real_dtype, sqrt, square
-from .._base.axes import from_matrices, to_matrices
-from .._base.branch import when
-from .._base.checks import step_as_float
-from .._base.matrices import map_matrices
-from .._base.norms import clip_grads, count_not_finite, l2_norm, squared_norm
-from .._base.orthogonal import orthogonalize
-from .._base.types import Array, Scalar, Step
+from .._matrices.axes import from_matrices, to_matrices
+from .._matrices.mapping import map_matrices
+from .._matrices.orthogonal import orthogonalize
+from .._numerics.arrays import add, narrow, ratio, real_dtype, sqrt, square
+from .._numerics.checks import step_as_float
+from .._numerics.norms import clip_grads, count_not_finite, l2_norm, squared_norm
+from .._numerics.types import Array, Scalar, Step
+from .._numerics.when import when
 
 __all__ = [
     "add",

@@ -13,8 +13,8 @@ import numpy as np
 from jax.flatten_util import ravel_pytree
 
 from .. import Optimizer, Params, State, Step
-from .._base.checks import as_triple
-from .._lift.triple import accepted_keywords
+from .._numerics.checks import as_triple
+from .._triple.triple import accepted_keywords
 from . import _common
 from ._common import ProblemFn, as_whole_number, check_not_negative, is_finite, select
 

@@ -9,8 +9,8 @@ import jax
 import jax.numpy as jnp
 
 from .. import Optimizer, Params, State, Step, unpack_optimizer_state
-from .._base.checks import as_triple
-from .._lift.triple import accepted_keywords
+from .._numerics.checks import as_triple
+from .._triple.triple import accepted_keywords
 from ._common import Decorator, LossFn, as_whole_number, loss_and_gradient
 
 

@@ -35,8 +35,8 @@ def in_order(names):
 
 
 LAYERS = in_order(
-    "_base _state _recipes _lift _hyperparams _schedules _selection kit _rules _wrappers _tools "
-    "interop _serialization meta"
+    "_numerics _matrices _state _arguments _stages _triple kit _rules _wrappers _stage_wrappers "
+    "_lbfgs _inspect _carry_over interop _pickled _storage meta"
 )
 
 
@@ -51,23 +51,21 @@ def test_imports_run_one_way():
                 assert rank(parts) > rank(["kit"]) and ast.unparse(node) in KIT_IMPORTS, file
             elif isinstance(node, ast.ImportFrom) and node.level:
                 base = parts[: -node.level] + tuple(node.module.split(".") if node.module else ())
-                if base:  # Else it is the public API, which only the last two layers use.
-                    targets = [(*base, alias.name) for alias in node.names]
+                targets = [(*base, alias.name) for alias in node.names]
+                if all(target[0] in LAYERS for target in targets):
                     assert all(rank(target) <= rank(parts) for target in targets), file
-                else:
-                    assert parts[0] in LAYERS[-2:], file
+                else:  # It is the public API.
+                    assert parts[0] == "meta", file
 
 
 KIT_IMPORTS = "from minopt import kit", "from minopt.kit import ops"
-PRIVATE = {"partition", "unfused", "compact", "lbfgs", "line_search"}  # frozen is in partition.
 
 
 def test_rules_and_wrappers_are_written_with_the_kit_alone():
-    files = {f for f in ROOT.glob("minopt/_[rw]*/[a-z]*.py") if f.parent.name != "_recipes"}
-    for file in (f for f in files if f.stem not in PRIVATE):
+    for file in [*ROOT.glob("minopt/_rules/*.py"), *ROOT.glob("minopt/_wrappers/*.py")]:
         for node in ast.walk(ast.parse(file.read_text())):
             if isinstance(node, ast.ImportFrom) and node.level:
-                assert node.level == 1 and node.module not in PRIVATE, file
+                assert node.level == 1, file
             elif isinstance(node, ast.ImportFrom) and node.module.startswith("minopt"):
                 assert ast.unparse(node) in KIT_IMPORTS, file
             elif isinstance(node, ast.Attribute):
@@ -79,10 +77,10 @@ def test_rules_and_wrappers_are_written_with_the_kit_alone():
 
 def test_no_generic_code_names_a_rule_or_a_wrapper():
     makers = {name for name in minopt.__all__ if hasattr(getattr(minopt, name), "_maker")}
-    folders = "_base _state _recipes _lift _tools _serialization"
+    folders = "_numerics _state _stages _triple _inspect _carry_over _storage"
     files = [f for name in in_order(folders) for f in ROOT.glob(f"minopt/{name}/[a-z]*.py")]
-    files.remove(ROOT / "minopt/_serialization/migrations.py")  # It knows what each once stored.
-    for file in [*files, ROOT / "minopt/_wrappers/compact.py"]:
+    files.remove(ROOT / "minopt/_storage/migrations.py")  # It knows what each once stored.
+    for file in [*files, ROOT / "minopt/_stage_wrappers/compact.py"]:
         texts = {n.value for n in ast.walk(ast.parse(file.read_text())) if type(n) is ast.Constant}
         assert not texts & {"mini_step", "should_skip", "gradient_step", "axis_name"}, file
         assert not texts & makers - {"adjustable", "frozen", "given"}, file  # Also fields' names.

@@ -18,7 +18,7 @@ from jax.sharding import PartitionSpec as P
 from platforms import pretending
 
 import minopt
-from minopt._base.branch import when
+from minopt._numerics.when import when
 
 ADAM = minopt.adam(0.1)
 PARAMS = {"w": np.ones((3, 2), "float32"), "b": np.arange(2, dtype="float32")}

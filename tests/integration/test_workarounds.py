@@ -13,7 +13,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import minopt
-from minopt._base import workarounds
+from minopt._numerics import workarounds
 
 
 def check_needed(name, replacement, is_right):

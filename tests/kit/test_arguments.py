@@ -236,7 +236,7 @@ def test_has_updated_does_not_guess_for_a_users_wrapper():
         own = {"gradient_step": 1}
         return lambda x: (inner.init(x), own), lambda i, g, state, own: (state, own)
 
-    with pytest.raises(TypeError, match="needs a state of accumulate or guarded"):
+    with pytest.raises(TypeError, match="needs a wrapper with a clock"):
         minopt.has_updated(lazy(minopt.sgd(1.0)).init_fn(1.0))
 
 

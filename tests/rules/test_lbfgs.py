@@ -15,7 +15,7 @@ from jax.sharding import AxisType, NamedSharding, PartitionSpec
 from problems import PROBLEMS, logistic_regression, with_scipy
 
 import minopt
-from minopt._rules import line_search
+from minopt._lbfgs import line_search
 
 rosenbrock = PROBLEMS["rosenbrock"].loss
 

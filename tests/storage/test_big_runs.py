@@ -17,8 +17,8 @@ from jax.sharding import NamedSharding
 from test_golden import CASES, FIRST, SECOND, stored
 
 import minopt
-from minopt._serialization import archive
 from minopt._state.state import layout_and_root, make_state
+from minopt._storage import archive
 
 ADAM = minopt.adam(0.1)
 BASE = {"large": np.ones((96, 96), "float32"), "x": jnp.arange(2.0), "y": jnp.ones(3), "n": 5}
@@ -187,7 +187,7 @@ def test_load_params_reads_only_the_weights_and_places_them(file, monkeypatch):
     sizes, params = [], [jnp.ones((512, 512))] * 4
     minopt.save(file, ADAM.init_fn(params), 0)
     rows = NamedSharding(jax.make_mesh((4,), ("d",)), jax.P("d"))
-    monkeypatch.setattr("minopt._serialization.checkpoint.open", Counting, raising=False)
+    monkeypatch.setattr("minopt._storage.checkpoint.open", Counting, raising=False)
     weights = minopt.load_params(file, [jax.ShapeDtypeStruct((512, 512), "f", sharding=rows)] * 4)
     assert 0.33 < sum(sizes) / file.stat().st_size < 0.36
     assert [x.sharding for x in weights] == [rows] * 4

@@ -329,6 +329,17 @@ def test_a_new_pickle_of_a_function_names_a_public_module():
     assert not [module for module in modules if "._" in module]
 
 
+def test_new_pickles_name_one_private_module():
+    opt = minopt.compact(minopt.guarded(minopt.adam(SCHEDULE)), moments=8)
+    state = opt.init_fn({"w": jnp.ones((100, 100)), "key": jax.random.key(0)})
+    things = opt, opt.update_fn, state, minopt.unpack_optimizer_state(state), type(state), type(opt)
+    things += minopt.interop.to_numpyro(opt), minopt.summary(opt, 0, state)
+    assert set(re.findall(rb"minopt[\w.]*", pickle.dumps(things, 0))) == {
+        b"minopt",
+        b"minopt._pickled",
+    }
+
+
 def test_a_released_path_resolves_in_a_process_that_has_not_imported_minopt():
     finish(python("-c", r"import pickle; pickle.loads(b'cminopt._core.lift\noptimizer\n.')"))
 

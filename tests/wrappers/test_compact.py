@@ -13,7 +13,7 @@ from jax.sharding import PartitionSpec as P
 from platforms import pretending
 
 import minopt
-from minopt._base import coding, rounding
+from minopt._numerics import coding, rounding
 
 SHAPE = (130, 70)  # Large enough to be compacted, and no block size divides it.
 ONES = jnp.ones(SHAPE, jnp.bfloat16)

@@ -1,1 +1,0 @@
-"""Helpers for arrays and trees, which know nothing of optimizers."""

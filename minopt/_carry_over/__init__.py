@@ -1,0 +1,1 @@
+"""Moves what still applies from the state of one optimizer or model into that of another."""

@@ -1,0 +1,1 @@
+"""Reads and writes the parts of any state: slots, counters, hyperparameters and shardings."""

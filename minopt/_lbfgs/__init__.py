@@ -1,0 +1,1 @@
+"""L-BFGS, which finds its own gradients: as a triple, and as one loop."""

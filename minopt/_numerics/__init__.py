@@ -1,0 +1,1 @@
+"""Arrays and pytrees. Nothing here knows of optimizers."""

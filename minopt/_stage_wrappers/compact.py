@@ -1,0 +1,256 @@
+"""The wrapper that stores a state in fewer bits."""
+
+import functools
+from collections.abc import Callable, Container
+from typing import Annotated, Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from .._arguments.recipe import Kind, Recipe
+from .._numerics import workarounds
+from .._numerics.arrays import is_narrow, is_traced, widen
+from .._numerics.checks import describe
+from .._numerics.coding import Coded, decode_tree, encode, is_coded
+from .._numerics.rounding import element_noise, noise_key, round_to
+from .._numerics.types import Array, Buffers
+from .._stages.array_rule import ArrayRule
+from .._stages.context import StageContext
+from .._stages.stage import Stage
+from .._state.layout import SHARE_LIMIT, Layout
+from .._state.node import Node, map_nodes
+from .._state.roles import ROUNDINGS, Roles
+from .._triple.decorators import OneTriple, stage_maker
+from ..kit.ops import increment
+
+
+def _whole_number_kind(expected: str, allowed: Container[int]) -> Kind:
+    """Returns the kind of an argument that must be a whole number in `allowed`.
+
+    `expected` describes those numbers in the error.
+    """
+
+    def check(**argument: Any) -> int:
+        [(name, value)] = argument.items()
+        if type(value) not in (int, float) or value % 1 or int(value) not in allowed:
+            raise ValueError(f"{name} must be {expected}, got {describe(value)}")
+        return int(value)
+
+    return Kind(check=check)
+
+
+@functools.partial(jax.jit, static_argnums=(4, 5))  # Traced once for each shape.
+def _round_array(
+    x: Array, for_scales: Array, count: Array, key: Array, bits: int, is_params: bool
+) -> Any:
+    """Returns `x` rounded stochastically: as a bfloat16 array if `is_params`, else as a `Coded`.
+
+    The noise is drawn from `count`, the number of updates so far, and from `key`. An 8-bit code
+    takes its scales from `for_scales`, which has the same values as `x`.
+    """
+    noise = element_noise(x.shape, count, key, even=bits == 8)
+    return round_to(x, jnp.bfloat16, noise) if is_params else encode(x, bits, noise, for_scales)
+
+
+def _compress(
+    moment_bits: int,
+    weight_bits: int,
+    seed: int,
+    layout: Layout,
+    count: Array,
+    root: Node,
+    for_scales: Node,
+) -> Node:
+    """Returns a tree of decoded nodes with its large arrays rounded to fewer bits.
+
+    Large means a leaf of more than `SHARE_LIMIT` elements, in a buffer of its own. The weights and
+    points of bfloat16 leaves get `weight_bits`. Another slot that has its parameter's shape gets
+    `moment_bits`, unless its role is "exact", or it is a rule's slot with several arrays and no
+    role. `for_scales` has the same values as `root`, perhaps computed separately, and gives the
+    scales of 8-bit codes.
+    """
+
+    def compress_array(node: Node, name: str, key: str, x: Any, for_scales: Any) -> Any:
+        leaf = layout.first_leaf(key)
+        is_weight = name == "params" or node.role(name) == "point"
+        bits = (weight_bits if leaf.dtype == "bfloat16" else 32) if is_weight else moment_bits
+        is_large = np.prod(leaf.shape) > SHARE_LIMIT and len(layout.leaf_indices[key]) == 1
+        if bits == 32 or not is_large or getattr(x, "shape", None) != leaf.shape:
+            return x
+        if x.dtype != jnp.float32 and not is_narrow(x.dtype):
+            return x
+        noise_label = f"{seed} {layout.leaf_indices[key]} {node.maker_name} {name}"
+        return _round_array(x, for_scales, count, noise_key(noise_label), bits, name == "params")
+
+    def compress_slot(node: Node, name: str, key: str, value: Any, for_scales: Any) -> Any:
+        if node.role(name) == "exact":
+            return value
+        compress = functools.partial(compress_array, node, name, key)
+        # A rule's slot with several arrays is no moment, unless its role says so.
+        if node.slot_order and not node.role(name):
+            return compress(value, for_scales)
+        return jax.tree.map(compress, value, for_scales)
+
+    def compress_node(node: Node, for_scales: Node) -> Node:
+        slots = {
+            name: {
+                key: compress_slot(node, name, key, x, for_scales.slots[name][key])
+                for key, x in buffers.items()
+            }
+            for name, buffers in node.slots.items()
+        }
+        return node.replace(slots=slots)
+
+    return map_nodes(compress_node, root, for_scales)
+
+
+def _decompress(root: Node) -> Node:
+    """Returns a tree of nodes with every `Coded` decoded, and the weights in float32 at least."""
+
+    def widen_weights(node: Node) -> Node:
+        return node.with_slots({"params": jax.tree.map(widen, node.slots.get("params", {}))})
+
+    return map_nodes(widen_weights, decode_tree(root))
+
+
+def _force_recomputation(node: Node) -> Node:
+    """Returns an equal node, but XLA cannot merge what is computed from its 8-bit moments.
+
+    New 8-bit moments are needed twice, for the scales and then for the codes, and a GPU would keep
+    them in float32 in between. If the scales come from an update of this node, it computes the
+    moments a second time instead.
+    """
+
+    def hide_scales(x: Any) -> Any:
+        return Coded(x.codes, workarounds.recompute_from(x.scales)) if is_coded(x) else x
+
+    return jax.tree.map(hide_scales, node, is_leaf=is_coded)
+
+
+def _structure_and_dtypes(node: Node) -> Any:
+    """Returns a node's pytree structure and its leaves' dtypes, which show its storage widths."""
+    return jax.tree.structure(node), [jnp.result_type(x) for x in jax.tree.leaves(node)]
+
+
+def _update_weights_before_moments(
+    step: Callable[[Array, Node], Node], count: Array, old: Node
+) -> Node:
+    """Returns `step(count, old)`, computed in an order that spares a CPU a copy of the state.
+
+    The new weights read the old moments, so the moments can be overwritten in place only
+    afterwards. So `step` is called twice. The first call gives all that is not `Coded`. The second
+    gives the coded moments, and must wait because its `count` is a result of the first.
+    """
+
+    def without_coded(node: Node) -> Node:
+        return jax.tree.map(lambda x: None if is_coded(x) else x, node, is_leaf=is_coded)
+
+    def merge(new: Any, weights: Any) -> Any:
+        return new if is_coded(new) else weights
+
+    weights, delayed_count = workarounds.compute_first(
+        lambda: without_coded(step(count, old)), without_coded(old), count
+    )
+    return jax.tree.map(merge, step(delayed_count, old), weights, is_leaf=is_coded)
+
+
+def _rules_on_whole_leaves(template: Recipe) -> set[str]:
+    """Returns the names of the rules in a nest that are on one array, and not elementwise."""
+    is_one = isinstance(template.built, ArrayRule) and template.built.elementwise is not True
+    own = {template.maker.name} if is_one else set()
+    return own.union(*map(_rules_on_whole_leaves, template.inner.values()))
+
+
+def _require_roles_of_square_slots(template: Recipe, root: Node) -> None:
+    """Refuses a rounded slot with no role if it may be a Gram matrix, whose shape it then has."""
+    suspects = _rules_on_whole_leaves(template)
+    for rule in (node for node in root.walk() if node.maker_name in suspects):
+        for name in (name for name in rule.slots if not rule.role(name)):
+            coded = filter(is_coded, jax.tree.leaves(rule.slots[name], is_coded))
+            if any(len(set(x.codes.shape)) < x.codes.ndim for x in coded):
+                raise TypeError(
+                    f"compact cannot tell whether the slot {name!r} of {rule.maker_name} may be "
+                    "rounded, since it is square. Name the rule's slots, and give that one the "
+                    'role "moment", or "exact" if it is no statistic of each weight'
+                )
+
+
+class _Compact(Stage):
+    """Decodes the inner node before each update, and rounds it again afterwards."""
+
+    def _compress(self, layout: Layout, count: Array, root: Node, for_scales: Node) -> Node:
+        options = self.template.arguments
+        return _compress(
+            options["moments"], options["weights"], options["seed"], layout, count, root, for_scales
+        )
+
+    def start(self, context: StageContext, params: Buffers) -> Node:
+        count, wide = jnp.int32(0), self.inner.init(context, params)
+        return Node(
+            self._compress(context.layout, count, wide, wide), counters={"roundings": count}
+        )
+
+    def step(self, context: StageContext, grads: Buffers, node: Node) -> Node:
+        def run(count: Array, old: Node, run_twice: bool = False) -> Node:
+            """Decompresses `old`, runs the inner update, and returns the result compressed."""
+            wide = self.inner.update(context, grads, _decompress(old))
+            for_scales = wide
+            if run_twice:
+                for_scales = self.inner.update(
+                    context, grads, _decompress(_force_recomputation(old))
+                )
+            new = self._compress(context.layout, count, wide, for_scales)
+            if _structure_and_dtypes(new) != _structure_and_dtypes(old):
+                raise TypeError("compact was given a state of other widths: use carry_over")
+            return new
+
+        count, old = increment(node.counters["roundings"]), node.inner
+        _require_roles_of_square_slots(self.template, old)
+        has_coded = any(map(is_coded, jax.tree.leaves(old, is_leaf=is_coded)))
+        # The moments are computed twice, which is cheap only if the rule is elementwise.
+        if (
+            has_coded
+            and is_traced(count)
+            and all(self.inner.sharing_tags(context.abstract_params()))
+        ):
+            jitted = jax.jit(run)
+            on_cpu = functools.partial(_update_weights_before_moments, jitted)
+            # A wrapper inside may branch, and on a GPU the host would wait for each copy of that
+            # branch. So only a rule without wrappers is run twice.
+            run_twice = self.template.arguments["moments"] == 8 and not old.children
+            on_gpu = functools.partial(run, run_twice=True) if run_twice else jitted
+            new = lax.platform_dependent(count, old, cpu=on_cpu, tpu=jitted, default=on_gpu)
+        else:
+            new = run(count, old)
+        return node.replace(inner=new, counters={"roundings": count})
+
+    def weights(self, context: StageContext, node: Node) -> Buffers:
+        return self.inner.params(context, _decompress(node.inner))
+
+
+@stage_maker(_Compact, roles=Roles({"roundings": ROUNDINGS}, lasting=("roundings",)))
+def compact(
+    inner: OneTriple,
+    *,
+    moments: Annotated[int, _whole_number_kind("32, 16 or 8", (32, 16, 8))] = 16,
+    weights: Annotated[int, _whole_number_kind("32 or 16", (32, 16))] = 32,
+    seed: Annotated[int, _whole_number_kind("a whole number in [0, 2³²)", range(2**32))] = 0,
+) -> None:
+    """Stores the state of `inner` in fewer bits. Arithmetic stays in float32.
+
+    Rounding is unbiased, so small steps add up and averages go on decaying. Leaves of up to
+    8,192 elements stay as they are.
+
+    Args:
+        moments: 32, 16 or 8 bits for each slot that has its parameter's shape. Slots that hold
+            weights, and those that a rule lists as `exact`, keep all their bits.
+        weights: bits for a bfloat16 leaf: 32 keeps the master copy, and 16 drops it.
+        seed: chooses the random bits of the rounding.
+
+    >>> opt = minopt.compact(minopt.adamw(1e-3), moments=16, weights=16)
+    >>> state = opt.init_fn(jnp.ones(100_000, jnp.bfloat16))
+    >>> sum(x.nbytes for x in jax.tree.leaves(state)) // 100_000
+    6
+    """

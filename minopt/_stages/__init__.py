@@ -1,0 +1,1 @@
+"""Lifts the functions that an author writes to a `Stage`: an optimizer on buffers."""

@@ -1,0 +1,1 @@
+"""Checkpoints, configs and pickles, and all that opens those of earlier releases."""

@@ -1,0 +1,196 @@
+"""A state as named arrays: in a checkpoint file, or in a dict."""
+
+import contextlib
+import itertools
+import json
+import os
+from collections.abc import Iterator, Mapping
+from typing import Any, BinaryIO
+
+import jax
+import numpy as np
+
+from .._numerics.checks import as_flag, as_scalar, check_nonnegative, describe
+from .._numerics.types import Step
+from .._state.host import collector_paused, require_addressable
+from .._state.node import optimizer_name
+from .._state.state import OptimizerState, is_optax_state, layout_and_root, make_state
+from . import archive, atomic, manifest, migrations
+from .entries import checkpoint_entries, entry_types, evaluated_slots, frozen_weights_only
+from .manifest import Manifest
+from .restore import build_state, current_types, describe_differences, expected_entries
+
+Path = str | os.PathLike[str]
+
+
+def as_path(path: Path) -> str:
+    """Returns a `str` or a path object as a string, and raises for anything else."""
+    if not isinstance(path, str | os.PathLike):
+        raise TypeError(f"path must be a str or a Path, got {describe(path)}")
+    return os.fspath(path)
+
+
+def save(path: Path, state: OptimizerState, step: Step, *, frozen: bool = True) -> None:
+    """Writes `state` and `step` to one `.npz` file at exactly `path`.
+
+    The file is on disk when this returns. If it fails, an earlier file there is unchanged.
+    A `path` that names a folder, a pipe or a device is refused.
+
+    With `frozen=False`, it has only a checksum of each leaf that no rule moves: a frozen one,
+    an integer or a key. `load` then takes those from its `like`.
+
+    >>> minopt.save("run.npz", minopt.adam(0.1).init_fn({"w": jnp.ones(2)}), step=7)
+    """
+    path, (layout, root) = as_path(path), layout_and_root(state)
+    if root.inner.maker_name is None:
+        raise TypeError(
+            "this state does not know its rule, so it could not be loaded: pass "
+            "like=opt_init(params) to pack_optimizer_state"
+        )
+    step = np.asarray(as_scalar("step", step)).item()
+    check_nonnegative(step=step)
+    for array in jax.tree.leaves(root):
+        require_addressable(array)
+    stored, checksums = state, {}
+    if not as_flag(frozen=frozen):
+        stored = make_state(layout, root.with_slots({"params": {}}))
+        checksums = {
+            name: archive.checksum(x) for name, x in checkpoint_entries(frozen_weights_only(state))
+        }
+    contents = Manifest(
+        step, optimizer_name(root.inner), entry_types(state), checksums, evaluated_slots(root)
+    )
+    text = contents.encode()
+    if len(text) > manifest.LIMIT:
+        raise ValueError(f"cannot save {path}: its manifest would exceed {manifest.LIMIT} bytes")
+    with atomic.atomic_write(path) as file:
+        archive.write(
+            file, itertools.chain([(manifest.NAME, np.array(text))], checkpoint_entries(stored))
+        )
+
+
+@collector_paused()
+def load(path: Path, like: OptimizerState) -> tuple[OptimizerState, Step]:
+    """`(state, step)` from the file that `save` wrote at `path`. It runs no code from the file.
+
+    `like` is a state of the same optimizer and parameters, perhaps from `jax.eval_shape`.
+    It gives the result its buffers and shardings, and the frozen leaves that the file lacks.
+
+    >>> state = minopt.adam(0.1).init_fn({"w": jnp.ones(2)})
+    >>> minopt.save("run.npz", state, step=7)
+    >>> minopt.load("run.npz", like=state) == (state, 7)
+    True
+    """
+    if not hasattr(like, "tree_def") and not is_optax_state(like):
+        raise TypeError(
+            f"like must be an OptimizerState, got {describe(like)}. For weights, use load_params"
+        )
+    path, rule = as_path(path), optimizer_name(layout_and_root(like)[1].inner)
+    # Checksums and evaluated weights can make a manifest more than twice that of a fresh state.
+    room = 3 * len(json.dumps([rule, entry_types(like)]))
+    with open_checkpoint(path, room=room) as (reader, contents):
+        like, expected, entries = expected_entries(like, contents.types)
+        problems = describe_differences(expected, current_types(entries, contents.types, expected))
+        if not migrations.is_same_optimizer(contents.optimizer, rule):
+            raise ValueError(f"it holds a state of {contents.optimizer}, not of {rule}{problems}")
+        if problems:
+            raise ValueError(f"its entries differ from those of `like`{problems}")
+        sources = {k: x for k, x in entries.sources.items() if k not in contents.checksums}
+        if contents.version < 3 and migrations.NEVER_WRITTEN not in reader:
+            sources.pop(migrations.NEVER_WRITTEN, None)
+
+        def read(name: str) -> np.ndarray:
+            dtype, shape = expected[name]
+            if source := sources[name]:
+                return reader.array(source, dtype, shape)
+            return entries.count(name, shape, lambda old: reader.array(old, "int32", shape))
+
+        return build_state(like, sources, contents.checksums, read), contents.step
+
+
+@contextlib.contextmanager
+def open_checkpoint(path: str, room: int) -> Iterator[tuple[archive.Reader, Manifest]]:
+    """Opens a checkpoint, and yields its reader and its manifest.
+
+    `room` is the size in bytes that the caller expects the manifest to stay within. A much larger
+    one is refused unread. Errors in the block become `ValueError`s that name the file, except those
+    of memory or of a device.
+    """
+    with open(path, "rb") as file:
+        try:
+            # With more room, the error for a somewhat larger model can list the differences.
+            yield _read_manifest(file, min(room + 2**20, manifest.LIMIT))
+        except (MemoryError, jax.errors.JaxRuntimeError):
+            raise  # The machine's fault, not the file's.
+        except Exception as error:  # Damage makes zipfile, json and NumPy raise many kinds.
+            cause = error if type(error) is ValueError else f"it is damaged ({error!r})"
+            raise ValueError(f"cannot load {path}: {cause}") from error
+
+
+def _read_manifest(file: BinaryIO, limit: int) -> tuple[archive.Reader, Manifest]:
+    """Returns a reader for the file and its manifest.
+
+    It raises if the file is no checkpoint, or if its manifest has more than about `limit` bytes.
+    """
+    if not (magic := file.read(2)):
+        raise ValueError("it is empty")
+    if magic != b"PK":
+        raise ValueError("it is no minopt checkpoint")
+    reader = archive.Reader(migrations.without_comment(file))
+    if reader.size(manifest.NAME) > limit:
+        raise ValueError(
+            f"its list of entries is larger than the limit of {limit} bytes for `like`"
+        )
+    return reader, manifest.decode(reader.text(manifest.NAME))
+
+
+def state_dict(state: OptimizerState) -> dict[str, np.ndarray]:
+    """A copy of the state as NumPy arrays, named by parameter path, rule and slot.
+
+    The result is the same whatever buffers the state shares.
+
+    >>> sorted(minopt.state_dict(minopt.rmsprop(0.1).init_fn({"w": jnp.ones(2)})))
+    ["['w']/rmsprop/params", "['w']/rmsprop/v"]
+    """
+    return {name: array.copy() for name, array in checkpoint_entries(state)}
+
+
+def load_state_dict(like: OptimizerState, arrays: Mapping[str, Any]) -> OptimizerState:
+    """The state that `state_dict` turned into `arrays`, with `like`'s buffers and shardings.
+
+    `arrays` may also be `numpy.load` of a checkpoint.
+
+    >>> like = minopt.sgd(0.1).init_fn({"w": 0.0})
+    >>> state = minopt.load_state_dict(like, {"['w']/sgd/params": jnp.float32(2)})
+    >>> print(minopt.eval_params(state)["w"])
+    2.0
+    """
+    if not isinstance(arrays, Mapping):
+        raise TypeError(f"arrays must map names to arrays, got {describe(arrays)}")
+    given = {name: np.asarray(arrays[name]) for name in arrays if name != manifest.NAME}
+    left_out, checksums = {}, {}
+    if manifest.NAME in arrays:
+        try:
+            contents = manifest.decode(np.asarray(arrays[manifest.NAME]).tobytes())
+        except (KeyError, TypeError, ValueError) as error:
+            raise ValueError(f"cannot read the manifest among the arrays: {error}") from error
+        checksums = {name: crc for name, crc in contents.checksums.items() if name not in given}
+        left_out = {name: contents.types[name] for name in checksums}
+    like, expected, entries = expected_entries(like, given | left_out)
+    sources = {name: source for name, source in entries.sources.items() if name not in left_out}
+    for name, source in sources.items():
+        # NumPy's own files keep bfloat16 as raw bytes.
+        raw = name in expected and f"V{np.dtype(expected[name][0]).itemsize}"
+        if source is not None and raw and given[source].dtype == raw:
+            given[source] = given[source].view(expected[name][0])
+    given_types = {name: (x.dtype.name, x.shape) for name, x in given.items()} | left_out
+    if problems := describe_differences(expected, current_types(entries, given_types, expected)):
+        raise ValueError(f"the state dict's entries differ from those of `like`{problems}")
+
+    def read(name: str) -> np.ndarray:
+        dtype, shape = expected[name]
+        if source := sources[name]:
+            return given[source].astype(dtype)
+        return entries.count(name, shape, given.__getitem__)
+
+    return build_state(like, sources, checksums, read)

@@ -1,0 +1,252 @@
+"""Triples and schedules as plain JSON. docs/formats.md describes the format."""
+
+import functools
+import inspect
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from .._arguments.recipe import BUILT_IN, Recipe, RecipeValue, recipe_of
+from .._numerics.arrays import is_traced
+from .._numerics.checks import describe, signature_of
+from . import migrations
+
+VERSION = 2
+DEPTH_LIMIT = 32
+
+
+def _check_depth(depth: int) -> None:
+    """Raises if a config nests too deeply, as one that contains itself would."""
+    if depth > DEPTH_LIMIT:
+        raise ValueError(f"a config may nest at most {DEPTH_LIMIT} levels deep")
+
+
+def get_config(opt: Any) -> dict[str, Any]:
+    """The triple or schedule `opt` as a dict that `json.dumps` takes.
+
+    Your own functions and rules are stored by name, for `from_config`'s `custom_objects`.
+
+    >>> minopt.get_config(minopt.momentum(0.1, 0.9))
+    {'version': 2, 'name': 'momentum', 'args': {'step_size': 0.1, 'mass': 0.9}}
+    """
+    if not recipe_of(opt) and not isinstance(opt, RecipeValue):
+        raise TypeError(f"expected a triple or a schedule made by minopt, got {describe(opt)}")
+    return {"version": VERSION} | _encode(opt, "the optimizer", 1, {})
+
+
+def _encode_function(function: Any, where: str, custom_seen: dict[str, Any]) -> dict[str, Any]:
+    """Returns the JSON that refers to a function by name, marked "custom" unless it is built in.
+
+    `custom_seen` collects the user's functions, so that two of one name are refused. `where` names
+    the argument in errors.
+    """
+    name = getattr(function, "__name__", "")
+    if not name.isidentifier():
+        raise ValueError(
+            f"{where} is a lambda or another callable without a name. Define it with "
+            "`def my_name(...)`, and pass custom_objects={'my_name': my_name} to from_config"
+        )
+    if BUILT_IN.get(name) is function:
+        return {"name": name}
+    if custom_seen.setdefault(name, function) != function:
+        raise ValueError(f"two different functions are both called {name!r}: rename one of them")
+    return {"name": name, "custom": True}
+
+
+def _is_numpy_scalar_type(value: Any) -> bool:
+    """Returns whether `value` is a class such as `np.float32`."""
+    return isinstance(value, type) and issubclass(value, np.generic)
+
+
+def _encode(value: Any, where: str, depth: int, custom_seen: dict[str, Any]) -> Any:
+    """Returns `value`, which is a triple, a schedule or an argument of one, as JSON data.
+
+    What JSON lacks, such as a tuple or an array, becomes a dict whose key says what it is. `where`
+    and `custom_seen` are as in `_encode_function`.
+    """
+    _check_depth(depth)
+
+    def encode_arguments(items: Mapping[str, Any]) -> dict[str, Any]:
+        return {name: _encode(x, name, depth + 1, custom_seen) for name, x in items.items()}
+
+    def encode_item(x: Any) -> Any:
+        return _encode(x, where, depth + 1, custom_seen)
+
+    recipe: Recipe | None = value._recipe if isinstance(value, RecipeValue) else recipe_of(value)
+    if recipe:
+        return _encode_function(recipe.maker.public, where, custom_seen) | {
+            "args": encode_arguments(recipe.stored_arguments)
+        }
+    if isinstance(value, np.generic):
+        value = value.item()
+    if isinstance(value, float) and not math.isfinite(value):
+        return {"float": str(value)}
+    if value is None or isinstance(value, int | float | str):
+        return value
+    if type(value) is list:
+        return [encode_item(x) for x in value]
+    if type(value) is tuple:
+        return {"tuple": [encode_item(x) for x in value]}
+    if type(value) is dict:
+        if all(type(key) is str for key in value):
+            return {"dict": {key: encode_item(x) for key, x in value.items()}}
+        return {"dict": [[encode_item(key), encode_item(x)] for key, x in value.items()]}
+    if isinstance(value, np.ndarray | jax.Array) and not is_traced(value):
+        return {"array": encode_item(np.asarray(value).tolist()), "dtype": value.dtype.name}
+    if isinstance(value, np.dtype | type(jnp.float32)) or _is_numpy_scalar_type(value):
+        return {"dtype": np.dtype(value).name}
+    if isinstance(value, functools.partial) and not value.args:
+        return {
+            "function": _encode_function(value.func, where, custom_seen),
+            "keywords": encode_arguments(value.keywords),
+        }
+    if callable(value):
+        return {"function": _encode_function(value, where, custom_seen)}
+    raise TypeError(
+        f"a config cannot hold {where}, {describe(value)}: use numbers, strings, lists, "
+        "tuples and dicts of them, or a named function that returns it"
+    )
+
+
+def from_config(config: Mapping[str, Any], custom_objects: Mapping[str, Any] | None = None) -> Any:
+    """The triple or schedule that `get_config` described. It imports nothing.
+
+    Args:
+        config: a dict, such as `json.loads` gives.
+        custom_objects: your own functions, rules and wrappers, by name.
+
+    >>> minopt.from_config({"name": "sgd", "args": {"step_size": 0.1}}) == minopt.sgd(0.1)
+    True
+    """
+    if not isinstance(config, Mapping):
+        raise TypeError(f"config must be a dict, such as json.loads gives, got {describe(config)}")
+    custom = dict(custom_objects or {})
+    if "version" not in config:  # Written by hand, so nothing need mark the user's names.
+        ambiguous = {name for name, f in custom.items() if BUILT_IN.get(name, f) is not f}
+        _refuse_ambiguous(config, ambiguous)
+    try:
+        return _call_maker(config, custom, 1, VERSION)
+    except OverflowError as error:
+        raise ValueError(f"the config holds a number that is too large: {error}") from None
+
+
+def _refuse_ambiguous(config: Any, ambiguous: set[str]) -> None:
+    """Raises if the config uses one of the `ambiguous` names without a "custom" key.
+
+    Those are the names that are both built in and among the user's `custom_objects`.
+    """
+    stack = [config] if ambiguous else []
+    while stack:
+        if isinstance(entry := stack.pop(), list):
+            stack += entry
+        elif isinstance(entry, Mapping):
+            name = entry.get("name")
+            if isinstance(name, str) and name in ambiguous and "custom" not in entry:
+                raise ValueError(
+                    f"{name!r} is ambiguous: it is built in, and in custom_objects. Say which "
+                    'is meant with "custom": true or "custom": false'
+                )
+            stack += entry.values()
+
+
+def _check_keys(what: str, given: Any, valid: Any) -> None:
+    """Raises unless `given` is a dict whose keys are all in `valid`. Errors call a key a `what`."""
+    if not isinstance(given, Mapping):
+        raise TypeError(f"expected a dict of {what}s in the config, got {describe(given)}")
+    for key in given:
+        if not isinstance(key, str) or key not in valid:
+            raise ValueError(f"unknown {what} {key!r}; the valid ones are {', '.join(valid)}")
+
+
+def _look_up_function(entry: Any, custom: Mapping[str, Any]) -> Any:
+    """Returns the function that a config's entry names, from the built-in ones or from `custom`.
+
+    A built-in function comes first, unless the entry is marked "custom".
+    """
+    _check_keys("key", entry, ("name", "args", "custom", "version"))
+    name = entry.get("name")
+    known = dict(custom) if entry.get("custom") else dict(custom) | BUILT_IN
+    if not isinstance(name, str) or name not in known:
+        choices = f"; the valid ones are {', '.join(sorted(known))}" if known else ""
+        raise ValueError(
+            f"unknown name {name!r}{choices}. Pass your own functions and rules in custom_objects"
+        )
+    return known[name]
+
+
+def _call_maker(
+    entry: Mapping[str, Any], custom: Mapping[str, Any], depth: int, version: int
+) -> Any:
+    """Returns the triple or schedule from calling an entry's maker with its decoded arguments.
+
+    An entry without a version has that of the one around it.
+    """
+    if (version := entry.get("version", version)) not in range(1, VERSION + 1):
+        raise ValueError(f"the config has version {version!r}; this minopt reads up to {VERSION}")
+    entry = migrations.without_restarted(entry, custom)
+    function, arguments = _look_up_function(entry, custom), entry.get("args", {})
+    if not hasattr(function, "_maker"):
+        raise TypeError(f"{entry['name']} is no rule, wrapper or schedule made by minopt")
+    signature = function._maker.signature
+    _check_keys(f"{entry['name']} argument", arguments, list(signature.parameters))
+    decoded: Any = {name: _decode(x, custom, depth + 1, version) for name, x in arguments.items()}
+    bound = inspect.BoundArguments(
+        signature, migrations.arguments_of_today(function, decoded, version)
+    )
+    return function(*bound.args, **bound.kwargs)
+
+
+def _is_numeric_dtype_name(name: str) -> bool:
+    """Returns whether `name` is the plain name of a dtype of numbers or booleans."""
+    return name.isidentifier() and (jnp.issubdtype(np.dtype(name), jnp.number) or name == "bool")
+
+
+def _decode(value: Any, custom: Mapping[str, Any], depth: int, version: int) -> Any:
+    """Returns the value that this JSON data describes. This is the inverse of `_encode`."""
+    _check_depth(depth)
+
+    def decode_item(x: Any) -> Any:
+        return _decode(x, custom, depth + 1, version)
+
+    match value:
+        case None | int() | float() | str():
+            return value
+        case list():
+            return [decode_item(x) for x in value]
+        case {"name": _}:
+            return _call_maker(value, custom, depth, version)
+        case {"float": "inf" | "-inf" | "nan" as text} if len(value) == 1:
+            return float(text)
+        case {"tuple": list(items)} if len(value) == 1:
+            return tuple(map(decode_item, items))
+        case {"dict": dict(items)} if len(value) == 1:
+            return {key: decode_item(x) for key, x in items.items()}
+        case {"dict": list(pairs)} if len(value) == 1:
+            return {decode_item(key): decode_item(x) for key, x in pairs}
+        case {"array": items, "dtype": str(name)} if len(value) == 2:
+            if not _is_numeric_dtype_name(name):
+                raise ValueError(f"an array in a config must have a numeric dtype, got {name!r}")
+            return np.array(decode_item(items), name)
+        case {"dtype": str(name)} if len(value) == 1:
+            if not isinstance(scalar_type := getattr(jnp, name, None), type(jnp.float32)):
+                raise ValueError(f"unknown dtype {name!r} in the config")
+            return scalar_type
+        case {"function": entry} if len(value) == 1:
+            return _look_up_function(entry, custom)
+        case {"function": entry, "keywords": keywords} if len(value) == 2:
+            function = _look_up_function(entry, custom)
+            decoded = decode_item({"dict": keywords})
+            signature = signature_of(function)
+            try:
+                signature.bind_partial(**decoded)
+            except TypeError as error:
+                raise ValueError(f"{entry['name']}{signature}: {error}") from None
+            return functools.partial(function, **decoded)
+    raise ValueError(
+        f"cannot read {str(value)[:80]} in the config: a dict there must have the key name, "
+        "function, dict, tuple, array, dtype or float"
+    )

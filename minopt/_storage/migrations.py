@@ -1,0 +1,540 @@
+"""Opens what earlier releases stored: pickles, configs, and the entries of checkpoints and trees.
+
+Before format 3, no rule kept a count. Bias correction read the counter `age` of `guarded` or
+`accumulate`, the `since_restart` of a wrapper `restarted`, the `steps_since_sync` of a `lookahead`
+that resets, or else the step: whichever was innermost. The first two become the rule's count here.
+In the other cases the count is left unknown, and the next update takes it from the same source.
+"""
+
+import io
+import itertools
+import math
+import os
+import re
+import sys
+import types
+from collections.abc import Callable, Collection, Iterable, Mapping
+from typing import Any, BinaryIO, NoReturn
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from .. import _pickled
+from .._arguments.by_path import alternatives
+from .._arguments.recipe import BUILT_IN, Recipe, unpickle_recipe
+from .._arguments.schedules import constant
+from .._matrices.axes import BY_RANK
+from .._numerics.arrays import is_narrow
+from .._numerics.paths import by_keys, leaf_paths
+from .._stages.stage import has_slots_that_need_calls
+from .._state import counts, flat
+from .._state.host import to_numpy
+from .._state.layout import shared_key
+from .._state.node import Node, map_nodes, named_entries, unpickle_node
+from .._state.state import OptimizerState, layout_and_root, make_state, unpickle_state
+from ..interop._from_optax import Place, places
+
+_PACKAGE = __name__.partition(".")[0]
+_UNKNOWN = np.float32(counts.UNKNOWN)
+
+
+def _count_from_age(age: Any, is_behind_lookahead: bool) -> np.ndarray:
+    """Returns the count to store for a rule. A state does not show whether a `lookahead` resets."""
+    age = np.asarray(age)
+    count = np.where(age > 0, counts.presumed(age), 0) if is_behind_lookahead else age
+    return np.array(counts.encode(count))
+
+
+# Entries by name: those of a checkpoint, a state dict, or a tree that another library stored.
+
+_OLD_COUNTER = re.compile(r"(.*/)(age|since_restart|steps_since_sync)(?:_(\d+))?")
+_COUNT = re.compile(rf"(?:.*/)?counters/(?:.*/)?({'|'.join(counts.NAMES)})(?:_\d+)?")
+_SKIPS = re.compile(
+    r"(?:.*/)?counters/(?:.*/)?skipped(_in_a_row)?(?:_\d+)?"
+)  # New in `accumulate`.
+
+
+class Entries:
+    """Says which stored entry each of today's is, and makes the counts that are not stored.
+
+    `sources` maps today's name of each entry to its stored name, or to None for such a count. It
+    lacks the entries that are gone, but keeps any that is merely unexpected.
+    """
+
+    def __init__(self, new_names: Mapping[str, str], wanted: Collection[str]) -> None:
+        """`new_names` has each stored name's spelling once the wrapper `restarted` is left out."""
+        self.sources: dict[str, str | None] = {
+            name: None for name in wanted if _COUNT.fullmatch(name) or _SKIPS.fullmatch(name)
+        }
+        # For each old counter: how the names inside its wrapper begin, its kind, its name, and the
+        # number with which the dicts of `to_optax` mark the inner ones of a kind.
+        self._old_counters: list[tuple[str, str, str, int]] = []
+        for old, new in new_names.items():
+            counter = _OLD_COUNTER.fullmatch(new) if "counters/" in new else None
+            is_gone = new not in wanted and (counter or _COUNT.fullmatch(new))
+            if counter and counter[2] == "steps_since_sync":
+                is_gone = False
+            if counter and (is_gone or counter[2] == "steps_since_sync"):
+                start, number = counter[1].removesuffix("counters/"), int(counter[3] or 1)
+                self._old_counters.append((start, counter[2], old, number))
+            if not is_gone:
+                self.sources[new] = old
+
+    def count(self, name: str, shape: tuple[int, ...], read: Callable[[str], Any]) -> np.ndarray:
+        """Returns a count that is not stored. `read` gives an old counter by its stored name."""
+        if _SKIPS.fullmatch(name):
+            return np.zeros(shape, np.int32)
+        around = [
+            (old.count("/"), kind, old)
+            for start, kind, old, _ in sorted(self._old_counters, key=lambda counter: counter[3])
+            if name.startswith(start) and counts.COUNT in name.rpartition("/")[2]
+        ]
+        ages = {(depth, kind): old for depth, kind, old in around if kind != "steps_since_sync"}
+        if not ages:
+            return np.full(shape, _UNKNOWN)
+        # Those dicts do not show the order of two kinds of wrapper. The inner has the lesser count.
+        innermost = max(ages)[0]
+        age = np.min([read(old) for (depth, _), old in ages.items() if depth == innermost], axis=0)
+        lookaheads = [depth for depth, kind, _ in around if kind == "steps_since_sync"]
+        return _count_from_age(age, any(depth >= innermost for depth in lookaheads))
+
+
+def entries_of_file(stored: Iterable[str], wanted: Collection[str]) -> Entries:
+    """Matches the names in a checkpoint or a state dict, in which wrappers appear by name."""
+
+    def without_restarted(name: str) -> str:
+        while name not in wanted and "/restarted/" in name:
+            name = "/".join(name.rsplit("/restarted/", 1))
+        return name
+
+    return Entries({name: without_restarted(str(name)) for name in stored}, wanted)
+
+
+def entries_of_tree(stored: Collection[str], wanted: Collection[str]) -> Entries:
+    """Matches the paths in a pytree, in which only its counter shows where `restarted` was."""
+    counter = "counters/since_restart"
+    is_users = any(name.endswith(counter) for name in wanted)
+    nodes = [
+        name.removesuffix(counter) for name in stored if name.endswith(counter) and not is_users
+    ]
+
+    def without_restarted(name: str) -> str:
+        for node in sorted(nodes, key=len, reverse=True):
+            if name.startswith(node + "inner/"):
+                name = node + name.removeprefix(node + "inner/")
+        return name
+
+    return Entries({name: without_restarted(name) for name in stored}, wanted)
+
+
+def is_same_optimizer(stored: str, expected: str) -> bool:
+    """Returns whether a checkpoint's optimizer, such as `restarted(adam)`, is the expected one."""
+    plain = re.compile(r"\brestarted\(|\)")
+    return plain.sub("", stored) == plain.sub("", expected)
+
+
+# Trees of the bridges to optax, as dicts by the keys of their arrays.
+
+Keys = tuple[str, ...]
+_SEARCH_LIMIT = 200_000  # The most steps in the search for the leaves of one shared buffer.
+
+
+def _below(arrays: Mapping[Keys, Any], start: Keys) -> dict[Keys, Any]:
+    """Returns the arrays whose keys begin with `start`, by the rest of their keys."""
+    return {keys[len(start) :]: x for keys, x in arrays.items() if keys[: len(start)] == start}
+
+
+def _from_pair(old: Mapping[Keys, Any], like: OptimizerState) -> dict[Keys, Any]:
+    """Returns the arrays of a state of `from_optax`, which was `(params, optax's state)`."""
+    layout, root = layout_and_root(like)
+    paths = dict(
+        zip(arrays_by_keys(layout.tree_def.unflatten(layout.paths)), layout.paths, strict=True)
+    )
+    weights, arrays = _below(old, ("0",)), _below(old, ("1",))
+    new: dict[Keys, Any] = {}
+    found = {("0", *leaf): Place("params", leaf) for leaf in weights}
+    found |= {("1", *keys): place for keys, place in places(arrays, weights).items()}
+    for keys, (name, leaf, index) in found.items():
+        path = "" if leaf is None else paths.get(leaf, "/".join(leaf))
+        if leaf is None:
+            new["_root", "inner", "counters", name] = old[keys]
+        elif path not in root.slots["params"]:
+            new["_root", "inner", "slots", name, path, *index] = old[keys]
+        elif name == "params":  # optax kept moments for an integer too.
+            new["_root", "slots", name, path] = old[keys]
+    dtypes = {keys: x.dtype for keys, x in arrays_by_keys(like).items()}
+    # Half precision now has a master copy, and float32 moments.
+    return {
+        keys: x.astype(dtypes[keys]) if keys in dtypes and is_narrow(np.asarray(x).dtype) else x
+        for keys, x in new.items()
+    }
+
+
+def _to_node(arrays: Mapping[Keys, Any]) -> Node:
+    """Returns the node that was stored as these arrays. Each entry holds its own by their keys."""
+    entries: dict[str, Any] = {
+        part: {keys[1]: _below(arrays, keys[:2]) for keys in arrays if keys[0] == part}
+        for part in ("slots", "counters")
+    }
+    inner = _below(arrays, ("inner",))
+    labels = {keys[0] for keys in inner}
+    if labels <= {"inner", "slots", "counters"}:
+        return Node(_to_node(inner) if inner else None, **entries)
+    return Node({label: _to_node(_below(inner, (label,))) for label in labels}, **entries)
+
+
+def _leaves_of_buffer(key: str, size: int, leaves: list[tuple[str, Any]]) -> list[tuple[str, Any]]:
+    """Returns those of the `(path, shape)` pairs that have this key as a shared buffer, if any.
+
+    The key is a digest, and the dicts of `to_optax` do not say which group a leaf is in. So this
+    searches, beginning with runs of neighbours.
+    """
+    sizes = [math.prod(shape) for _, shape in leaves]
+    size_from = list(itertools.accumulate(reversed(sizes), initial=0))[::-1]
+    stack: list[tuple[int, int, tuple[int, ...]]] = [(0, size, ())]
+    for n, start in enumerate(size_from):
+        if start - size in size_from:
+            stack.append((len(leaves), 0, tuple(range(n, size_from.index(start - size)))))
+    for _ in range(_SEARCH_LIMIT):
+        if not stack:
+            break
+        n, left, chosen = stack.pop()
+        if left == 0 and shared_key([leaves[m] for m in chosen]) == key:
+            return [leaves[m] for m in chosen]
+        if 0 < left <= size_from[n]:
+            stack += [(n + 1, left, chosen), (n + 1, left - sizes[n], (*chosen, n))]
+    return []
+
+
+def _words(*parts: str) -> Keys:
+    """Returns the words of a leaf's path, which are the same in a buffer's key and in its keys."""
+    return tuple(word for word in re.findall(r"\w+", " ".join(parts)) if word != "value")
+
+
+def _split_buffers(
+    slots: Mapping[str, Mapping[Keys, Any]], like: Mapping[str, Mapping[str, Any]]
+) -> dict[str, dict[Keys, Any]]:
+    """Returns the arrays of each slot by `_words`, with its shared buffers split into leaves.
+
+    `slots` has them by a buffer's key, and `like` has those that are wanted by a leaf's path.
+    """
+    split = {
+        name: {_words(*keys): x for keys, x in slot.items() if not keys[0].startswith("shared-")}
+        for name, slot in slots.items()
+    }
+    shared = {keys[0] for slot in slots.values() for keys in slot if keys[0].startswith("shared-")}
+    for key in shared:
+        buffers = {name: to_numpy(x[key,]) for name, x in slots.items() if (key,) in x}
+        if not (names := [name for name in buffers if name in like]):
+            continue
+        name = min(names, key=lambda name: (name == "master", buffers[name].ndim))
+        # Leaves share a buffer only if they have the same slots, and a master copy or none.
+        classes: dict[Any, list[tuple[str, Any]]] = {}
+        for path, x in like[name].items():
+            own = frozenset(other for other in like if path in like[other])
+            if own | {"master"} == {*names, "master"} and _words(path) not in split[name]:
+                classes.setdefault(own, []).append((path, x.shape[buffers[name].ndim - 1 :]))
+        size = buffers[name].shape[-1]
+        leaves = next(filter(None, (_leaves_of_buffer(key, size, x) for x in classes.values())), [])
+        if not leaves and name != "master":
+            raise ValueError(
+                "migrate cannot tell which leaves were in which group. Migrate into the state of "
+                "to_optax(opt, like_params=False), and then use "
+                "set_state(tx.init(params), *get_state(opt, migrated, params))"
+            )
+        for name in names if leaves else ():
+            pieces = flat.split(buffers[name], tuple(shape for _, shape in leaves))
+            split[name] |= {_words(path): x for (path, _), x in zip(leaves, pieces, strict=True)}
+    return split
+
+
+def _from_own_state(old: Mapping[Keys, Any], like_slots: Any) -> dict[Keys, Any]:
+    """Returns the arrays of the dicts of `to_optax`, from those of its earlier default form."""
+    root = _to_node(_below(old, ("state", "_root")))
+    nest = root.inner or Node()
+    counters = {
+        public: node.counters[name] for public, node, name in named_entries(nest, "counters")
+    }
+    new: dict[Keys, Any] = {("step",): old["step",]}
+    for name, arrays in (counters | root.counters).items():
+        new |= {("counters", name, *keys): x for keys, x in arrays.items()}
+    slots: dict[str, dict[Keys, Any]] = {}
+    for public, node, name in named_entries(nest, "slots"):
+        for keys, x in node.slots[name].items():
+            slot = {"params": "master"}.get(public, public) + "_scales" * (keys[-1] == "scales")
+            is_coded = keys[-1] in ("codes", "scales")
+            slots.setdefault(slot, {})[keys[:-1] if is_coded else keys] = x
+    wanted = {
+        name: dict(zip(leaf_paths(jax.tree.structure(tree)), jax.tree.leaves(tree), strict=True))
+        for name, tree in like_slots.items()
+    }
+    for name, by_words in _split_buffers(slots, wanted).items():
+        spellings = {_words(*keys): keys for keys in arrays_by_keys(like_slots.get(name))}
+        for words, x in by_words.items():
+            if name != "master" or words in spellings:  # Other weights belong to the model.
+                new["slots", name, *spellings.get(words, words)] = x
+    return new
+
+
+def _subtree(tree: Any, keys: Keys) -> Any:
+    """Returns the part of a pytree that is at these keys, or None."""
+    for key in keys:
+        children = jax.tree.leaves_with_path(tree, lambda x, parent=tree: x is not parent)
+        by_key = {jax.tree_util.keystr(path, simple=True): x for path, x in children}
+        tree = by_key.get(key)
+    return tree
+
+
+def arrays_by_keys(tree: Any) -> dict[Keys, Any]:
+    """Returns each leaf by its keys, but for the `value` of a Flax box, which may not be stored."""
+    arrays = {}
+    for keys, x in by_keys(tree).items():
+        while keys[-1:] == ("value",):
+            keys = keys[:-1]
+        arrays[keys] = x
+    return arrays
+
+
+def arrays_of_today(like: Any, stored: Any) -> dict[Keys, Any]:
+    """Returns the stored arrays, with each state of a bridge to optax in the form of `like`."""
+    arrays, wanted = arrays_by_keys(stored), arrays_by_keys(like)
+
+    def nests(tree: Mapping[Keys, Any]) -> set[Keys]:
+        return {keys[: keys.index("_root")] for keys in tree if "_root" in keys}
+
+    def replace(start: Keys, new: Mapping[Keys, Any]) -> None:
+        for keys in _below(arrays, start):
+            del arrays[start + keys]
+        arrays.update({start + keys: x for keys, x in new.items()})
+
+    for start in nests(arrays) ^ nests(wanted):
+        outer, state = start[:-1], _subtree(like, start)
+        if start[-1:] == ("state",) and state is None and (*outer, "step") in arrays:
+            like_slots = _subtree(like, (*outer, "slots")) or {}
+            replace(outer, _from_own_state(_below(arrays, outer), like_slots))
+        elif state is not None and layout_and_root(state)[1].inner.maker_name == "from_optax":
+            replace(start, _from_pair(_below(arrays, start), state))
+    return arrays
+
+
+# Files.
+
+# With `frozen=False`, one release listed an adjustable value named "params" but did not write it.
+NEVER_WRITTEN = "counters/params"
+_COMMENT_SIZE = 8
+_END_MARK, _END_SIZE = b"PK\5\6", 22  # Of the record with which a zip ends, before its comment.
+
+
+class _WithoutComment(io.BufferedReader):
+    """A zip file that seems to end before its comment."""
+
+    def __init__(self, file: BinaryIO, size: int) -> None:
+        super().__init__(io.FileIO(file.fileno(), closefd=False))
+        self._size = size
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET, /) -> int:
+        return (
+            super().seek(self._size + offset)
+            if whence == os.SEEK_END
+            else super().seek(offset, whence)
+        )
+
+    def read(self, size: int | None = -1, /) -> bytes:
+        start = self.tell()
+        left = max(self._size - start, 0)
+        data = super().read(left if size is None or size < 0 else min(size, left))
+        # The last two bytes are the comment's length.
+        return data if start + len(data) < self._size else data[:-2] + bytes(min(len(data), 2))
+
+
+def without_comment(file: BinaryIO) -> BinaryIO:
+    """Returns a checkpoint without the checksum that earlier releases put in the zip's comment.
+
+    A comment makes `zipfile` search for the last record, and an offset in it may spell its mark.
+    """
+    size = file.seek(0, os.SEEK_END) - _COMMENT_SIZE
+    file.seek(max(size - _END_SIZE, 0))
+    record = file.read(_END_SIZE)
+    has_comment = record.startswith(_END_MARK) and record.endswith(
+        _COMMENT_SIZE.to_bytes(2, "little")
+    )
+    return _WithoutComment(file, size) if has_comment else file
+
+
+# Calls of makers, in configs and pickles.
+
+
+def _unchecked(pattern: Any) -> Any:
+    """Returns a pattern of `by_path` in a spelling whose alternatives may match nothing."""
+    if not isinstance(pattern, str) or len(alternatives(pattern)) < 2:
+        return pattern
+    flags, rest = re.split(r"^((?:\(\?[a-zA-Z]+\))*)", pattern, maxsplit=1)[1:]
+    return f"{flags}(?:{rest})"
+
+
+def arguments_of_today(maker: Any, arguments: dict[str, Any], version: int) -> dict[str, Any]:
+    """Returns the arguments with which a maker does what these did in a config or a pickle."""
+    name = maker.__name__
+    if version > 1 or BUILT_IN.get(name) is not maker:
+        return arguments
+    match name, arguments:
+        case ("muon" | "soap" | "per_matrix", _) if arguments.get("axes") is None:
+            return arguments | {"axes": BY_RANK}
+        case "decayed", _:
+            return {"coupled": False} | arguments
+        case "clipped", _:
+            zeros = [k for k, x in arguments.items() if isinstance(x, int | float) and x == 0]
+            return arguments | dict.fromkeys(zeros, constant(0.0))
+        case "polynomial_decay", {"decay_steps": float(steps)} if 0 < steps < 1:
+            return arguments | {"decay_steps": 1}
+        case "by_path", {"patterns": dict(patterns)}:
+            return arguments | {"patterns": {_unchecked(k): x for k, x in patterns.items()}}
+        case "by_path", {"patterns": list(pairs)}:
+            return arguments | {"patterns": [[_unchecked(k), *rest] for k, *rest in pairs]}
+    return arguments
+
+
+def restarted(inner: Any) -> NoReturn:
+    """Stands for a wrapper that is gone. Old pickles look it up by this name."""
+    raise TypeError(
+        "restarted is gone, since every rule now counts its own updates: write opt in place of "
+        "restarted(opt)"
+    )
+
+
+def load_recipe(version: int, maker: Any, arguments: dict[str, Any]) -> Recipe:
+    """Returns the recipe in a pickle of format 1. The oldest hold a built-in maker's name."""
+    if maker in (restarted, "restarted"):
+        return arguments["inner"]
+    maker = BUILT_IN[maker] if isinstance(maker, str) else maker
+    return unpickle_recipe(version, maker, arguments_of_today(maker, arguments, version))
+
+
+def without_restarted(entry: Any, custom: Collection[str]) -> Any:
+    """Returns a config's entry, or the one inside it if it names the wrapper that is gone."""
+    match entry:
+        case {"name": "restarted", "args": {"inner": inner}} if "restarted" not in custom:
+            return without_restarted(inner, custom)
+    return entry
+
+
+# Nodes in pickles.
+
+
+def _built_in_roles(node: Node) -> Any:
+    """Returns the roles that a node's maker declares today, or None if that is a user's."""
+    return getattr(getattr(BUILT_IN.get(node.maker_name or ""), "_maker", None), "roles", None)
+
+
+def _with_age(node: Node, age: Any, is_behind_lookahead: bool = False) -> Node:
+    """Returns a nest in which each rule that has found no count further inside has this one."""
+    if node.children:
+        is_behind_lookahead |= "steps_since_sync" in node.counters
+        return node.with_children(
+            {k: _with_age(child, age, is_behind_lookahead) for k, child in node.children.items()}
+        )
+    roles = _built_in_roles(node)
+    if (roles and not roles.reads_count) or np.any(
+        node.counts.get(counts.COUNT, _UNKNOWN) != _UNKNOWN
+    ):
+        return node
+    return node.with_counts({counts.COUNT: _count_from_age(age, is_behind_lookahead)})
+
+
+def load_node(*fields: Any) -> Node:
+    """Returns the node in a pickle of format 1, whose inner nodes have been loaded already.
+
+    The arguments are the first six fields of `Node`, the names of the entries that a reset keeps,
+    and the roles, which the oldest pickles lack. A count that only the maker's arguments show to be
+    needed, as a seed's is, is left to the first update or to `migrate`.
+    """
+    lasting, *stored_roles = fields[6:]
+    stored = dict(*stored_roles)  # It marks the clock, and a user's count, as if by roles.
+    by_name = {name: role for name, role in stored.items() if role not in ("age", "clock")}
+    clock = next((name for name, role in stored.items() if role == "clock"), None)
+    node = unpickle_node(1, list(fields[:6]), dict(by_name=by_name, lasting=lasting, clock=clock))
+    if node.maker_name == "restarted" and node.counters.keys() == {"since_restart"}:
+        return _with_age(node.inner, node.counters["since_restart"])
+    for name in (name for name, role in stored.items() if role == "age"):
+        node = node.replace(inner=_with_age(node.inner, node.counters[name]))
+    if roles := _built_in_roles(node):
+        node = unpickle_node(1, list(fields[:6]), roles.for_pickle(node.entries))
+    if roles and roles.clock:
+        counters = dict(node.counters)
+        for name in ("skipped", "skipped_in_a_row") if "should_skip" in counters else ():
+            counters.setdefault(name, np.zeros(np.shape(counters["should_skip"]), np.int32))
+        return node.replace(inner=_with_age(node.inner, counters.pop("age")), counters=counters)
+    if roles.reads_count if roles else node.maker_name and node.slot_order:
+        node = node.with_counts({counts.COUNT: _UNKNOWN})
+    if any(node.role(name) == "point" for name in node.slots):
+        node = node.with_counts({counts.CALLS: _UNKNOWN})
+    return node
+
+
+def load_state(version: int, marked: Any, root: Node | None) -> OptimizerState:
+    """Returns the state in a pickle of format 1. Only now do all its nodes show their dtypes."""
+
+    def with_calls(node: Node) -> Node:
+        is_kit = node.maker_name and (node.slot_order or node.children)
+        lacking = (
+            {counts.CALLS: jnp.asarray(_UNKNOWN)}
+            if is_kit and has_slots_that_need_calls(node)
+            else {}
+        )
+        return node.with_counts(lacking | node.counts)
+
+    layout, root = layout_and_root(unpickle_state(version, marked, root))
+    return make_state(layout, map_nodes(with_calls, root))
+
+
+# The modules that pickles name.
+
+# The modules that an earlier release's pickles name, by their folder.
+_OLD_MODULES = {
+    "": ("_hyperparams", "_norms", "_schedules", "_sharding", "_slots", "_training", "interop"),
+    "_base": ("coding", "leaves"),
+    "_core": ("decorators", "host", "lift", "node", "recipe", "state", "triple"),
+    "_lift": ("inner", "triple"),
+    "_recipes": ("annotations", "recipe"),
+    "_rules": ("adam_variants", "lbfgs", "rmsprop"),
+    "_serialization": ("checkpoint", "config", "state_dict"),
+    "_state": ("node", "state"),
+    "_tools": (
+        "carry_over",
+        "hyperparams",
+        "minimize",
+        "sharding",
+        "slots",
+        "summary_table",
+        "training",
+    ),
+    "_wrappers": ("accumulate", "compact", "guarded", "partition", "restarted", "skip", "unfused"),
+}
+
+
+def _resolve_in(name: str, known: Mapping[str, Any]) -> None:
+    """Gives a module a `__getattr__` that finds these names. One that is gone is made anew."""
+    path = f"{_PACKAGE}.{name}"
+
+    def module_getattr(name: str) -> Any:
+        if name not in known:
+            raise AttributeError(f"module {path!r} has no attribute {name!r}")
+        return known[name]
+
+    vars(sys.modules.setdefault(path, types.ModuleType(path)))["__getattr__"] = module_getattr
+
+
+def install_old_modules(public: Mapping[str, Any]) -> None:
+    """Makes every old module path resolve the `public` names, and the private ones in pickles.
+
+    A pickle stores a function or a class as a module and a name. Public functions now report a
+    public module, but earlier releases stored the private one that defined them.
+    """
+    loaders = {f.__name__: f for f in (load_node, load_recipe, load_state, restarted)}
+    known = {**public, **_pickled.BY_NAME, **loaders, "Node": load_node}
+    for folder, names in _OLD_MODULES.items():
+        if folder:
+            _resolve_in(folder, {})
+        for name in names:
+            _resolve_in(f"{folder}.{name}".lstrip("."), known)

@@ -1,1 +1,0 @@
-"""Functions on any state or triple."""

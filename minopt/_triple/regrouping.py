@@ -1,0 +1,68 @@
+"""Takes a shared buffer apart where its leaves have different per-leaf options.
+
+A maker must get an option, such as a rank or a string, as one Python value. So leaves whose options
+differ cannot be updated together. They still share a buffer in the state, because checkpoints that
+Orbax wrote depend on that. Instead, each call regroups the state into a divided layout, works on
+that, and regroups the result back.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+
+from .._arguments.kinds import LeafOption, StaticValues
+from .._arguments.recipe import Recipe
+from .._numerics.paths import python_values_per_leaf
+from .._stages.context import StageContext
+from .._state.layout import Layout
+from .._state.node import Node, map_nodes
+from .._state.state import OptimizerState, layout_and_root, make_state
+
+
+def _leaf_options(template: Recipe) -> Iterator[tuple[str, LeafOption, Any]]:
+    """Yields the name, kind and value of each per-leaf option, other than a mask, at any depth."""
+    for name, kind in template.maker.kinds.items():
+        value = template.arguments[name]
+        if isinstance(kind, LeafOption) and kind.entry and not kind.is_mask and value is not None:
+            yield name, kind, value
+    for inner in template.inner.values():
+        yield from _leaf_options(inner)
+
+
+def _option_of_leaf(name: str, kind: Any, entry: Any, shape: tuple[int, ...]) -> Any:
+    """Returns what the maker would get for one leaf, to be compared with other leaves' options.
+
+    All arrays give the same result, since different arrays can be joined for a shared buffer.
+    """
+    try:
+        option = kind.entry(name, entry, shape)
+    except Exception:  # The leaf may be another group's. If not, its rule raises this again.
+        return None
+    return jax.Array if hasattr(option, "dtype") else option
+
+
+def divided_layout(template: Recipe, context: StageContext) -> Layout:
+    """Returns the context's layout, divided so that each buffer's leaves have equal options."""
+    layout, options = context.layout, list(_leaf_options(template))
+    if not options or all(leaf.group is None for leaf in layout.leaves):
+        return layout
+    params, leaves = context.abstract_params(), list(layout.leaves)
+    for name, kind, value in options:
+        for n, entry in enumerate(python_values_per_leaf(name, value, params)):
+            if (leaf := leaves[n]).group is not None:
+                option = StaticValues({name: _option_of_leaf(name, kind, entry, leaf.shape)})
+                leaves[n] = leaf._replace(group=(leaf.group, option))
+    return Layout(layout.tree_def, leaves)
+
+
+def regrouped(state: OptimizerState, new_layout: Layout) -> OptimizerState:
+    """Returns the same state with its leaves in the buffers of another layout."""
+    layout, root = layout_and_root(state)
+    if new_layout == layout:
+        return state
+
+    def regroup(node: Node) -> Node:
+        return node.with_slots({n: new_layout.join(layout.split(x)) for n, x in node.slots.items()})
+
+    return make_state(new_layout, map_nodes(regroup, root))
