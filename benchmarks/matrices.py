@@ -21,7 +21,7 @@ import peers
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 import minopt
-from examples import frontier
+from examples import recipes
 
 RATE, DEVICES, LAYERS, WIDTH = 1e-3, 8, 8, 256
 # A mesh's shape, and a matrix's axes on it.
@@ -118,7 +118,7 @@ def mesh() -> None:
     harness.header("Rule", "Placement", "Layers", *counted)
     rules = {
         "`muon`": lambda axes: minopt.muon(RATE, axes=axes),
-        "`per_matrix(normuon)`": lambda axes: minopt.per_matrix(frontier.normuon(RATE), axes),
+        "`per_matrix(normuon)`": lambda axes: minopt.per_matrix(recipes.normuon(RATE), axes),
         "`soap`": lambda axes: minopt.soap(RATE, axes=axes),
     }
     for rule, make in rules.items():

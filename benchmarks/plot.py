@@ -1,10 +1,10 @@
-"""Draws the plot of the manual's page on speed, from that page's tables."""
+"""Draws the plot of the page on speed, from that page's tables."""
 
 from pathlib import Path
 
 from matplotlib.figure import Figure
 
-PAGE = Path(__file__).parents[1] / "docs" / "measurements" / "speed.md"
+PAGE = Path(__file__).with_name("speed.md")
 
 
 def speedups() -> dict[str, float]:
@@ -14,7 +14,7 @@ def speedups() -> dict[str, float]:
         cells = [cell.strip(" *") for cell in line.split("|")[1:-1]]
         if len(cells) == 6:  # A contender's row names its work only if it is the first.
             work = cells[0].replace("`", "") or work
-            if cells[1] in ("optax", "optax, dense"):
+            if cells[1] in ("optax", "optax, dense", "optax, float32"):
                 ratios[work] = float(cells[3])
     return ratios
 

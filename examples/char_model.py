@@ -7,7 +7,7 @@ from pydoc_data.topics import topics
 import jax
 import jax.numpy as jnp
 import numpy as np
-from frontier import POLAR_EXPRESS, cautiously_decayed, normuon
+from recipes import POLAR_EXPRESS, cautiously_decayed, normuon
 
 import minopt
 

@@ -1,14 +1,14 @@
-"""Pre-trains the character transformer with stacked layers, and checks it against a list of them.
+"""Pre-trains a character transformer with stacked layers, and checks it against a list of them.
 
 Muon with a momentum warm-up trains the matrices, and AdamW the rest, under warmup-stable-decay,
-clipping and accumulation.
+clipping and accumulation. `--compare adamw muon soap` compares rules instead.
 """
 
 import argparse
 
 import char_model
 import jax
-from common import output
+from common import new_plot, output, save_plot
 from matplotlib.figure import Figure
 from tqdm import trange
 
@@ -49,13 +49,26 @@ def train(params, matrix, updates):
     return float(jax.jit(char_model.loss)(opt.params_fn(state), windows)), log
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--updates", type=int, default=400)
-    updates = parser.parse_args().updates
-    if updates < 1:
-        parser.error("--updates must be 1 or more")
+def compare(names, steps):
+    """Trains a smaller model with each of these rules, and plots their held-out losses."""
+    training, held_out = char_model.load_text()
+    held_out, loss = char_model.windows(held_out, 128, seed=0), jax.jit(char_model.loss)
+    axes = new_plot(xlabel="step", ylabel="held-out loss, nats per character")
+    for name in names:
+        opt = char_model.make_optimizer(name, char_model.STEP_SIZES[name], steps)
+        step = minopt.make_step(opt, char_model.loss)
+        state, curve = opt.init_fn(char_model.init(seed=0)), {}
+        for i in trange(steps, desc=name):
+            _, state = step(i, state, char_model.windows(training, 16, seed=i))
+            if (i + 1) % 20 == 0 or i + 1 == steps:
+                curve[i + 1] = float(loss(minopt.eval_params(state), held_out))
+        print(f"{name}: held-out loss {curve[steps]:.3f}")
+        axes.plot(list(curve), list(curve.values()), label=name)
+    save_plot(axes, "rules.png")
 
+
+def check_stacking(updates):
+    """Trains the model with its layers stacked and in a list, and plots what both runs log."""
     params = char_model.init(seed=0, layers=LAYERS)
     runs = {
         "stacked": train(char_model.stacked(params), "bio", updates),
@@ -73,6 +86,19 @@ def main():
     figure.axes[0].legend()
     figure.savefig(output("pretrain.png"), dpi=120)
     print(f"Saved {output('pretrain.png')}")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--compare", nargs="+", choices=char_model.STEP_SIZES)
+    parser.add_argument("--updates", type=int, help="400 by default, or 800 with --compare")
+    args = parser.parse_args()
+    if args.updates is not None and args.updates < 1:
+        parser.error("--updates must be 1 or more")
+    if args.compare:
+        compare(args.compare, args.updates or 800)
+    else:
+        check_stacking(args.updates or 400)
 
 
 if __name__ == "__main__":

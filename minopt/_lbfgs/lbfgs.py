@@ -317,7 +317,7 @@ def _refuse_derivative(primals: Any, tangents: Any) -> Any:
     """Raises the error that says that L-BFGS is not differentiable."""
     raise TypeError(
         "L-BFGS is not differentiable: apply jax.lax.stop_gradient to its inputs or, for the "
-        "derivative of the minimum, use jax.lax.custom_root as docs/guide/lbfgs.md shows"
+        "derivative of the minimum, use jax.lax.custom_root as docs/guide/choosing.md shows"
     )
 
 

@@ -1,4 +1,4 @@
-"""Triples and schedules as plain JSON. docs/formats.md describes the format."""
+"""Triples and schedules as plain JSON. docs/guide/checkpoints.md describes the format."""
 
 import functools
 import inspect

@@ -1,4 +1,4 @@
-"""The manifest, which lists a checkpoint's contents. docs/formats.md describes it."""
+"""The manifest, which lists a checkpoint's contents. The manual describes it."""
 
 import json
 from typing import Any, NamedTuple

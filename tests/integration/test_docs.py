@@ -20,6 +20,7 @@ import minopt
 
 MODULES = [found.name for found in pkgutil.walk_packages(minopt.__path__, "minopt.")]
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/**/*.md"))]
+PAGES += sorted(ROOT.glob("benchmarks/*.md"))
 
 
 PUBLIC = {
@@ -87,13 +88,19 @@ def imported(block):
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_pages(page, tmp_path, monkeypatch):
-    """A page's blocks run in order as one program, with their own assertions."""
+def test_pages(page, tmp_path, monkeypatch, capsys):
+    """A page's blocks run in order as one program, with their own assertions.
+
+    A block of text shows what the program has printed last.
+    """
     text, module = page.read_text(), types.ModuleType("page")
     monkeypatch.chdir(tmp_path)
     monkeypatch.setitem(sys.modules, "page", module)
     monkeypatch.setattr(jax, "set_mesh", set_mesh, raising=False)
-    for block in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
+    for language, block in re.findall(r"```(python|text)\n(.*?)```", text, re.DOTALL):
+        if language == "text":
+            assert capsys.readouterr().out.endswith(block)
+            continue
         for name in imported(block):
             require(name)  # The rest of the page may need what this block makes.
         exec(compile(block, page.name, "exec"), vars(module))

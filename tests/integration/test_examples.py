@@ -1,6 +1,5 @@
 """The examples, run as scripts or, where that would take minutes, on smaller models."""
 
-import os
 import re
 import runpy
 
@@ -13,7 +12,6 @@ import pretrain
 import pytest
 from catalog import ROOT, RULES, finish, python
 from char_model import init, load_text, stacked, windows
-from lookahead_variance import predicted_variance, simulated_variance
 
 import minopt
 
@@ -28,23 +26,16 @@ def test_the_demo_offers_every_rule():
     ("name", "least_accuracy", "expected"),
     [
         ("digits", 96, "digits.png"),
-        ("custom_optimizer", 94, "'slow'"),
-        ("custom_wrapper", 95, "Largest weight: 0.50"),
-        ("recipes", 94, r"(accuracy: 9[3-9].*){4}"),
-        ("fine_tune", 94, "Skipped batch 500.*unchanged: True"),
+        ("recipes", 94, r"(accuracy: 9[3-9].*){5}"),
         ("sharded", 95, "holds 2[5-7]%"),
         ("word_vectors", None, r"4.159 to [23]\..*Near true: .*false"),
-        ("resume", None, "Killed.*Resuming at step.*alone: True"),
     ],
 )
 @pytest.mark.sampled(2)
 def test_scripts(name, least_accuracy, expected, tmp_path, monkeypatch, capsys):
     script = ROOT / "examples" / f"{name}.py"
-    if name in ("digits", "sharded", "word_vectors", "resume"):
-        # These start with one device. All but the last need optimized machine code.
-        quick = re.sub(r"\S*device_count\S*", "", os.environ["XLA_FLAGS"]).strip()
-        env = {"XLA_FLAGS": quick if name == "resume" else ""}
-        output = finish(python(script, cwd=tmp_path, env=env))
+    if name != "recipes":  # These start with one device, and need optimized machine code.
+        output = finish(python(script, cwd=tmp_path, env={"XLA_FLAGS": ""}))
     else:  # A process of their own would spend much of its time on imports.
         monkeypatch.chdir(tmp_path)
         runpy.run_path(str(script), run_name="__main__")
@@ -54,10 +45,12 @@ def test_scripts(name, least_accuracy, expected, tmp_path, monkeypatch, capsys):
         assert float(re.search(r"accuracy: ([\d.]+)%", output)[1]) >= least_accuracy
 
 
-def test_the_slow_weights_have_the_papers_variance():
-    for alpha in (0.3, 1.0):
-        measured = simulated_variance(0.5, alpha, chains=20_000, steps=200)
-        assert measured == pytest.approx(predicted_variance(0.5, alpha), rel=0.04)
+def test_pretraining_compares_rules(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    pretrain.compare(["adamw"], 2)
+    assert (
+        "adamw: held-out loss" in capsys.readouterr().out and (tmp_path / "out/rules.png").exists()
+    )
 
 
 def test_pretraining_a_stack_gives_the_lists_losses():

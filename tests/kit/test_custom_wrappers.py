@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from catalog import assert_close, gradients, normalized, path, small_tree, train
-from custom_wrapper import bounded, sharpness_aware
+from recipes import bounded, sharpness_aware
 
 import minopt
 

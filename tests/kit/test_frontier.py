@@ -1,8 +1,8 @@
-"""The recipes of examples/frontier.py, beside float64 NumPy versions that use the SVD."""
+"""The recipes of examples/recipes.py, beside float64 NumPy versions that use the SVD."""
 
 import numpy as np
 from catalog import assert_close, path
-from frontier import POLAR_EXPRESS, QUINTICS, cautiously_decayed, normuon
+from recipes import POLAR_EXPRESS, QUINTICS, cautiously_decayed, normuon
 
 import minopt
 

@@ -5,8 +5,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from catalog import assert_close
-from frontier import POLAR_EXPRESS
 from platforms import pretending
+from recipes import POLAR_EXPRESS
 from reference import JORDAN
 from reference import orthogonalize as plain
 

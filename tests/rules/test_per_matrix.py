@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from catalog import ROOT, assert_close, finish, gradients, path, python, train
-from frontier import normuon
+from recipes import normuon
 
 import minopt
 from minopt import kit

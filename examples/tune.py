@@ -1,14 +1,69 @@
-"""Tunes a step size and its decay over 2,000 steps on the digits, in four ways."""
+"""Tunes an optimizer's own numbers on the digits.
+
+`adam` tunes Adam's step size and betas, by gradient through 100 training steps. `schedule` tunes a
+step size and its decay over 2,000 steps, in four ways.
+"""
+
+import argparse
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from common import digits, new_plot, save_plot
+from common import Classifier, digits, new_plot, save_plot
 from matplotlib.colors import LogNorm
 from tqdm import tqdm, trange
 
 import minopt
 from minopt import meta
+
+INNER_STEPS = 100
+
+
+def settings(meta_params):
+    """Any real meta-parameters give a valid Adam."""
+    log_step_size, logits = meta_params
+    b1, b2 = jax.nn.sigmoid(logits)
+    return {"step_size": jnp.exp(log_step_size), "b1": b1, "b2": b2}
+
+
+def adam(meta_params):
+    return minopt.adam(**settings(meta_params))
+
+
+def tune_adam():
+    images, labels = map(jnp.asarray, digits()[0])
+    model = Classifier(32)
+
+    def problem(key):
+        init_key, data_key = jax.random.split(key)
+        batches = jax.random.randint(data_key, (INNER_STEPS, 64), 0, len(labels))
+        return model.init(init_key), lambda p, i: model.loss(
+            p, images[batches[i]], labels[batches[i]]
+        )
+
+    start = jnp.log(1e-3), jax.scipy.special.logit(jnp.array([0.9, 0.999]))
+    objective = meta.build_metaobj(problem, adam, INNER_STEPS, lambda c: jnp.log(c[-20:].mean()))
+    tuned, _ = meta.outer_loop(
+        jax.random.key(0),
+        start,
+        objective,
+        minopt.adam(minopt.cosine_decay(0.15, 150)),
+        trange(150),
+        batch_size=4,
+        clip_value=1.0,
+        mode="forward",  # Three meta-parameters cost three tangents, and no past states.
+    )
+
+    axes = new_plot(xlabel="step", ylabel="training loss, mean of 32 unseen runs", yscale="log")
+    for name, meta_params in (("default", start), ("tuned", tuned)):
+        curve = np.mean(
+            meta.evaluate(adam(meta_params), problem, INNER_STEPS, jax.random.key(1), 32), 0
+        )
+        label = f"{name}: " + ", ".join(f"{k}={v:.6g}" for k, v in settings(meta_params).items())
+        print(f"{label}; loss over the last 20 steps {curve[-20:].mean():.3f}")
+        axes.plot(curve, label=label)
+    save_plot(axes, "tune_adam.png")
+
 
 HORIZON, WINDOW, RUNS, ONLINE_STEPS, WHOLE_RUNS = 2000, 50, 32, 400, 100
 PROBLEM = meta.tasks.mlp(*digits()[0], widths=[16], batch_size=8)
@@ -99,7 +154,7 @@ def steps_needed(path, spent, target):
     return needed
 
 
-def main():
+def tune_schedule():
     grid = np.array([[true_loss([x, y]) for x in SIZES] for y in tqdm(DECAYS, desc="grid")])
     row, column = np.unravel_index(np.nanargmin(grid), grid.shape)
     best = grid[row, column]
@@ -126,4 +181,6 @@ def main():
 
 
 if __name__ == "__main__":
-    main()
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("what", nargs="?", choices=["adam", "schedule"], default="adam")
+    {"adam": tune_adam, "schedule": tune_schedule}[parser.parse_args().what]()
