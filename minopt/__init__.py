@@ -22,7 +22,7 @@ from ._carry_over.carry_over import carry_over
 from ._inspect.counters import counters, has_updated, set_step
 from ._inspect.hyperparams import adjust, hyperparams
 from ._inspect.sharding import state_shardings
-from ._inspect.slots import eval_params, get_slot, set_params, set_slot, slot_names
+from ._inspect.slots_and_params import eval_params, get_slot, set_params, set_slot, slot_names
 from ._inspect.summary import summary
 from ._lbfgs.lbfgs import lbfgs
 from ._lbfgs.minimize import minimize

@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from .._inspect.slots import eval_params, match_shardings
+from .._inspect.slots_and_params import eval_params, match_shardings
 from .._numerics.arrays import cast, is_key, is_narrow, shapes_and_dtypes
 from .._numerics.coding import decode_tree, encode, is_coded
 from .._numerics.paths import leaf_name, simple_paths

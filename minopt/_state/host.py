@@ -10,7 +10,7 @@ import numpy as np
 
 from .._numerics.arrays import is_key, is_traced
 
-# Every pickle starts with this number. What it names is in `minopt/_pickled.py`.
+# Every pickle starts with this number. What it names is in `minopt/_pickle_names.py`.
 PICKLE_VERSION = 2
 
 

@@ -20,7 +20,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .. import _pickled
+from .. import _pickle_names
 from .._arguments.by_path import alternatives
 from .._arguments.recipe import BUILT_IN, Recipe, unpickle_recipe
 from .._arguments.schedules import constant
@@ -532,7 +532,7 @@ def install_old_modules(public: Mapping[str, Any]) -> None:
     public module, but earlier releases stored the private one that defined them.
     """
     loaders = {f.__name__: f for f in (load_node, load_recipe, load_state, restarted)}
-    known = {**public, **_pickled.BY_NAME, **loaders, "Node": load_node}
+    known = {**public, **_pickle_names.BY_NAME, **loaders, "Node": load_node}
     for folder, names in _OLD_MODULES.items():
         if folder:
             _resolve_in(folder, {})

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax.tree_util import PyTreeDef
 
-from .._inspect.slots import match_shardings, with_weights
+from .._inspect.slots_and_params import match_shardings, with_weights
 from .._matrices.owners import mesh_of
 from .._numerics import arrays
 from .._numerics.checks import as_whole_step, describe

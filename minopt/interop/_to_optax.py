@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from .._arguments.recipe import recipe_of
-from .._inspect.slots import set_params
+from .._inspect.slots_and_params import set_params
 from .._numerics.arrays import cast, compute_dtype, is_inexact, widen
 from .._numerics.checks import as_flag
 from .._numerics.jaxprs import only_offsets

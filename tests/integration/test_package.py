@@ -36,7 +36,7 @@ def in_order(names):
 
 LAYERS = in_order(
     "_numerics _matrices _state _arguments _stages _triple kit _rules _wrappers _stage_wrappers "
-    "_lbfgs _inspect _carry_over interop _pickled _storage meta"
+    "_lbfgs _inspect _carry_over interop _pickle_names _storage meta"
 )
 
 

@@ -336,7 +336,7 @@ def test_new_pickles_name_one_private_module():
     things += minopt.interop.to_numpyro(opt), minopt.summary(opt, 0, state)
     assert set(re.findall(rb"minopt[\w.]*", pickle.dumps(things, 0))) == {
         b"minopt",
-        b"minopt._pickled",
+        b"minopt._pickle_names",
     }
 
 
