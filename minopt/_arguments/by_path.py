@@ -2,7 +2,7 @@
 
 import contextlib
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ParamSpec
 
 import jax
@@ -52,7 +52,7 @@ def alternatives(pattern: str) -> list[str]:
     return parts
 
 
-def _examples(paths: list[str]) -> str:
+def _examples(paths: Sequence[str]) -> str:
     """Returns a few of the paths, spread over the whole list, for an error message."""
     return ", ".join(map(repr, paths[:: -(-len(paths) // 5)]))
 

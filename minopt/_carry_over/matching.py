@@ -1,6 +1,6 @@
 """Decides which old leaf, which of its rows, and which of its slots belong to a new leaf."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -26,7 +26,7 @@ def _beginnings(path: str, separators: str) -> Iterator[str]:
 class _Spelling:
     """The paths of the old and the new tree, in one of the two spellings of `rename`."""
 
-    def __init__(self, old: list[str], new: list[str], separators: str) -> None:
+    def __init__(self, old: Sequence[str], new: Sequence[str], separators: str) -> None:
         self.old, self.new, self._separators = old, new, separators
         self.old_starts, self.new_starts = (
             {start for path in paths for start in _beginnings(path, separators)}

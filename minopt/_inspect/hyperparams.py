@@ -15,6 +15,7 @@ from .._stages.context import StageContext
 from .._stages.maker_arguments import MakerArguments
 from .._state.node import Node, named_entries
 from .._state.state import OptimizerState, layout_and_root, make_state
+from .._triple.boundary import root_context
 from .._triple.triple import Optimizer, triple_of
 
 
@@ -111,9 +112,8 @@ def hyperparams(opt: Optimizer, i: Step, state: OptimizerState) -> dict[str, Any
     triple = triple_of(opt)
     layout, root = triple.checked_layout_and_root(state)
     inputs = triple.split_recipe.inputs(as_step(i), root.inner)
-    context = StageContext(
-        layout, root.slots["params"], inputs, jax.tree.map(jnp.copy, root.counters)
-    )
+    root = root.replace(counters=jax.tree.map(jnp.copy, root.counters))
+    context = root_context(triple.split_recipe.template, layout, root, inputs)
     with jax.numpy_dtype_promotion("standard"):
         nodes = _nodes_of_hyperparams(triple.split_recipe.template, context, root.inner)
     return {public: node.counters[name] for public, node, name in named_entries(nodes, "counters")}

@@ -13,7 +13,7 @@ from .._arguments.recipe import Recipe
 from .._numerics.arrays import is_inexact, is_traced, shapes_and_dtypes
 from .._numerics.checks import as_python_scalar, as_step
 from .._numerics.coding import decode_tree
-from .._numerics.paths import python_values_per_leaf, simple_paths
+from .._numerics.paths import simple_paths
 from .._numerics.types import Array, Buffers, Step
 from .._stages.array_rule import ArrayRule
 from .._stages.context import StageContext
@@ -21,6 +21,7 @@ from .._stages.maker_arguments import MakerArguments
 from .._state.layout import Layout
 from .._state.node import Node, map_nodes, named_entries, read_params
 from .._state.state import OptimizerState, layout_and_root
+from .._triple.boundary import root_context
 from .._triple.triple import Optimizer, triple_of
 from .counters import counters
 from .hyperparams import check_made_by, reported_names
@@ -40,7 +41,7 @@ def _arguments_by_leaf(
     # Labels are no argument of a leaf's: the name of its rule shows them.
     has_groups = any(getattr(kind, "by_label", False) for kind in maker.kinds.values())
     options = {
-        name: python_values_per_leaf(name, template.arguments[name], context.abstract_params())
+        name: context.per_leaf(template.arguments[name])
         for name, kind in maker.kinds.items()
         if isinstance(kind, LeafOption) and template.arguments[name] is not None and not has_groups
     }
@@ -87,7 +88,7 @@ def _add_rules_and_arguments(
     if not node.children:
         rule = template.built
         variants = (
-            rule.elementwise_per_leaf(context.abstract_params())
+            rule.elementwise_per_leaf(context)
             if isinstance(rule, ArrayRule) and callable(rule.elementwise)
             else None
         )
@@ -174,7 +175,7 @@ def _first_rows(opt: Optimizer, state: OptimizerState, is_abstract: bool) -> lis
     weights, types = read_params(root), [(leaf.shape, leaf.dtype) for leaf in layout.leaves]
     if any(shape is None for shape, _ in types):  # Only a bare rule itself knows its weights.
         types = [(x.shape, x.dtype) for x in jax.tree.leaves(jax.eval_shape(opt[2], state))]
-    rows: list[Any] = simple_paths(layout.tree_def)
+    rows: list[Any] = list(simple_paths(layout.tree_def))
     for key, indices in layout.leaf_indices.items():
         for n in indices:
             shape, dtype = types[n]
@@ -232,7 +233,9 @@ def summary(opt: Optimizer, i: Step, state: OptimizerState) -> Summary:
         adjustables = jax.tree.map(as_python_scalar, root.counters)
     # With Python numbers, a value for each leaf takes no call to the device.
     inputs = [as_python_scalar(x) for x in triple.split_recipe.inputs(i, nest)]
-    context = StageContext(layout, root.slots["params"], inputs, adjustables)
+    context = root_context(
+        triple.split_recipe.template, layout, root.replace(counters=adjustables), inputs
+    )
     with jax.numpy_dtype_promotion("standard"):
         _add_rules_and_arguments(rows, triple.split_recipe.template, context, nest)
         by_buffer = _slots_by_buffer(root)

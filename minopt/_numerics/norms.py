@@ -181,9 +181,13 @@ def _count_not_finite(g: Array) -> Array:
         flags = [x.astype(jnp.int32) for x in (jnp.isnan(g), jnp.isinf(g) & ~jnp.isnan(g))]
         return lax.add(*_sum_each(flags))
 
-    return lax.platform_dependent(
-        widen(g), cpu=in_two_sums, default=lambda g: jnp.sum(~jnp.isfinite(g), dtype=jnp.int32)
-    )
+    def in_one_sum(g: Array) -> Array:
+        return jnp.sum(~jnp.isfinite(g), dtype=jnp.int32)
+
+    mesh = jax.typeof(g).sharding.mesh
+    if mesh.size > 1 and not mesh.manual_axes:  # XLA would gather the shards of two operands.
+        return in_one_sum(widen(g))
+    return lax.platform_dependent(widen(g), cpu=in_two_sums, default=in_one_sum)
 
 
 def _flatten_dense(tree: Any) -> tuple[list[Any], Any]:

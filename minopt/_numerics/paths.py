@@ -1,5 +1,7 @@
 """Names for the leaves of a pytree, and the matching of other pytrees to the parameters."""
 
+import functools
+import operator
 from collections import Counter
 from collections.abc import Callable
 from typing import Any
@@ -69,11 +71,12 @@ def unboxed(tree: Any, is_box: Callable[[Any], bool] = is_box) -> Any:
     return jax.tree.map(content, tree, is_leaf=is_box)
 
 
-def simple_paths(tree_def: PyTreeDef) -> list[str]:
+@functools.lru_cache(maxsize=8)  # Each `by_path` in an optimizer asks for them.
+def simple_paths(tree_def: PyTreeDef) -> tuple[str, ...]:
     """Returns the path of each leaf as `by_path` spells it, such as `encoder/layers/0/kernel`."""
     tree = unboxed(tree_def.unflatten(range(tree_def.num_leaves)))
     paths = (path for path, _ in jax.tree.leaves_with_path(tree))
-    return [jax.tree_util.keystr(path, simple=True, separator="/") for path in paths]
+    return tuple(jax.tree_util.keystr(path, simple=True, separator="/") for path in paths)
 
 
 def by_keys(tree: Any) -> dict[tuple[str, ...], Any]:
@@ -105,6 +108,8 @@ def broadcast_prefix(name: str, prefix: Any, params: Any) -> list[Any]:
 
     None counts as an entry here, and not as an empty subtree.
     """
+    if jax.tree.structure(prefix) == jax.tree.structure(params):
+        return jax.tree.leaves(prefix)
     prefix, params = unboxed((prefix, params), is_variable)
     try:
         full = jax.tree.broadcast(prefix, params, is_leaf=lambda entry: entry is None)
@@ -113,30 +118,34 @@ def broadcast_prefix(name: str, prefix: Any, params: Any) -> list[Any]:
     return jax.tree.structure(params).flatten_up_to(full)
 
 
-def python_values_per_leaf(name: str, value: Any, params: Any) -> list[Any]:
-    """Returns a Python value for each leaf of `params`, from an argument such as a mask.
+def python_values_per_leaf(arguments: list[tuple[str, Any]], params: Any) -> list[list[Any]]:
+    """Returns a Python value for each leaf of `params`, from each named argument such as a mask.
 
-    `value` is a pytree prefix of the parameters, or a function from the parameters to one. The
+    An argument is a pytree prefix of the parameters, or a function from the parameters to one. The
     function is called on tracers, so it can read their shapes and dtypes but not their values.
     """
     if not jax.tree.leaves(params):  # Such as the stand-in that optax probes an `init` with.
-        return []
-    if not is_function(value):
-        entries = broadcast_prefix(name, value, params)
-    else:
-        entries = []
+        return [[] for _ in arguments]
+    results: list[list[Any]] = []
 
-        def collect_entries(tracers: Any) -> None:
+    def collect(params: Any) -> None:
+        for name, value in arguments:
             with jax.ensure_compile_time_eval():
-                entries.extend(
-                    map(as_python_scalar, broadcast_prefix(name, value(tracers), tracers))
+                entries = broadcast_prefix(
+                    name, value(params) if is_function(value) else value, params
                 )
+                if not set(map(type, entries)) <= {bool, int, float, str}:
+                    entries = list(map(as_python_scalar, entries))
+                    if any(isinstance(entry, jax.core.Tracer) for entry in entries):
+                        raise TypeError(
+                            f"{name} must hold Python values, not results of JAX operations"
+                        )
+            results.append(entries)
 
-        # Tracers keep the answer independent of values, so every init and update agrees.
-        jax.eval_shape(collect_entries, unboxed(params, is_variable))
-    if any(isinstance(entry, jax.core.Tracer) for entry in entries):
-        raise TypeError(f"{name} must hold Python values, not results of JAX operations")
-    return entries
+    # Tracers keep the answer independent of values, so every init and update agrees.
+    has_functions = any(is_function(value) for _, value in arguments)
+    (jax.eval_shape if has_functions else operator.call)(collect, unboxed(params, is_variable))
+    return results
 
 
 def is_function(value: Callable[..., Any] | Any) -> bool:

@@ -21,7 +21,7 @@ from .._stages.context import StageContext
 from .._stages.stage import Stage
 from .._state.layout import SHARE_LIMIT, Layout
 from .._state.node import Node, map_nodes
-from .._state.roles import ROUNDINGS, Roles
+from .._state.roles import ROUNDINGS, VERDICT, Roles
 from .._triple.decorators import OneTriple, stage_maker
 from ..kit.ops import increment
 
@@ -177,6 +177,17 @@ def _require_roles_of_square_slots(template: Recipe, root: Node) -> None:
                 )
 
 
+def _only_decides(node: Node) -> bool:
+    """Returns whether this is a wrapper that only decides whether to update, as `guarded` is."""
+    can_read_weights = not any(part.is_opaque for part in node.walk())
+    return (
+        bool(node.counters_with(VERDICT))
+        and node.roles.sparse
+        and not node.slots
+        and can_read_weights
+    )
+
+
 class _Compact(Stage):
     """Decodes the inner node before each update, and rounds it again afterwards."""
 
@@ -193,38 +204,42 @@ class _Compact(Stage):
         )
 
     def step(self, context: StageContext, grads: Buffers, node: Node) -> Node:
+        _require_roles_of_square_slots(self.template, node.inner)
+        count = increment(node.counters["roundings"])
+        new = self._update_rounded(count, self.inner, context, grads, node.inner)
+        return node.replace(inner=new, counters={"roundings": count})
+
+    def _update_rounded(
+        self, count: Array, stage: Stage, context: StageContext, grads: Buffers, old: Node
+    ) -> Node:
+        """Returns a stage's node after an update, which begins and ends in fewer bits."""
+        if _only_decides(old):  # Rounding inside its branch keeps wide arrays from crossing that.
+            update_inner = functools.partial(self._update_rounded, count)
+            return stage.update(context._replace(update_inner=update_inner), grads, old)
+        context = context._replace(update_inner=None)
+
         def run(count: Array, old: Node, run_twice: bool = False) -> Node:
             """Decompresses `old`, runs the inner update, and returns the result compressed."""
-            wide = self.inner.update(context, grads, _decompress(old))
+            wide = stage.update(context, grads, _decompress(old))
             for_scales = wide
             if run_twice:
-                for_scales = self.inner.update(
-                    context, grads, _decompress(_force_recomputation(old))
-                )
+                for_scales = stage.update(context, grads, _decompress(_force_recomputation(old)))
             new = self._compress(context.layout, count, wide, for_scales)
             if _structure_and_dtypes(new) != _structure_and_dtypes(old):
                 raise TypeError("compact was given a state of other widths: use carry_over")
             return new
 
-        count, old = increment(node.counters["roundings"]), node.inner
-        _require_roles_of_square_slots(self.template, old)
         has_coded = any(map(is_coded, jax.tree.leaves(old, is_leaf=is_coded)))
         # The moments are computed twice, which is cheap only if the rule is elementwise.
-        if (
-            has_coded
-            and is_traced(count)
-            and all(self.inner.sharing_tags(context.abstract_params()))
-        ):
+        if has_coded and is_traced(count) and all(stage.sharing_tags(context)):
             jitted = jax.jit(run)
             on_cpu = functools.partial(_update_weights_before_moments, jitted)
             # A wrapper inside may branch, and on a GPU the host would wait for each copy of that
             # branch. So only a rule without wrappers is run twice.
             run_twice = self.template.arguments["moments"] == 8 and not old.children
             on_gpu = functools.partial(run, run_twice=True) if run_twice else jitted
-            new = lax.platform_dependent(count, old, cpu=on_cpu, tpu=jitted, default=on_gpu)
-        else:
-            new = run(count, old)
-        return node.replace(inner=new, counters={"roundings": count})
+            return lax.platform_dependent(count, old, cpu=on_cpu, tpu=jitted, default=on_gpu)
+        return run(count, old)
 
     def weights(self, context: StageContext, node: Node) -> Buffers:
         return self.inner.params(context, _decompress(node.inner))

@@ -9,10 +9,9 @@ import jax
 from .._arguments.kinds import LeafOption
 from .._arguments.recipe import Recipe
 from .._numerics.arrays import widen_tree
-from .._numerics.paths import python_values_per_leaf
-from .._numerics.types import Buffers, Params
+from .._numerics.types import Buffers
 from .._stages.context import StageContext
-from .._stages.stage import Stage, same_tag_for_all
+from .._stages.stage import Stage
 from .._state.node import Node
 from .._state.roles import Roles
 from .._triple.decorators import Triples, stage_maker
@@ -29,12 +28,12 @@ class Groups(Stage):
     stages: dict[str, Stage]
     mismatch: str  # The error for a state in which the leaves were grouped otherwise.
 
-    def labels(self, params: Params) -> list[str]:
+    def labels(self, context: StageContext) -> list[str]:
         """Returns a label for each leaf, from the parameters' shapes and dtypes."""
         raise NotImplementedError
 
     def _split_by_label(self, context: StageContext, buffers: Buffers) -> dict[str, Buffers]:
-        labels = self.labels(context.abstract_params())
+        labels = self.labels(context)
         groups: dict[str, Buffers] = {label: {} for label in self.stages}
         for key, buffer in buffers.items():
             label, *other_labels = {labels[n] for n in context.layout.leaf_indices[key]}
@@ -72,12 +71,12 @@ class Groups(Stage):
         ]
         return {key: x for group in groups for key, x in group.items()}
 
-    def sharing_tags(self, params: Params) -> list[Hashable]:
+    def sharing_tags(self, context: StageContext) -> list[Hashable]:
         """Lets leaves share a buffer only if they have one label, and its stage allows it."""
-        inner_tags = {label: stage.sharing_tags(params) for label, stage in self.stages.items()}
+        inner_tags = {label: stage.sharing_tags(context) for label, stage in self.stages.items()}
         return [
             (label, inner_tags[label][n]) if label in self.stages and inner_tags[label][n] else None
-            for n, label in enumerate(self.labels(params))
+            for n, label in enumerate(self.labels(context))
         ]
 
 
@@ -95,14 +94,14 @@ class _Partition(Groups):
         if len(self.stages) < len(optimizers) or "" in self.stages:
             raise ValueError(f"labels must differ as text and not be empty, got {list(optimizers)}")
 
-    def _users_labels(self, params: Params) -> list[Any]:
-        return python_values_per_leaf("labels", self.template.arguments["labels"], params)
+    def _users_labels(self, context: StageContext) -> list[Any]:
+        return context.per_leaf(self.template.arguments["labels"])
 
-    def labels(self, params: Params) -> list[str]:
-        return [self._spellings.get(label, "") for label in self._users_labels(params)]
+    def labels(self, context: StageContext) -> list[str]:
+        return [self._spellings.get(label, "") for label in self._users_labels(context)]
 
     def start(self, context: StageContext, params: Buffers) -> Node:
-        layout, labels = context.layout, self._users_labels(context.abstract_params())
+        layout, labels = context.layout, self._users_labels(context)
         for n in (n for key in params for n in layout.leaf_indices[key]):
             if labels[n] not in self._spellings:
                 raise ValueError(
@@ -152,8 +151,8 @@ class _Frozen(Stage):
     def weights(self, context: StageContext, node: Node) -> Buffers:
         return {}
 
-    def sharing_tags(self, params: Params) -> list[Hashable]:
-        return same_tag_for_all(True, params)
+    def sharing_tags(self, context: StageContext) -> list[Hashable]:
+        return [True] * len(context.layout.leaves)
 
 
 @stage_maker(_Frozen, roles=Roles(sparse=True))

@@ -12,8 +12,7 @@ from .._arguments.recipe import Recipe
 from .._matrices.axes import BY_RANK, as_axis_letters
 from .._matrices.mapping import map_matrices
 from .._numerics.arrays import as_strongly_typed, is_explicitly_sharded, match_dtypes, widen_tree
-from .._numerics.paths import python_values_per_leaf
-from .._numerics.types import Array, Buffers, Params, Slots
+from .._numerics.types import Array, Buffers, Slots
 from .._stages import meshes
 from .._stages.array_rule import ArrayRule, i_of_rule, note_leaf_on_error, static_and_traced
 from .._stages.context import StageContext
@@ -54,12 +53,12 @@ class _PerMatrix(Groups):
             lifted = MatrixRule(**vars(lifted), letters=self._letters)
         self.stages = {"rule": lifted, "otherwise": otherwise.built} if otherwise else {"": lifted}
 
-    def labels(self, params: Params) -> list[str]:
+    def labels(self, context: StageContext) -> list[str]:
         lettered, plain = ("", "") if "" in self.stages else ("rule", "otherwise")
-        return [lettered if letters else plain for letters in self._letters(params)]
+        return [lettered if letters else plain for letters in self._letters(context)]
 
     def start(self, context: StageContext, params: Buffers) -> Node:
-        layout, letters = context.layout, self._letters(context.abstract_params())
+        layout, letters = context.layout, self._letters(context)
         for n in (n for key in params for n in layout.leaf_indices[key]):
             name, shape = f"axes of {layout.names[n]}", layout.leaves[n].shape
             as_axis_letters(name, letters[n], shape, required="o")
@@ -87,10 +86,12 @@ def per_matrix(
     """
 
 
-def _letters_per_leaf(axes: Any, params: Params) -> list[Any]:
+def _letters_per_leaf(axes: Any, context: StageContext) -> list[Any]:
     """Returns each leaf's letters, or None. For `BY_RANK`, a leaf of two axes is a matrix."""
-    pairs = zip(python_values_per_leaf("axes", axes, params), jax.tree.leaves(params), strict=True)
-    return [("io" if x.ndim == 2 else None) if entry == BY_RANK else entry for entry, x in pairs]
+    pairs = zip(context.per_leaf(axes), context.layout.leaves, strict=True)
+    return [
+        ("io" if len(x.shape) == 2 else None) if entry == BY_RANK else entry for entry, x in pairs
+    ]
 
 
 @dataclasses.dataclass(eq=False, kw_only=True)
@@ -100,17 +101,17 @@ class MatrixRule(ArrayRule):
     The other leaves are passed to the rule as they are, by the base class.
     """
 
-    letters: Callable[[Params], list[Any]]
+    letters: Callable[[StageContext], list[Any]]
     takes_rows = True  # `_check_node` refuses those that it cannot take.
 
-    def sharing_tags(self, params: Params) -> list[Hashable]:
+    def sharing_tags(self, context: StageContext) -> list[Hashable]:
         """Returns the rule's own tags, except that a leaf with letters never shares a buffer."""
-        pairs = zip(super().sharing_tags(params), self.letters(params), strict=True)
+        pairs = zip(super().sharing_tags(context), self.letters(context), strict=True)
         return [None if letters else tag for tag, letters in pairs]
 
     def _letters_by_key(self, context: StageContext) -> dict[str, Any]:
         """Returns the letters of each buffer's first leaf, or None."""
-        letters = self.letters(context.abstract_params())
+        letters = self.letters(context)
         return {key: letters[indices[0]] for key, indices in context.layout.leaf_indices.items()}
 
     def _lettered_and_rest(

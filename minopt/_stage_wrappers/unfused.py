@@ -2,9 +2,9 @@
 
 from collections.abc import Hashable
 
-from .._numerics.types import Buffers, Params
+from .._numerics.types import Buffers
 from .._stages.context import StageContext
-from .._stages.stage import Stage, same_tag_for_all
+from .._stages.stage import Stage
 from .._state.node import Node
 from .._triple.decorators import OneTriple, stage_maker
 
@@ -21,8 +21,8 @@ class _Unfused(Stage):
     def params(self, context: StageContext, node: Node) -> Buffers:
         return self.inner.params(context, node)
 
-    def sharing_tags(self, params: Params) -> list[Hashable]:
-        return same_tag_for_all(None, params)
+    def sharing_tags(self, context: StageContext) -> list[Hashable]:
+        return [None] * len(context.layout.leaves)
 
 
 @stage_maker(_Unfused, has_node=False)

@@ -28,14 +28,14 @@ from .._numerics.arrays import (
     widen_tree,
 )
 from .._numerics.jaxprs import equations, mixes_elements
-from .._numerics.paths import python_values_per_leaf, simple_paths
-from .._numerics.types import Array, Buffers, Params, Slots, Step
+from .._numerics.paths import simple_paths
+from .._numerics.types import Array, Buffers, Slots, Step
 from .._state import array_states
 from .._state.array_states import to_array_state, to_entries
 from .._state.grams import shard_gram_matrices
 from .._state.node import Node
 from . import meshes
-from .context import StageContext
+from .context import StageContext, leaf_options
 from .maker_arguments import MakerArguments
 from .meshes import run_automatically_if_sharded
 from .stage import Stage
@@ -54,24 +54,19 @@ class ArrayRule(Stage):
     # `check_params(params, paths, arguments)` raises if the rule cannot serve these leaves.
     check_params: Callable[..., None] | None = None
 
-    def sharing_tags(self, params: Params) -> list[Hashable]:
+    def sharing_tags(self, context: StageContext) -> list[Hashable]:
         """Returns True for each leaf that the rule treats elementwise, and None for the others."""
-        return [bool(answer) or None for answer in self.elementwise_per_leaf(params)]
+        return [bool(answer) or None for answer in self.elementwise_per_leaf(context)]
 
-    def elementwise_per_leaf(self, params: Params) -> list[Any]:
+    def elementwise_per_leaf(self, context: StageContext) -> list[Any]:
         """Returns what the author says of each leaf: a flag, or an elementwise rule's name."""
-        leaves = jax.tree.leaves(params)
         if not callable(self.elementwise):
-            return [self.elementwise] * len(leaves)
-        options = {
-            name: python_values_per_leaf(name, value, params)
-            for name, value in self.template.arguments.items()
-            if isinstance(self.template.maker.kinds.get(name), LeafOption) and value is not None
-        }
-        options_by_leaf = [
-            {name: values[n] for name, values in options.items()} for n in range(len(leaves))
+            return [self.elementwise] * len(context.layout.leaves)
+        options = {name: context.per_leaf(x) for name, _, x in leaf_options(self.template)}
+        return [
+            self.elementwise(leaf, {name: values[n] for name, values in options.items()})
+            for n, leaf in enumerate(jax.tree.leaves(context.abstract_params()))
         ]
-        return list(map(self.elementwise, leaves, options_by_leaf))
 
     def _functions(self, arguments: MakerArguments, leaf_values: Any, gradient: Any = None) -> Any:
         """Calls the maker for one buffer, and returns its `(init, update, get_params)`."""
@@ -102,7 +97,7 @@ class ArrayRule(Stage):
         form = self.slot_names or array_states.find_form(list(states.values()), get_params)
         if self.slot_names and states:
             self._refuse_misordered_slots(next(iter(states.values())), get_params)
-        tags = self.sharing_tags(context.abstract_params()) if callable(self.elementwise) else None
+        tags = self.sharing_tags(context) if callable(self.elementwise) else None
         for key, state in states.items():
             if tags and tags[context.layout.leaf_indices[key][0]]:
                 shapes = {x.shape for x in jax.tree.leaves(state)}
@@ -168,7 +163,7 @@ class ArrayRule(Stage):
             raise TypeError(f"{node.maker_name} was given a state made by another rule of its name")
         layout = context.layout
         keys = [k for k in node.buffer_keys if len(layout.leaf_indices[k]) > 1 or k in context.rows]
-        tags = self.sharing_tags(context.abstract_params()) if keys else []
+        tags = self.sharing_tags(context) if keys else []
         not_elementwise = [
             (key, n) for key in keys for n in layout.leaf_indices[key] if not tags[n]
         ]

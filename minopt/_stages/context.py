@@ -1,10 +1,13 @@
 """What a stage may know besides its own buffers and node."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
 
+from .._arguments.kinds import LeafOption
+from .._arguments.recipe import Recipe
+from .._numerics.paths import python_values_per_leaf
 from .._numerics.types import Buffers, Params, Step
 from .._state.layout import Layout
 
@@ -39,6 +42,22 @@ class StageContext(NamedTuple):
     rows: Mapping[str, RowSelection] = {}  # By the key of each buffer that has a sparse gradient.
     # Inside `shard_map`, the mesh axes along which each buffer's weights differ.
     shard_axes: Mapping[str, frozenset[Any]] = {}
+    # Each leaf's entry of every mask or other option in the optimizer, by the option's `id`.
+    options: Mapping[int, list[Any]] = {}
+    # If set, a wrapper calls `update_inner(stage, context, grads, node)` to update the stage in it.
+    update_inner: Callable[..., Any] | None = None
+
+    def with_options(self, template: Recipe) -> "StageContext":
+        """Returns the context with the options of this nest, which are worked out only once."""
+        options = {id(value): (name, value) for name, _, value in leaf_options(template)}
+        if not options:
+            return self
+        entries = python_values_per_leaf(list(options.values()), self.abstract_params())
+        return self._replace(options=dict(zip(options, entries, strict=True)))
+
+    def per_leaf(self, option: Any) -> list[Any]:
+        """Returns each leaf's entry of an argument such as a mask."""
+        return [None] * len(self.layout.leaves) if option is None else self.options[id(option)]
 
     def shape_of(self, n: int) -> tuple[int, ...]:
         """Returns the full shape of the `n`th leaf, even if the layout has only some rows."""
@@ -54,3 +73,12 @@ class StageContext(NamedTuple):
             )
             for n, leaf in enumerate(layout.leaves)
         )
+
+
+def leaf_options(template: Recipe) -> Iterator[tuple[str, LeafOption, Any]]:
+    """Yields the name, kind and value of each argument in a nest that has a value for each leaf."""
+    for name, kind in template.maker.kinds.items():
+        if isinstance(kind, LeafOption) and template.arguments[name] is not None:
+            yield name, kind, template.arguments[name]
+    for inner in template.inner.values():
+        yield from leaf_options(inner)

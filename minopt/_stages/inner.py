@@ -95,7 +95,8 @@ class Inner:
         context = self._context._replace(given={**self._context.given, **given})
         if i is not context.step:
             context = context._replace(update_count=i)
-        new = state if self._is_idle else self._stage.update(context, buffers, state)
+        update = context.update_inner or type(self._stage).update
+        new = state if self._is_idle else update(self._stage, context, buffers, state)
         self._last_update = state, new
         return new
 

@@ -26,13 +26,7 @@ from .._arguments.recipe import Recipe, Wrapped
 from .._arguments.template import HyperparamPlaceholder, InputPlaceholder, SeedPlaceholder
 from .._numerics.arrays import compute_dtype, is_traced, real_dtype
 from .._numerics.checks import as_triple, check_number, step_as_int32
-from .._numerics.paths import (
-    broadcast_prefix,
-    is_function,
-    is_variable,
-    python_values_per_leaf,
-    unboxed,
-)
+from .._numerics.paths import broadcast_prefix, is_function, is_variable, unboxed
 from .._numerics.types import Array
 from .._state import flat
 from .context import StageContext
@@ -62,8 +56,7 @@ class MakerArguments:
                 self.common[name] = self._prng_key(value)
                 self._seed_names.append(name)
             elif isinstance(kind, LeafOption) and value is not None:
-                entries = python_values_per_leaf(name, value, context.abstract_params())
-                self._per_leaf[name] = [entries]
+                self._per_leaf[name] = [context.per_leaf(value)]
             elif not isinstance(kind, Wrapped):
                 self.common[name] = value if template.maker.bare else self._fill_inputs(value)
 

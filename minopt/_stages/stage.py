@@ -17,8 +17,7 @@ from .._arguments.template import SeedPlaceholder
 from .._matrices.axes import BY_RANK
 from .._numerics.arrays import as_strongly_typed, is_narrow, is_traced
 from .._numerics.coding import is_coded
-from .._numerics.paths import python_values_per_leaf
-from .._numerics.types import Buffers, Params, Step
+from .._numerics.types import Buffers, Step
 from .._state import counts
 from .._state.node import Node, optimizer_name
 from .._state.roles import OPTIONAL_ROLES, ROUNDINGS
@@ -52,9 +51,9 @@ class Stage:
         """Returns the weights that this stage trains."""
         return self.inner.params(context, node.inner)
 
-    def sharing_tags(self, params: Params) -> list[Hashable]:
+    def sharing_tags(self, context: StageContext) -> list[Hashable]:
         """Returns a tag for each leaf. Leaves may share a buffer if theirs are equal, not None."""
-        return self.inner.sharing_tags(params)
+        return self.inner.sharing_tags(context)
 
     @property
     def inner(self) -> "Stage":
@@ -99,10 +98,7 @@ class Stage:
         """Returns the axes of each leaf in this nest that has letters, if the maker takes any."""
         if (axes := self.template.axes) is None:
             return {}
-        layout, letters = (
-            context.layout,
-            python_values_per_leaf("axes", axes, context.abstract_params()),
-        )
+        layout, letters = context.layout, context.per_leaf(axes)
         keys = {key for part in node.walk() for key in part.buffer_keys}
         return {
             layout.paths[n]: letters[n]
@@ -130,11 +126,6 @@ class Stage:
                 raise ValueError(f"{keyword} has {unknown[0]!r}, which is none of {entries}")
         if taken := [name for name in counts.NAMES if name in entries]:
             raise ValueError(f"{maker.name} has an entry {taken[0]!r}, a name that minopt keeps")
-
-
-def same_tag_for_all(tag: Hashable, params: Params) -> list[Hashable]:
-    """Returns this sharing tag for every leaf. With None, no leaves share a buffer."""
-    return [tag] * len(jax.tree.leaves(params))
 
 
 def has_slots_that_need_calls(node: Node) -> bool:

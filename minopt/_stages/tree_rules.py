@@ -8,13 +8,13 @@ import jax
 
 from .._numerics.arrays import as_strongly_typed, match_dtypes, widen_tree
 from .._numerics.checks import describe
-from .._numerics.types import Buffers, Params
+from .._numerics.types import Buffers
 from .._state.array_states import SlotNames, check_structure, to_array_state, to_entries
 from .._state.node import Node
 from . import meshes
 from .array_rule import i_of_rule
 from .context import StageContext
-from .stage import Stage, same_tag_for_all
+from .stage import Stage
 from .tree_view import TreeStage, TreeView
 
 
@@ -32,9 +32,9 @@ class TreeRule(TreeStage):
         """The slots and then the counters, in the order that the rule's state has them."""
         return (*self.slots, *self.counters)
 
-    def sharing_tags(self, params: Params) -> list[Hashable]:
+    def sharing_tags(self, context: StageContext) -> list[Hashable]:
         """Lets any leaves share a buffer, since the view can split them."""
-        return same_tag_for_all(True, params)
+        return [True] * len(context.layout.leaves)
 
     def start(self, context: StageContext, params: Buffers) -> Node:
         """Returns a node with the state from the author's `init`."""
@@ -84,9 +84,9 @@ class SelfNamingRule(Stage):
     No leaves share a buffer, so a slot may hold any pytree for a leaf, or None.
     """
 
-    def sharing_tags(self, params: Params) -> list[Hashable]:
+    def sharing_tags(self, context: StageContext) -> list[Hashable]:
         """Lets no leaves share a buffer."""
-        return same_tag_for_all(None, params)
+        return [None] * len(context.layout.leaves)
 
     def _to_node(self, context: StageContext, state: Any) -> Node:
         """Returns a node that holds the author's state."""

@@ -59,19 +59,23 @@ def init(
     leaves, tree_def = jax.tree.flatten(params)
     if checked:
         leaves = as_arrays(leaves, lambda: leaf_names(tree_def), "the parameter")
-        tags = stage.sharing_tags(tree_def.unflatten(leaves))
-        stored_layout = plan_layout(tree_def, leaves, tags if share_buffers else [None] * len(tags))
-        by_path = dict(zip(stored_layout.paths, leaves, strict=True))
-        layout = divided_layout(template, StageContext(stored_layout, by_path, (), {}))
+        apart = plan_layout(tree_def, leaves, [None] * len(leaves))
+        by_path = dict(zip(apart.paths, leaves, strict=True))
+        context = StageContext(apart, by_path, inputs, {}).with_options(template)
+        tags = stage.sharing_tags(context)
+        stored_layout = plan_layout(tree_def, leaves, tags) if share_buffers else apart
+        layout = divided_layout(template, context._replace(layout=stored_layout))
         all_weights = {key: cast(x, x.dtype) for key, x in layout.join(leaves).items()}
         floats = {key: widen(x) for key, x in all_weights.items() if is_inexact(x.dtype)}
     else:
         layout = stored_layout = Layout(tree_def, [Leaf()] * len(leaves))
-        all_weights, floats = {}, layout.join(leaves)
+        all_weights, floats, context = {}, layout.join(leaves), StageContext(layout, {}, inputs, {})
     adjustables = {name: jnp.array(x, jnp.result_type(float)) for name, x in adjustables.items()}
     shard_axes = meshes.shard_axes(floats) if checked else {}
     # Which weights are fixed is known only after `stage.init`, so the context has them all.
-    context = StageContext(layout, all_weights, inputs, adjustables, shard_axes=shard_axes)
+    context = context._replace(
+        layout=layout, fixed_weights=all_weights, adjustables=adjustables, shard_axes=shard_axes
+    )
     with jax.numpy_dtype_promotion("standard"):
         # This is not jitted, since only an eager `zeros_like` gives a slot its leaf's sharding.
         node = stage.init(context, floats)
@@ -112,7 +116,7 @@ def update(
         mesh, specs = mesh_of(jax.tree.leaves(state)), jax.tree.map(spec_of, state)
         run = workarounds.with_automatic_axes(functools.partial(update, template), mesh, specs)
         return run(inputs, i, grads, state, given)
-    context = _make_context(layout, root, inputs, i)._replace(given=given)
+    context = root_context(template, layout, root, inputs)._replace(step=i, given=given)
     if (divided := divided_layout(template, context)) != layout:
         new_state = update(template, inputs, i, grads, regrouped(state, divided), given)
         return regrouped(new_state, layout)
@@ -136,7 +140,7 @@ def update(
 def weight_buffers(template: Recipe, inputs: list[Any], state: OptimizerState) -> Buffers:
     """Returns the buffers of all current weights, trained or fixed, in the user's dtypes."""
     layout, root = layout_and_root(state)
-    context = _make_context(layout, root, inputs)
+    context = root_context(template, layout, root, inputs)
     if (divided := divided_layout(template, context)) != layout:
         divided_weights = weight_buffers(template, inputs, regrouped(state, divided))
         return layout.join(divided.split(divided_weights))
@@ -208,9 +212,9 @@ def _with_counters_on_mesh(root: Node, weights: Buffers) -> Node:
     return map_nodes(lambda node: node.with_counters(jax.tree.map(replicate, node.counters)), root)
 
 
-def _make_context(layout: Layout, root: Node, inputs: list[Any], i: Step = None) -> StageContext:
-    """Returns the context for the outermost stage, in which the step is `i`."""
-    return StageContext(layout, root.slots["params"], inputs, root.counters, step=i)
+def root_context(template: Recipe, layout: Layout, root: Node, inputs: list[Any]) -> StageContext:
+    """Returns the context for the outermost stage of a state."""
+    return StageContext(layout, root.slots["params"], inputs, root.counters).with_options(template)
 
 
 def _completed(template: Recipe, node: Node) -> Node:

@@ -6,28 +6,16 @@ Orbax wrote depend on that. Instead, each call regroups the state into a divided
 that, and regroups the result back.
 """
 
-from collections.abc import Iterator
 from typing import Any
 
 import jax
 
-from .._arguments.kinds import LeafOption, StaticValues
+from .._arguments.kinds import StaticValues
 from .._arguments.recipe import Recipe
-from .._numerics.paths import python_values_per_leaf
-from .._stages.context import StageContext
+from .._stages.context import StageContext, leaf_options
 from .._state.layout import Layout
 from .._state.node import Node, map_nodes
 from .._state.state import OptimizerState, layout_and_root, make_state
-
-
-def _leaf_options(template: Recipe) -> Iterator[tuple[str, LeafOption, Any]]:
-    """Yields the name, kind and value of each per-leaf option, other than a mask, at any depth."""
-    for name, kind in template.maker.kinds.items():
-        value = template.arguments[name]
-        if isinstance(kind, LeafOption) and kind.entry and not kind.is_mask and value is not None:
-            yield name, kind, value
-    for inner in template.inner.values():
-        yield from _leaf_options(inner)
 
 
 def _option_of_leaf(name: str, kind: Any, entry: Any, shape: tuple[int, ...]) -> Any:
@@ -44,12 +32,13 @@ def _option_of_leaf(name: str, kind: Any, entry: Any, shape: tuple[int, ...]) ->
 
 def divided_layout(template: Recipe, context: StageContext) -> Layout:
     """Returns the context's layout, divided so that each buffer's leaves have equal options."""
-    layout, options = context.layout, list(_leaf_options(template))
+    layout = context.layout
+    options = [x for x in leaf_options(template) if x[1].entry and not x[1].is_mask]
     if not options or all(leaf.group is None for leaf in layout.leaves):
         return layout
-    params, leaves = context.abstract_params(), list(layout.leaves)
+    leaves = list(layout.leaves)
     for name, kind, value in options:
-        for n, entry in enumerate(python_values_per_leaf(name, value, params)):
+        for n, entry in enumerate(context.per_leaf(value)):
             if (leaf := leaves[n]).group is not None:
                 option = StaticValues({name: _option_of_leaf(name, kind, entry, leaf.shape)})
                 leaves[n] = leaf._replace(group=(leaf.group, option))

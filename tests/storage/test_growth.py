@@ -4,6 +4,7 @@ import gc
 import pickle
 import sys
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -81,3 +82,16 @@ def test_loading_leaves_the_collector_as_it_was(tmp_path):
         assert not gc.isenabled()
     finally:
         gc.enable()
+
+
+def test_ten_times_the_groups_with_masks_take_ten_times_the_work():
+    def work(groups):
+        params = {f"g{n}": {"w": np.ones((2, 2)), "b": np.ones(2)} for n in range(groups)}
+        rules = {k: minopt.adamw(0.1, mask=minopt.by_path({"b$": 0}, default=1)) for k in params}
+        opt = minopt.partition(rules, {k: k for k in params})
+        return count_work(
+            lambda: jax.eval_shape(lambda x: opt.update_fn(0, x, opt.init_fn(x)), params)
+        )[0]
+
+    work(1)
+    assert work(60) < 11 * work(6)

@@ -270,3 +270,17 @@ def test_whole_numbers_may_have_a_point():
 def test_a_state_of_other_widths_is_refused():
     with pytest.raises(TypeError, match="other widths.*carry_over"):
         train(small(minopt.adam(0.1), 8), ONES, 1, small(minopt.adam(0.1), 16).init_fn(ONES))
+
+
+def test_around_guarded_it_needs_no_wide_copy_and_takes_the_same_steps():
+    params = jnp.ones((512, 512), "bfloat16")
+    opt, plain = (
+        minopt.compact(x, weights=16) for x in (minopt.guarded(minopt.adam(0.1)), minopt.adam(0.1))
+    )
+    state = opt.init_fn(params)
+    compiled = jax.jit(opt.update_fn, donate_argnums=2).lower(0, params, state).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < params.size
+    state = opt.update_fn(1, params * jnp.nan, opt.update_fn(0, params, state))
+    assert_same_bits(
+        opt.params_fn(state), plain.params_fn(plain.update_fn(0, params, plain.init_fn(params)))
+    )

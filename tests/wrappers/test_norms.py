@@ -119,3 +119,27 @@ def test_shards_agree_on_the_scale():
         out_specs=P(),
     )
     assert_close(jax.jit(norm)(jnp.array([3e20, 1e-30]), jnp.array(4e20)) / 5e20, 1)
+
+
+def test_a_skip_test_on_a_mesh_takes_one_all_reduce():
+    sharding = jax.NamedSharding(jax.sharding.Mesh(np.array(jax.devices()), ("d",)), jax.P("d"))
+    opt, params = (
+        minopt.guarded(minopt.sgd(1.0)),
+        [jax.device_put(jnp.ones((128, 128)), sharding)] * 3,
+    )
+    text = jax.jit(opt.update_fn).lower(0, params, opt.init_fn(params)).compile().as_text()
+    assert text.count(" all-reduce(") == 1 and " all-gather(" not in text
+
+
+@pytest.mark.parametrize(
+    "wrap", [minopt.guarded, minopt.monitored, lambda opt: minopt.clipped(opt, global_norm=1.0)]
+)
+def test_no_wrapper_makes_a_step_compute_the_gradients_of_a_frozen_base(wrap):
+    opt = minopt.partition({"base": minopt.frozen(), "lora": minopt.adam(0.1)}, ["base", "lora"])
+    params = [jnp.ones((256, 256)), jnp.ones(256)]
+
+    def flops(opt):
+        step = minopt.make_step(opt, lambda p, x: jnp.tanh((x * p[1]) @ p[0]).sum())
+        return step.lower(0, opt.init_fn(params), params[0]).compile().cost_analysis()["flops"]
+
+    assert flops(wrap(opt)) < 1.01 * flops(opt)
