@@ -26,6 +26,11 @@ def _format_path_entry(entry: Any) -> str:
     return f"[{getattr(entry, 'key', entry)}]"
 
 
+def format_path(path: tuple[Any, ...]) -> str:
+    """Returns a key path as text, or `.` if it is empty."""
+    return "".join(map(_format_path_entry, path)) or "."
+
+
 def leaf_paths(tree_def: PyTreeDef) -> list[str]:
     """Returns a distinct name for each leaf, such as `['dense'][0].bias`.
 
@@ -33,7 +38,7 @@ def leaf_paths(tree_def: PyTreeDef) -> list[str]:
     index appended.
     """
     with_paths, _ = jax.tree.flatten_with_path(tree_def.unflatten(range(tree_def.num_leaves)))
-    names = ["".join(map(_format_path_entry, path)) or "." for path, _ in with_paths]
+    names = [format_path(path) for path, _ in with_paths]
     repeats = Counter(names)
     return [f"{name}#{n}" if repeats[name] > 1 else name for n, name in enumerate(names)]
 

@@ -26,7 +26,7 @@ from .._arguments.recipe import BUILT_IN, Recipe, unpickle_recipe
 from .._arguments.schedules import constant
 from .._matrices.axes import BY_RANK
 from .._numerics.arrays import is_narrow
-from .._numerics.paths import by_keys, leaf_paths
+from .._numerics.paths import by_keys, format_path, leaf_paths, unboxed
 from .._stages.stage import has_slots_that_need_calls
 from .._state import counts, flat
 from .._state.host import to_numpy
@@ -166,7 +166,9 @@ def _from_pair(old: Mapping[Keys, Any], like: OptimizerState) -> dict[Keys, Any]
     dtypes = {keys: x.dtype for keys, x in arrays_by_keys(like).items()}
     # Half precision now has a master copy, and float32 moments.
     return {
-        keys: x.astype(dtypes[keys]) if keys in dtypes and is_narrow(np.asarray(x).dtype) else x
+        keys: x.astype(dtypes[keys])
+        if keys in dtypes and is_narrow(getattr(x, "dtype", int))
+        else x
         for keys, x in new.items()
     }
 
@@ -207,20 +209,15 @@ def _leaves_of_buffer(key: str, size: int, leaves: list[tuple[str, Any]]) -> lis
     return []
 
 
-def _words(*parts: str) -> Keys:
-    """Returns the words of a leaf's path, which are the same in a buffer's key and in its keys."""
-    return tuple(word for word in re.findall(r"\w+", " ".join(parts)) if word != "value")
-
-
 def _split_buffers(
     slots: Mapping[str, Mapping[Keys, Any]], like: Mapping[str, Mapping[str, Any]]
 ) -> dict[str, dict[Keys, Any]]:
-    """Returns the arrays of each slot by `_words`, with its shared buffers split into leaves.
+    """Returns the arrays of each slot, with its shared buffers split into leaves.
 
     `slots` has them by a buffer's key, and `like` has those that are wanted by a leaf's path.
     """
     split = {
-        name: {_words(*keys): x for keys, x in slot.items() if not keys[0].startswith("shared-")}
+        name: {keys: x for keys, x in slot.items() if not keys[0].startswith("shared-")}
         for name, slot in slots.items()
     }
     shared = {keys[0] for slot in slots.values() for keys in slot if keys[0].startswith("shared-")}
@@ -233,7 +230,7 @@ def _split_buffers(
         classes: dict[Any, list[tuple[str, Any]]] = {}
         for path, x in like[name].items():
             own = frozenset(other for other in like if path in like[other])
-            if own | {"master"} == {*names, "master"} and _words(path) not in split[name]:
+            if own | {"master"} == {*names, "master"} and (path,) not in split[name]:
                 classes.setdefault(own, []).append((path, x.shape[buffers[name].ndim - 1 :]))
         size = buffers[name].shape[-1]
         leaves = next(filter(None, (_leaves_of_buffer(key, size, x) for x in classes.values())), [])
@@ -245,7 +242,7 @@ def _split_buffers(
             )
         for name in names if leaves else ():
             pieces = flat.split(buffers[name], tuple(shape for _, shape in leaves))
-            split[name] |= {_words(path): x for (path, _), x in zip(leaves, pieces, strict=True)}
+            split[name] |= {(path,): x for (path, _), x in zip(leaves, pieces, strict=True)}
     return split
 
 
@@ -269,12 +266,26 @@ def _from_own_state(old: Mapping[Keys, Any], like_slots: Any) -> dict[Keys, Any]
         name: dict(zip(leaf_paths(jax.tree.structure(tree)), jax.tree.leaves(tree), strict=True))
         for name, tree in like_slots.items()
     }
-    for name, by_words in _split_buffers(slots, wanted).items():
-        spellings = {_words(*keys): keys for keys in arrays_by_keys(like_slots.get(name))}
-        for words, x in by_words.items():
-            if name != "master" or words in spellings:  # Other weights belong to the model.
-                new["slots", name, *spellings.get(words, words)] = x
+    for name, by_leaf in _split_buffers(slots, wanted).items():
+        spellings = _keys_by_leaf(like_slots.get(name))
+        for (leaf, *rest), x in by_leaf.items():
+            unboxed_leaf = leaf.removesuffix(".value") or "."
+            found = spellings.get((leaf, *rest), spellings.get((unboxed_leaf, *rest)))
+            if found is not None or name != "master":  # Other weights belong to the model.
+                new["slots", name, *((leaf, *rest) if found is None else found)] = x
     return new
+
+
+def _keys_by_leaf(slot: Any) -> dict[Keys, Keys]:
+    """Returns the keys of each array in a slot, by a leaf's path and the array's keys within that.
+
+    The slot does not show where a leaf's path ends, so this has every possible place.
+    """
+    found: dict[Keys, Keys] = {}
+    paths = jax.tree.leaves_with_path(plain := unboxed(slot))
+    for (path, _), keys, stored in zip(paths, by_keys(plain), arrays_by_keys(slot), strict=True):
+        found |= {(format_path(path[:n]), *keys[n:]): stored for n in range(len(path) + 1)}
+    return found
 
 
 def _subtree(tree: Any, keys: Keys) -> Any:
@@ -288,9 +299,11 @@ def _subtree(tree: Any, keys: Keys) -> Any:
 
 def arrays_by_keys(tree: Any) -> dict[Keys, Any]:
     """Returns each leaf by its keys, but for the `value` of a Flax box, which may not be stored."""
-    arrays = {}
-    for keys, x in by_keys(tree).items():
-        while keys[-1:] == ("value",):
+    arrays, leaves = {}, by_keys(tree)
+    # A box has no other key.
+    no_boxes = {keys[:n] for keys in leaves for n, key in enumerate(keys) if key != "value"}
+    for keys, x in leaves.items():
+        while keys[-1:] == ("value",) and keys[:-1] not in no_boxes:
             keys = keys[:-1]
         arrays[keys] = x
     return arrays

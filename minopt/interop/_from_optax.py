@@ -50,8 +50,12 @@ def places(arrays: Mapping[Path, Any], params: Mapping[Path, Any]) -> dict[Path,
     found: dict[Path, Place] = {}
     owners: dict[tuple[str, Path | None], Path] = {}
     is_slot: dict[str, bool] = {}
-    for path in sorted(arrays):  # Orbax and Flax do not keep the order of the fields.
-        field, leaf, index = next(_splits(path, arrays[path], params), (path, None, ()))
+    splits = {path: next(_splits(path, x, params), (path, None, ())) for path, x in arrays.items()}
+    with_slots = {field[:-1] for field, leaf, _ in splits.values() if leaf is not None}
+    # Orbax and Flax do not keep the order of the fields. A count beside moments comes first, so
+    # that it has the same name in any chain, and goes with them in `carry_over`.
+    for path in sorted(arrays, key=lambda path: (splits[path][0][:-1] not in with_slots, path)):
+        field, leaf, index = splits[path]
         word = next((key for key in reversed(field) if not key.isdigit()), "state")
         names = itertools.chain([word], (f"{word}_{n}" for n in itertools.count(2)))
         name = next(

@@ -9,12 +9,13 @@ import jax.numpy as jnp
 
 from .._arguments.recipe import recipe_of
 from .._inspect.slots_and_params import set_params
-from .._numerics.arrays import cast, compute_dtype, is_inexact, widen
+from .._numerics.arrays import cast, compute_dtype, is_inexact, is_key, widen
 from .._numerics.checks import as_flag
 from .._numerics.jaxprs import only_offsets
 from .._numerics.leaves import is_rows
-from .._numerics.paths import is_box, is_variable, unboxed
+from .._numerics.paths import by_keys, is_box, is_variable, unboxed
 from .._numerics.types import Array, Buffers, Params, Step, Updates
+from .._numerics.workarounds import depends_on
 from .._stage_wrappers.unfused import unfused
 from .._state.node import Node, read_params, write_params
 from .._state.state import OptimizerState, is_optax_state, layout_and_root, make_state
@@ -39,14 +40,34 @@ def _is_none(value: Any) -> bool:
     return value is None
 
 
-def _with_values(params: Params) -> Params:
-    """Returns the parameters with zeros for each `ShapeDtypeStruct`, as optax's `init` takes."""
+def _is_abstract(value: Any) -> bool:
+    return isinstance(value, jax.ShapeDtypeStruct)
 
-    def fill(x: Any) -> Any:
-        is_abstract = isinstance(x, jax.ShapeDtypeStruct)
-        return jnp.zeros(x.shape, x.dtype, device=x.sharding) if is_abstract else x
 
-    return jax.tree.map(fill, params)
+def _fresh_state(opt: Optimizer, params: Params) -> OptimizerState:
+    """Returns `opt`'s fresh state, for parameters that may be `ShapeDtypeStruct`s, as in optax.
+
+    The weights are then NaN. The first update replaces them, and the points that follow them.
+    """
+    if not any(map(_is_abstract, jax.tree.leaves(params))):
+        return opt[0](params)
+
+    def other_slots(params: Params) -> list[Any]:
+        nodes = layout_and_root(opt[0](params))[1].walk()
+        slots = [(node, name) for node in nodes for name in node.slots if name != "params"]
+        return [node.slots[name] for node, name in slots if node.role(name) != "point"]
+
+    def zeros(x: Any) -> Any:
+        return jnp.zeros(x.shape, x.dtype, device=x.sharding) if _is_abstract(x) else x
+
+    def unknown(x: Array) -> Array:
+        return jnp.full_like(x, jnp.nan) if is_inexact(x.dtype) else x
+
+    params = jax.tree.map(zeros, params)
+    if depends_on(other_slots, params):
+        raise TypeError("this optimizer starts a slot from the weights, so init needs real ones")
+    layout, root = layout_and_root(opt[0](params))
+    return make_state(layout, write_params(root, jax.tree.map(unknown, read_params(root))))
 
 
 def _difference(new: Array, old: Array) -> Array:
@@ -95,7 +116,7 @@ class _WithOwnState:
                 "each device would hold all of it",
                 stacklevel=2,
             )
-        return _OptaxState(jnp.zeros((), jnp.int32), self._opt[0](_with_values(params)))
+        return _OptaxState(jnp.zeros((), jnp.int32), _fresh_state(self._opt, params))
 
     def update(self, grads: Updates, old: Any, params: Params = None, **extra: Any) -> Any:
         if isinstance(old, Mapping):
@@ -124,8 +145,7 @@ class _LikeParams:
         self._slot_names: list[str] | None = None  # Those of the last real parameters.
 
     def init(self, params: Params) -> dict[str, Any]:
-        params = _with_values(params)
-        dicts = to_optax_dicts(self._opt.init_fn(params), params)
+        dicts = to_optax_dicts(_fresh_state(self._opt, params), params)
         # `optax.tree_map_params` finds the slots with an empty tree, which cannot tell whether
         # there are master copies or scales.
         if jax.tree.leaves(params):
@@ -177,7 +197,7 @@ class _LikeParams:
 
             return jax.tree.map(keep, grads, params, is_leaf=lambda g: g is None or is_rows(g))
 
-        params = keep_where(lambda x: hasattr(x, "dtype"), params)
+        params = keep_where(lambda x: hasattr(x, "dtype") and not is_key(x), params)
         layout, root = layout_and_root(jax.eval_shape(self._opt.init_fn, params))
         leaves = zip(layout.paths, jax.tree.leaves(params), strict=True)
         frozen = {id(x) for path, x in leaves if path in root.slots["params"]}
@@ -188,8 +208,10 @@ class _LikeParams:
         """Returns the updates and the new dicts, by taking the step from weights of zero."""
         if any(map(is_rows, jax.tree.leaves(grads, is_rows))):
             raise ValueError(_NEEDS_PARAMS)
-        masters = old["slots"].get("master", jax.tree.map(lambda _: None, grads))
-        stand_in = jax.tree.map(_stand_in_weights, grads, masters)
+        masters = by_keys(unboxed(old["slots"].get("master")))
+        stand_in = jax.tree.structure(grads).unflatten(
+            _stand_in_weights(g, masters.get(keys)) for keys, g in by_keys(unboxed(grads)).items()
+        )
         like = jax.eval_shape(self._opt.init_fn, stand_in)
         layout, root = layout_and_root(from_optax_dicts(old, stand_in, like))
 

@@ -137,3 +137,22 @@ def test_the_pair_that_it_once_stored_opens():
     state = minopt.migrate(ADAM.init_fn(params), old)
     assert_same_bits(ADAM.params_fn(state), old[0])
     assert_close(minopt.get_slot(state, "nu")["half"], old[1][0].nu["half"])
+
+
+def test_adams_count_goes_with_its_moments_into_another_chain():
+    injected, state = from_optax(optax.inject_hyperparams(optax.adam)(0.1)), train(ADAM, PARAMS, 3)
+    carried = minopt.carry_over(state, injected.init_fn(ADAM.params_fn(state)))
+    assert_close(
+        injected.params_fn(train(injected, PARAMS, 4, carried, 3)),
+        ADAM.params_fn(train(ADAM, PARAMS, 4)),
+    )
+
+
+def test_a_stored_pair_may_hold_a_key_and_a_leaf_named_value():
+    tx, params = (
+        optax.chain(optax.add_noise(0.1, 0.5, 0), optax.adam(0.1)),
+        {"a": 1.0, "value": 2.0},
+    )
+    old, opt = train(by_hand(tx), params, 1), from_optax(tx)
+    resumed = train(opt, params, 2, minopt.migrate(opt.init_fn(params), old), 1)
+    assert_close(opt.params_fn(resumed), train(by_hand(tx), params, 2)[0])

@@ -97,12 +97,17 @@ def test_init_takes_shapes(like_params):
 @either_form
 @pytest.mark.parametrize("trains_all", [False, True])
 def test_update_takes_a_whole_equinox_model(like_params, trains_all):
-    model = [eqx.nn.MLP(3, 2, 4, 1, key=jax.random.key(0)), eqx.nn.Dropout(0.5), jnp.ones(2)]
-    trained = eqx.filter(model, [eqx.is_array, eqx.is_array, trains_all])
+    model = [
+        eqx.nn.MLP(3, 2, 4, 1, key=jax.random.key(0)),
+        eqx.nn.Dropout(0.5),
+        jnp.ones(2),
+        jax.random.key(1),
+    ]
+    trained = eqx.filter(model, [eqx.is_array, eqx.is_array, trains_all, False])
 
     def after(tx):
         updates, _ = tx.update(trained, tx.init(trained), model)
-        return eqx.filter(eqx.apply_updates(model, updates), eqx.is_array)
+        return eqx.filter(eqx.apply_updates(model, updates), eqx.is_inexact_array)
 
     assert_close(
         after(to_optax(minopt.adamw(0.1), like_params=like_params)), after(optax.adamw(0.1))
@@ -134,3 +139,18 @@ def test_set_slot_takes_the_moments_of_each_of_optaxs_groups():
     for group in groups.values():
         state = minopt.set_slot(state, "m", optax.tree.get(group, "mu"))
     assert_close(minopt.get_slot(state, "m"), optax.tree.scale(0.1, params))
+
+
+def test_shapes_are_refused_only_if_a_slot_would_keep_the_stand_ins():
+    shapes, params = jax.ShapeDtypeStruct((2,), "float32"), jnp.full(2, 5.0)
+    with pytest.raises(TypeError, match="init needs real ones"):
+        to_optax(from_optax(optax.contrib.schedule_free_sgd(0.1))).init(shapes)
+    tx = to_optax(minopt.lookahead(minopt.prodigy(), 1))
+    assert_close(*(tx.update(params, tx.init(x), params) for x in (shapes, params)))
+
+
+def test_without_params_only_some_boxed_leaves_may_have_master_copies():
+    half = nnx.Linear(2, 2, rngs=nnx.Rngs(0), param_dtype=jnp.bfloat16)
+    params = nnx.state(nnx.Sequential(half, nnx.LayerNorm(2, rngs=nnx.Rngs(0))))
+    grads, tx = jax.tree.map(jnp.ones_like, params), to_optax(minopt.sgd(0.5))
+    assert_same_bits(tx.update(grads, tx.init(params))[0], jax.tree.map(lambda g: -g / 2, grads))

@@ -148,3 +148,11 @@ def test_groups_that_cannot_be_told_apart_are_refused_with_a_way_out():
     with pytest.raises(ValueError, match=r"which group.*set_state\(tx.init"):
         minopt.migrate(tx.init(params), old)
     assert set_state(tx.init(params), *get_state(opt, old, params))["slots"]["m"][1].any()
+
+
+@pytest.mark.parametrize("wrap", [minopt.unfused, minopt.guarded])
+def test_leaves_of_the_old_default_keep_apart_whatever_their_names(wrap):
+    params = {"a": {"w": 1.0}, "value": {"a": {"w": 2.0}}, "x/~/y": 3.0, "x/y": {"value": 4.0}}
+    tx, state = to_optax(opt := wrap(minopt.adam(0.1))), train(opt, params, 1)
+    old = set_state(to_optax(opt, like_params=False).init(params), state, 1)
+    assert_same_bits(minopt.migrate(tx.init(params), old), set_state(tx.init(params), state, 1))
