@@ -234,6 +234,36 @@ def l2_norm(tree: Any, axis_name: AxisName = None) -> Array:
     return _norm([x for x in leaves if x.dtype != jax.dtypes.float0 and not is_key(x)], axis_name)
 
 
+def _norms_one_by_one(trees: list[list[Array]]) -> list[Array]:
+    return list(map(l2_norm, trees))
+
+
+def _norms_in_one_reduction(trees: list[list[Array]]) -> list[Array]:
+    """Returns the same, from one reduction for each leaf, which a GPU fuses with an update.
+
+    It does that only for a few operands, so `hypot` takes the place of sums at three scales.
+    """
+    partial_norms = []
+    for arrays in zip(*trees, strict=True):
+        sizes = [jnp.abs(widen(x)) for x in arrays]
+        zeros = [jnp.zeros((), x.dtype) for x in sizes]
+        hypot_each = functools.partial(jax.tree.map, jnp.hypot)
+        partial_norms.append(lax.reduce(sizes, zeros, hypot_each, range(sizes[0].ndim)))
+    with jax.numpy_dtype_promotion("standard"):
+        return [l2_norm(jnp.stack(parts)) for parts in zip(*partial_norms, strict=True)]
+
+
+@jax.custom_jvp
+def l2_norms(trees: list[list[Array]]) -> list[Array]:
+    """Returns the `l2_norm` of each list of arrays. Arrays at the same place have one shape."""
+    if not trees[0]:
+        return _norms_one_by_one(trees)
+    return lax.platform_dependent(trees, cuda=_norms_in_one_reduction, default=_norms_one_by_one)
+
+
+l2_norms.defjvp(lambda primals, tangents: jax.jvp(_norms_one_by_one, primals, tangents))
+
+
 def clip_grads(grad_tree: Updates, max_norm: Scalar, axis_name: AxisName = None) -> Updates:
     """`grad_tree` scaled down to a norm of at most `max_norm`.
 

@@ -15,7 +15,7 @@ from .._arguments.template import given_names
 from .._numerics.arrays import add, cast, compute_dtype, is_inexact, is_narrow, widen, widen_tree
 from .._numerics.checks import describe
 from .._numerics.coding import decode_tree
-from .._numerics.norms import l2_norm
+from .._numerics.norms import l2_norm, l2_norms
 from .._numerics.types import Array, Buffers, State, Step
 from .._state import node as nodes
 from .._state.node import Node
@@ -221,12 +221,22 @@ class Inner:
 
     def norm(self, state: State) -> Array:
         """Returns the L2 norm of all the weights, even those that a sparse wrapper cannot see."""
-        weights = widen_tree(self._weight_buffers(state))
+        return self.norms(state)[0]
+
+    def norms(self, state: State, *trees: Any) -> list[Array]:
+        """Returns `norm(state)`, and then the norm of the trained leaves of each of these trees.
+
+        A GPU can take all of them in the very kernel that computes the new weights.
+        """
+        weights, rest = widen_tree(self._weight_buffers(state)), []
         for key, selection in self._context.rows.items():
             if key in weights and selection.ids is not None:
-                named_rows = jnp.where(selection.is_named, weights[key], 0)
-                weights[key] = norms_of_other_rows(selection), named_rows
-        return l2_norm(weights)
+                weights[key] = jnp.where(selection.is_named, weights[key], 0)
+                rest.append(norms_of_other_rows(selection))
+        rest += [weights.pop(key) for key in list(weights) if key in self._context.fixed_weights]
+        buffers = [weights, *(self._view.to_buffers(tree, "a tree to measure") for tree in trees)]
+        norm, *others = l2_norms([[x[key] for key in weights] for x in buffers])
+        return [l2_norm([norm, *rest]) if rest else norm, *others]
 
     def _weight_buffers(self, state: State) -> Buffers:
         """Returns the weights of all the wrapper's buffers, including frozen and hidden ones."""

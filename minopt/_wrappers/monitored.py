@@ -30,10 +30,7 @@ def monitored(inner: kit.Inner) -> kit.WrapperPair:
     ) -> tuple[kit.State, kit.Own]:
         new = inner.update(i, grads, state)
         after, before = (inner.params(s, frozen=False) for s in (new, state))
-        return new, {
-            "grad_norm": ops.l2_norm(grads),
-            "update_norm": ops.l2_norm(jax.tree.map(jnp.subtract, after, before)),
-            "param_norm": inner.norm(new),
-        }
+        norms = inner.norms(new, grads, jax.tree.map(jnp.subtract, after, before))
+        return new, dict(zip(("param_norm", "grad_norm", "update_norm"), norms, strict=True))
 
     return init, update

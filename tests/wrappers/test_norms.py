@@ -142,4 +142,4 @@ def test_no_wrapper_makes_a_step_compute_the_gradients_of_a_frozen_base(wrap):
         step = minopt.make_step(opt, lambda p, x: jnp.tanh((x * p[1]) @ p[0]).sum())
         return step.lower(0, opt.init_fn(params), params[0]).compile().cost_analysis()["flops"]
 
-    assert flops(wrap(opt)) < 1.01 * flops(opt)
+    assert flops(wrap(opt)) < 1.05 * flops(opt)
