@@ -75,7 +75,7 @@ class Stage:
         """Returns a fresh node, which records the maker's name and roles, and has its counts."""
         maker, node = self.template.maker, self.start(context, params)
         self._check_declared_names(node)
-        roles = dataclasses.replace(maker.roles, axes=self.letters_by_path(context, node))
+        roles = maker.roles.with_axes(self.letters_by_path(context, node))
         return with_counts(self.template, node.replace(maker_name=maker.name, roles=roles), 0)
 
     def update(self, context: StageContext, grads: Buffers, node: Node) -> Node:

@@ -22,7 +22,7 @@ def _static(default: Any) -> Any:
 
 
 @jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True, eq=False)
+@dataclasses.dataclass(eq=False)  # Never changed, but a frozen one would slow every step.
 class Node:
     """One rule's or wrapper's state. A wrapper's node holds the nodes of what it wraps.
 

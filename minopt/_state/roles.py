@@ -43,7 +43,7 @@ class Roles:
     period: str | int | None = None  # The calls for each tick, or the argument that has them.
     reads_count: bool = False  # Whether it is a rule that keeps a count, to get as its `i`.
     # What `init` was told of each leaf's axes, by path. None in a pickle of an earlier release.
-    axes: Mapping[str, str] | None = None
+    axes: Mapping[str, str] | None = dataclasses.field(default_factory=dict)
     is_unpickled: bool = False
 
     def __eq__(self, other: object) -> bool:
@@ -60,6 +60,10 @@ class Roles:
 
     def __hash__(self) -> int:
         return 0
+
+    def with_axes(self, axes: Mapping[str, str] | None) -> "Roles":
+        """Returns these roles with a record of axes. If it can, it spares `jit` a call of `==`."""
+        return self if axes == self.axes else dataclasses.replace(self, axes=axes)
 
     def for_pickle(self, names: Iterable[str]) -> dict[str, Any]:
         """Returns the fields that a pickle keeps, for a node with these entries."""

@@ -466,13 +466,15 @@ def load_node(*fields: Any) -> Node:
     stored = dict(*stored_roles)  # It marks the clock, and a user's count, as if by roles.
     by_name = {name: role for name, role in stored.items() if role not in ("age", "clock")}
     clock = next((name for name, role in stored.items() if role == "clock"), None)
-    node = unpickle_node(1, list(fields[:6]), dict(by_name=by_name, lasting=lasting, clock=clock))
+    node = unpickle_node(
+        1, list(fields[:6]), dict(by_name=by_name, lasting=lasting, clock=clock, axes=None)
+    )
     if node.maker_name == "restarted" and node.counters.keys() == {"since_restart"}:
         return _with_age(node.inner, node.counters["since_restart"])
     for name in (name for name, role in stored.items() if role == "age"):
         node = node.replace(inner=_with_age(node.inner, node.counters[name]))
     if roles := _built_in_roles(node):
-        node = unpickle_node(1, list(fields[:6]), roles.for_pickle(node.entries))
+        node = unpickle_node(1, list(fields[:6]), roles.with_axes(None).for_pickle(node.entries))
     if roles and roles.clock:
         counters = dict(node.counters)
         for name in ("skipped", "skipped_in_a_row") if "should_skip" in counters else ():

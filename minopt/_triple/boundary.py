@@ -8,7 +8,6 @@ The root node of a state belongs to this module. Its slot "params" holds the wei
 moves, its counters are the adjustable values, and its `inner` is the stage's node.
 """
 
-import dataclasses
 import functools
 from typing import Any
 
@@ -226,7 +225,7 @@ def _completed(template: Recipe, node: Node) -> Node:
     children = {
         label: _completed(inner, node.children[label]) for label, inner in template.inner.items()
     }
-    roles = dataclasses.replace(template.maker.roles, axes=node.roles.axes)
+    roles = template.maker.roles.with_axes(node.roles.axes)
     node = node.with_children(children).replace(roles=roles)
     return with_counts(template, node, counts.UNKNOWN)
 

@@ -159,8 +159,9 @@ class Triple:
         inputs = self.split_recipe.inputs(i, root.inner)
         if self._checked and type(i) is int and i >= 2**31:  # `jit` would refuse it as an int32.
             i = float(i)
+        state = opt_state if type(opt_state) is OptimizerState else make_state(layout, root)
         try:
-            return self._program.update(inputs, i, grad_tree, make_state(layout, root), given)
+            return self._program.update(inputs, i, grad_tree, state, given)
         except TypeError:
             # `jit` refuses a leaf that is not an array before our checks can run. So run them now,
             # for an error that names the leaf.
