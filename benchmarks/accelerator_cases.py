@@ -171,7 +171,7 @@ def groups() -> dict[str, list[Case]]:
     accumulate = minopt.accumulate(adamw, 8), optax.MultiSteps(tx, 8)
     too_large = functools.partial(minopt.skip_large_updates, max_squared_norm=1.0)
     too_large_tx = functools.partial(optax.skip_large_updates, max_squared_norm=1.0)
-    muon = minopt.muon(RATE), optax.contrib.muon(RATE)
+    muon = minopt.muon(RATE, axes="*"), optax.contrib.muon(RATE)
     stacked_muon = (
         minopt.muon(RATE, axes="bio"),
         optax.contrib.muon(

@@ -60,7 +60,7 @@ def cases() -> dict[str, tuple[Any, Any, Any]]:
             params,
         ),
         "Muon, one block": (
-            minopt.muon(1e-3),
+            minopt.muon(1e-3, axes="*"),
             optax_triple(optax.contrib.muon(1e-3)),
             params[2:14],
         ),

@@ -235,7 +235,9 @@ class Inner:
                 rest.append(norms_of_other_rows(selection))
         rest += [weights.pop(key) for key in list(weights) if key in self._context.fixed_weights]
         buffers = [weights, *(self._view.to_buffers(tree, "a tree to measure") for tree in trees)]
-        norm, *others = l2_norms([[x[key] for key in weights] for x in buffers])
+        arrays = [[x[key] for key in weights] for x in buffers]
+        # A select after the update keeps a GPU from fusing the two, and then one pass costs more.
+        norm, *others = map(l2_norm, arrays) if self._context.may_be_skipped else l2_norms(arrays)
         return [l2_norm([norm, *rest]) if rest else norm, *others]
 
     def _weight_buffers(self, state: State) -> Buffers:

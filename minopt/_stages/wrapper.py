@@ -81,7 +81,9 @@ class Wrapper(TreeStage):
             stored = node.counters[clock]
             time = time_of(stored, context.step, period_of(self.template))
             node = node.with_counters({clock: jnp.asarray(time, stored.dtype)})
-            context = context._replace(step=node.counters[clock], update_count=None)
+            context = context._replace(
+                step=node.counters[clock], update_count=None, may_be_skipped=True
+            )
         self._check_nesting(node)
         widened, keys_with_slots = widen_tree(grads), node.buffer_keys
         # A frozen buffer with no gradient is hidden from a sparse wrapper that has no slot for it.
