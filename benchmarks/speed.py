@@ -165,9 +165,9 @@ def bridges() -> None:
         for holder, make in {"`TrainState`": train_state_step, "NNX": nnx_step}.items():
             makers = {k: functools.partial(make, tx, params) for k, tx in transformations.items()}
             report(f"{holder}, {work}", race(makers, first_calls=1))
-        triples = {"`from_optax`": minopt.interop.from_optax(theirs), "optax": optax_triple(theirs)}
+        triples = {"minopt": minopt.interop.from_optax(theirs), "optax": optax_triple(theirs)}
         makers = {name: functools.partial(contender, x, params) for name, x in triples.items()}
-        report(f"Update, {work}", race(makers, first_calls=1))
+        report(f"`from_optax`, {work}", race(makers, first_calls=1))
         for name, tx in transformations.items():
             size = sum(x.nbytes for x in jax.tree.leaves(tx.init(params)))
             print(f"<!-- {name} keeps {size:,} bytes for the {work}. -->")
