@@ -24,7 +24,7 @@ def speedups() -> dict[str, float]:
 
 if __name__ == "__main__":
     ratios = dict(sorted(speedups().items(), key=lambda pair: pair[1]))
-    axes = Figure((9, 11), layout="constrained").add_subplot(xscale="log", xlim=(0.22, 250))
+    axes = Figure((9, 11), layout="constrained").add_subplot(xscale="log", xlim=(0.13, 250))
     bars = axes.barh(list(ratios), [ratio - 1 for ratio in ratios.values()], left=1)
     axes.bar_label(bars, [f"{ratio:.3g}×" for ratio in ratios.values()], padding=3)
     axes.axvline(1, color="black", linewidth=0.8)
