@@ -17,8 +17,9 @@ from pathlib import Path
 
 import golden_additions
 import golden_cases
-import golden_fourth
-import golden_third
+import golden_v2
+import golden_v2_additions
+import golden_v3
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -33,10 +34,11 @@ GOLDEN = Path(__file__).with_name("golden")
 RELEASES = {
     "v1": golden_cases,
     "v1-additions": golden_additions,
-    "v2": golden_third,
-    "v2-additions": golden_fourth,
+    "v2": golden_v2,
+    "v2-additions": golden_v2_additions,
+    "v3": golden_v3,
 }
-FIRST, SECOND, THIRD, FOURTH = FOLDERS = [GOLDEN / name for name in RELEASES]
+FIRST, SECOND, THIRD, FOURTH, FIFTH = FOLDERS = [GOLDEN / name for name in RELEASES]
 CUSTOM = {name: x for module in RELEASES.values() for name, x in module.CUSTOM.items()}
 SCHEDULE = minopt.warmup(minopt.cosine_decay(0.1, 10), 1)
 GROUPS = {"a": minopt.lookahead(minopt.adam(SCHEDULE), 2), "b": minopt.frozen()}
@@ -59,6 +61,8 @@ CORRECTED = {
     "accumulate_narrow": ("", 1e-2),
     "roles_compact": ("", 1e-2),
     "narrow_trace": ("", 5e-2),
+    "compact_weights": ("", 1e-2),
+    "compact_moments": ("", 5e-2),
     "ns_dtype": ("", 1e-2),  # Where the iteration rounds to bfloat16.
 }
 
@@ -94,11 +98,16 @@ def without_counts(entries):
     }
 
 
+def comparable(folder, entries):
+    """The entries that the release of this folder shares with today's."""
+    return entries if folder == FIFTH else without_counts(entries)
+
+
 def outcome(opt, state):
     """A state's entries, and the weights that a user reads from it."""
     weights = {"live": opt.params_fn(state), "eval": minopt.eval_params(state)}
     named = zip(keys_of(weights), map(np.asarray, jax.tree.leaves(weights)), strict=True)
-    return without_counts(minopt.state_dict(state)) | dict(named)
+    return minopt.state_dict(state) | dict(named)
 
 
 def public():
@@ -222,10 +231,17 @@ def test_stored_files_open_and_resume(folder=FIRST):
 def test_stored_states_open_bit_for_bit(folder, name, tmp_path):
     manifest, raw = contents(io.BytesIO(stored(folder, f"{name}/checkpoint.npz")))
     for state in stored_states(folder, name, tmp_path):
-        arrays = without_counts(minopt.state_dict(state))
+        arrays = comparable(folder, minopt.state_dict(state))
         types = {k: [x.dtype.name, [*x.shape]] for k, x in arrays.items()}
-        assert types == without_counts(manifest["arrays"])
-        assert {k: x.tobytes() for k, x in arrays.items()} == without_counts(raw)
+        assert types == comparable(folder, manifest["arrays"])
+        assert {k: x.tobytes() for k, x in arrays.items()} == comparable(folder, raw)
+
+
+@pytest.mark.parametrize("name", CASES[FIFTH])
+def test_a_checkpoint_is_written_as_the_last_release_wrote_it(name, tmp_path):
+    minopt.save(tmp_path / "again", stored(FIFTH, f"{name}/state.pickle"), SAVED_AT)
+    released = io.BytesIO(stored(FIFTH, f"{name}/checkpoint.npz"))
+    assert contents(tmp_path / "again") == contents(released)
 
 
 @each_case
@@ -234,7 +250,7 @@ def test_the_keys_that_orbax_stored_differ_only_in_the_counts(folder, name):
     today = keys_of(jax.eval_shape(case.opt.init_fn, case.params()))
     # Without `restarted`, the nodes inside it are one level further out.
     level = ".inner" if "since_restart" in str(keys) else ""
-    old, new = (without_counts({k.replace(level, ""): 0 for k in x}) for x in (keys, today))
+    old, new = (comparable(folder, {k.replace(level, ""): 0 for k in x}) for x in (keys, today))
     assert old == new
 
 
@@ -255,7 +271,7 @@ def test_a_resumed_run_ends_where_the_release_did(folder, name, tmp_path):
         assert jax.tree.structure(state) == jax.tree.structure(like)
     got = outcome(case.opt, case.train(loaded, SAVED_AT, END))
     assert_same_bits(outcome(case.opt, case.train(pickled[0], SAVED_AT, END)), got)
-    want = without_counts(stored(folder, f"{name}/end.json"))
+    got, want = comparable(folder, got), comparable(folder, stored(folder, f"{name}/end.json"))
     assert got.keys() == want.keys()
     pattern, tolerance = CORRECTED.get(name, ("", 1e-5))
     assert any(re.search(pattern, key) for key in want)
@@ -286,7 +302,7 @@ def test_a_stored_update_fn_runs_on_a_stored_state(name, folder=FIRST):
 
 @pytest.mark.parametrize("name", ["frozen_left_out", "evaluated", "evaluated_and_frozen_left_out"])
 def test_a_file_of_version_2_opens_whole(name, tmp_path):
-    case, _, frozen = golden_third.version_2_files()[name]
+    case, _, frozen = golden_v2.version_2_files()[name]
     file, want = tmp_path / "checkpoint.npz", stored(THIRD, f"{name}/outcome.pickle")
     file.write_bytes(stored(THIRD, f"{name}/checkpoint.npz"))
     assert contents(file)[0]["version"] == 2
@@ -294,7 +310,7 @@ def test_a_file_of_version_2_opens_whole(name, tmp_path):
     params = case.opt.params_fn(pickled)
     loaded, step = minopt.load(file, case.opt.init_fn(params))
     for state in (pickled, loaded):
-        assert_same_bits(outcome(case.opt, state), without_counts(want))
+        assert_same_bits(without_counts(outcome(case.opt, state)), without_counts(want))
         minopt.save(tmp_path / "again", state, step, frozen=frozen)
         assert_same_bits(minopt.load(tmp_path / "again", case.opt.init_fn(params))[0], state)
     assert_same_bits(minopt.load_params(file, params, evaluate=True), minopt.eval_params(pickled))
@@ -302,7 +318,7 @@ def test_a_file_of_version_2_opens_whole(name, tmp_path):
 
 @pytest.mark.parametrize(
     ("folder", "name"),
-    [(f, name) for f in (SECOND, THIRD) for name in RELEASES[f.name].like_params()],
+    [(f, name) for f in (SECOND, THIRD, FIFTH) for name in RELEASES[f.name].like_params()],
     ids=lambda value: getattr(value, "name", value),
 )
 def test_a_stored_state_like_the_parameters_migrates_and_goes_on(folder, name):

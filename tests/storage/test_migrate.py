@@ -1,4 +1,4 @@
-"""What the fourth release stored through other libraries opens, and goes on as it would have."""
+"""What a release stored through other libraries opens, and goes on as it would have."""
 
 import json
 import pickle
@@ -10,18 +10,25 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from catalog import ALL, assert_same_bits, each_optimizer, mixed_tree, train
-from golden_trees import NAMES, final_weights, ocp, run_of, serialization
+from golden_trees import CASES, NAMES, final_weights, ocp, run_of, serialization
 
 import minopt
 from minopt.interop import get_state, set_state, to_optax
 
 
 @pytest.fixture(scope="module")
-def golden(tmp_path_factory):
+def releases(tmp_path_factory):
     folder = tmp_path_factory.mktemp("trees")
-    with zipfile.ZipFile(Path(__file__).with_name("golden") / "v2-additions/trees.zip") as archive:
-        archive.extractall(folder)
+    for release in NAMES:
+        with zipfile.ZipFile(Path(__file__).with_name("golden") / release / "trees.zip") as archive:
+            archive.extractall(folder / release)
     return folder
+
+
+@pytest.fixture
+def golden(releases):
+    """The trees from before the counts."""
+    return releases / "v2-additions"
 
 
 def without_a_target(folder):
@@ -32,15 +39,17 @@ def without_a_target(folder):
         return checkpointer.restore(folder, restore_args=on_host)
 
 
-@pytest.mark.parametrize("name", NAMES)
-def test_a_stored_tree_goes_on_as_in_the_release(golden, name):
-    (case, run), folder = run_of(name), golden / name
+@pytest.mark.parametrize(("release", "name"), [(x, name) for x in NAMES for name in NAMES[x]])
+def test_a_stored_tree_goes_on_as_in_the_release(releases, release, name):
+    (case, run), folder = run_of(name, release), releases / release / name
     like = run.fresh()
     states = [minopt.migrate(jax.eval_shape(run.fresh), without_a_target(folder / "orbax"))]
     if (file := folder / "msgpack").exists():
         states.append(minopt.migrate(like, serialization.msgpack_restore(file.read_bytes())))
     if (file := folder / "state_dict").exists():
         states.append(minopt.load_state_dict(like, pickle.loads(file.read_bytes())))
+    if (file := folder / "checkpoint.npz").exists():
+        states.append(minopt.load(file, like)[0])
     if (file := folder / "pickle").exists():
         stored = pickle.loads(file.read_bytes())
         if hasattr(like, "opt_state"):
@@ -52,6 +61,14 @@ def test_a_stored_tree_goes_on_as_in_the_release(golden, name):
         assert jax.tree.structure(state) == jax.tree.structure(like)
         for x, y in zip(final_weights(case, run, state), want, strict=True):
             np.testing.assert_allclose(x, y, 1e-5, 1e-5)
+
+
+@pytest.mark.parametrize("name", NAMES["v3"])
+def test_a_tree_of_the_last_release_needs_no_migration(releases, name):
+    like, folder = run_of(name, "v3")[1].fresh(), releases / "v3" / name / "orbax"
+    with ocp.StandardCheckpointer() as checkpointer:
+        restored = checkpointer.restore(folder, like)
+    assert_same_bits(restored, minopt.migrate(like, without_a_target(folder)))
 
 
 def test_a_state_that_gained_no_count_needs_no_migration(golden):
@@ -119,7 +136,7 @@ def test_a_leaf_may_be_named_like_what_is_gone():
     assert_same_bits(minopt.migrate(like, like), like)
 
 
-@pytest.mark.parametrize("name", [name for name in NAMES if name.startswith("to_optax")])
+@pytest.mark.parametrize("name", [f"to_optax-{name}" for name in CASES["v2-additions"]])
 def test_the_old_default_of_to_optax_becomes_the_new_one(golden, name):
     (case, run), folder = run_of(name.replace("to_optax", "like_params")), golden / name
     like, stored = run.fresh(), pickle.loads((folder / "pickle").read_bytes())

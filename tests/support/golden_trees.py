@@ -1,7 +1,7 @@
-"""The runs behind `golden/v2-additions/trees.zip`, which other libraries stored for the release.
+"""The runs behind each `trees.zip` in `golden`, which other libraries stored for a release.
 
 A run is a pytree that Orbax or `flax.serialization` saves, with a way to train it and to read its
-weights. `python tests/support/golden_trees.py FILE` writes such an archive.
+weights. `python tests/support/golden_trees.py FOLDER` writes such an archive.
 """
 
 import json
@@ -13,11 +13,13 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
+import golden_v2_additions
+import golden_v3
 import jax
 import numpy as np
 from clients import client
 from golden_cases import END, SAVED_AT
-from golden_fourth import Late, counting_cases
+from golden_v2_additions import Late
 
 import minopt
 from minopt.interop import from_optax, to_optax
@@ -79,17 +81,29 @@ FORMS = {
     "to_optax": lambda case: in_train_state(case, like_params=False),
     "like_params": lambda case: in_train_state(case, like_params=True),
 }
-NAMES = [f"{form}-{name}" for form in FORMS for name in counting_cases()]
-NAMES += ["nnx-mid_window", "from_optax-adam"]
+CASES = {"v2-additions": golden_v2_additions.counting_cases(), "v3": golden_v3.counting_cases()}
+NAMES = {
+    folder: [f"{form}-{name}" for form in FORMS for name in cases]
+    for folder, cases in CASES.items()
+}
+NAMES["v2-additions"] += ["nnx-mid_window", "from_optax-adam"]
+NAMES["v3"] += ["nnx-both_skip", "from_optax-adam", "from_optax-guarded", "from_optax-factored"]
 
 
-def run_of(name):
+def optax_rule(name):
+    if name == "factored":
+        return from_optax(optax.adafactor(0.1, min_dim_size_to_factor=2, momentum=0.9))
+    adamw = from_optax(optax.adamw(optax.exponential_decay(0.1, 5, 0.5)))
+    return minopt.guarded(adamw) if name == "guarded" else adamw
+
+
+def run_of(name, folder="v2-additions"):
     """The case that gives a run its gradients, and the run."""
     form, _, case_name = name.partition("-")
     if form == "from_optax":
-        case = Late(from_optax(optax.adamw(optax.exponential_decay(0.1, 5, 0.5))))
+        case = Late(optax_rule(case_name))
         return case, own_state(case)
-    case = counting_cases()[case_name]
+    case = CASES[folder][case_name]
     return case, (FORMS | {"nnx": in_nnx})[form](case)
 
 
@@ -99,10 +113,10 @@ def final_weights(case, run, state):
     return [np.asarray(x, float).tolist() for x in jax.tree.leaves(weights)]
 
 
-def write(file):
+def write(release):
     with tempfile.TemporaryDirectory() as root, ocp.StandardCheckpointer() as checkpointer:
-        for name in NAMES:
-            (case, run), folder = run_of(name), Path(root, name)
+        for name in NAMES[release.name]:
+            (case, run), folder = run_of(name, release.name), Path(root, name)
             state = case.train(run.fresh(), 0, SAVED_AT, run.update)
             checkpointer.save(folder / "orbax", state)
             checkpointer.wait_until_finished()
@@ -114,9 +128,10 @@ def write(file):
                 (folder / "pickle").write_bytes(pickle.dumps(stored))
             if isinstance(state, minopt.OptimizerState):
                 (folder / "state_dict").write_bytes(pickle.dumps(minopt.state_dict(state)))
+                minopt.save(folder / "checkpoint.npz", state, SAVED_AT)
             (folder / "end.json").write_text(json.dumps(final_weights(case, run, state)))
-        shutil.make_archive(file.removesuffix(".zip"), "zip", root)
+        shutil.make_archive(str(release / "trees"), "zip", root)
 
 
 if __name__ == "__main__":
-    write(sys.argv[1])
+    write(Path(sys.argv[1]))

@@ -4,6 +4,7 @@ Change them only by the changelog's upgrade steps. The stored pickles name this 
 functions.
 """
 
+import sys
 from typing import NamedTuple
 
 import golden_cases
@@ -14,6 +15,8 @@ from golden_cases import HALF, LABELS, MASK, SAVED_AT, Case
 
 import minopt
 from minopt import kit
+
+sys.modules["golden_third"] = sys.modules[__name__]  # Its name in the stored pickles.
 
 
 @kit.optimizer(

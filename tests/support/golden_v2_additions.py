@@ -4,6 +4,7 @@ In most of them, a rule has made another number of updates than `i` says. Change
 the changelog's upgrade steps. The stored pickles name this module and its functions.
 """
 
+import sys
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -13,6 +14,8 @@ from golden_cases import HALF, LABELS, Case, restarted
 
 import minopt
 from minopt import kit
+
+sys.modules["golden_fourth"] = sys.modules[__name__]  # Its name in the stored pickles.
 
 
 @kit.optimizer
