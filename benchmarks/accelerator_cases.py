@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import optax
-from peers import optax_triple
+from models import layers_loss
+from peers import clipped_recipes, optax_triple
 
 import minopt
 from minopt.interop import to_optax
@@ -164,6 +165,21 @@ def rules() -> dict[str, tuple[Any, Any]]:
     }
 
 
+def recipes() -> list[Case]:
+    """Wrappers through `to_optax`, applied as Flax's `TrainState` does, and as triples."""
+    batch = jax.ShapeDtypeStruct((8, 512), jnp.float32)
+    layers = leaves(jnp.float32, *[(512, 512)] * 8)._replace(loss=layers_loss, batch=batch)
+    cases = []
+    for name, (ours, theirs) in clipped_recipes().items():
+        bridged, reads = optax_triple(to_optax(ours)), 1 if "accumulate" in name else 2
+        cases += [
+            case(f"{name}, `to_optax`", bridged, theirs, gradient_reads=reads),
+            case(f"{name}, `to_optax`, a whole step", bridged, theirs, layers),
+            case(f"{name}, the triple, a whole step", ours, None, layers),
+        ]
+    return cases
+
+
 def groups() -> dict[str, list[Case]]:
     adamw, tx = minopt.adamw(RATE), optax.adamw(RATE)
     clipped = minopt.clipped(adamw, global_norm=1.0)
@@ -213,6 +229,7 @@ def groups() -> dict[str, list[Case]]:
             case("`trace`", minopt.trace(adamw, 0.9), optax.chain(optax.trace(0.9), tx)),
             case("`ema`", minopt.ema(adamw, 0.9), optax.chain(optax.ema(0.9), tx)),
             case("`monitored`", minopt.monitored(adamw), with_norms(tx)),
+            case("`monitored`, 4096×4096", minopt.monitored(adamw), with_norms(tx), dense_layers()),
             case("`average_params`", minopt.average_params(adamw, 0.999), with_average(tx, 0.999)),
             case(
                 "`partition`",
@@ -248,6 +265,7 @@ def groups() -> dict[str, list[Case]]:
                 optax_triple(optax.lookahead(tx, 6, 0.5), slow=True),
             ),
         ],
+        "recipes": recipes(),
         "matrices": [
             case("`muon`", *muon),
             case("`muon`, a stack of four", *stacked_muon, leaves(jnp.float32, (4, 768, 768))),

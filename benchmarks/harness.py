@@ -36,7 +36,7 @@ class Contender:
         return (time.perf_counter() - start) / calls
 
 
-def _temporary_bytes(contender: Contender) -> int:
+def temporary_bytes(contender: Contender) -> int:
     compiled = contender.step.lower(0, contender.state, *contender.args).compile()
     return compiled.memory_analysis().temp_size_in_bytes
 
@@ -67,7 +67,7 @@ def race(
             jax.clear_caches()
             first[name].append(contender.run(1))
             if hasattr(contender.step, "lower"):
-                contender.temporary_bytes = _temporary_bytes(contender)
+                contender.temporary_bytes = temporary_bytes(contender)
     calls = {}
     for name, contender in contenders.items():
         contender.run(period)  # Compiles again, since the caches were cleared.

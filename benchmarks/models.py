@@ -60,3 +60,15 @@ def residual(layers: int = 50, width: int = 32) -> Model:
         return jnp.mean((h - targets) ** 2)
 
     return [arrays([(width, width), *[(width,)] * 3], seed) for seed in range(layers)], loss
+
+
+def square_layers() -> Model:
+    """Eight layers of 512×512. The batch is so small that a step's memory is the optimizer's."""
+    [inputs] = arrays([(8, 512)], seed=1)
+    return arrays([(512, 512)] * 8), lambda params: layers_loss(params, inputs)
+
+
+def layers_loss(params: Any, inputs: jax.Array) -> jax.Array:
+    for w in jax.tree.leaves(params):
+        inputs = jnp.tanh(inputs @ w)
+    return jnp.mean(inputs**2)

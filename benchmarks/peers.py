@@ -9,6 +9,19 @@ import numpy as np
 import optax
 from harness import Contender
 
+import minopt
+
+
+def clipped_recipes() -> dict[str, tuple[Any, Any]]:
+    """The usual recipes around clipped AdamW, each as minopt's triple and as optax's own."""
+    ours = minopt.clipped(minopt.adamw(1e-3), global_norm=1.0)
+    theirs = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(1e-3))
+    return {
+        "`clipped`": (ours, theirs),
+        "`guarded(clipped(...))`": (minopt.guarded(ours), optax.apply_if_finite(theirs, 10)),
+        "`accumulate(clipped(...), 8)`": (minopt.accumulate(ours, 8), optax.MultiSteps(theirs, 8)),
+    }
+
 
 def optax_triple(tx: Any, slow: bool = False) -> tuple[Any, Any, Any]:
     """The usual optax loop. `slow` is for its lookahead, which keeps pairs of weights."""

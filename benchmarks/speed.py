@@ -1,7 +1,7 @@
 """Step time, first-call time and temporary memory beside the peers.
 
 Give the names of groups to run only those: adam, schedules, large, compact, wrappers,
-bridges, svi, lbfgs.
+bridges, svi, lbfgs, recipes, recipe_memory.
 """
 
 import functools
@@ -20,7 +20,7 @@ from flax.training.train_state import TrainState
 from harness import Contender, race, report
 from jax.example_libraries import optimizers
 from lbfgs import lbfgs
-from peers import contender, in_place_add, optax_triple, torch_adam
+from peers import clipped_recipes, contender, in_place_add, optax_triple, torch_adam
 
 import minopt
 
@@ -130,11 +130,16 @@ def wrappers() -> None:
             report(f"{work}, {name}", race(makers, period, 1 if len(params) > 100 else 3))
 
 
-def train_state_step(tx: Any, params: Any) -> Contender:
-    """An update of linen's `TrainState`."""
+def train_state_step(tx: Any, params: Any, loss: Any = None) -> Contender:
+    """A whole step of linen's `TrainState` on `loss`, or else an update with given gradients."""
+
+    def step(i: int, state: Any, *grads: Any) -> Any:
+        return state.apply_gradients(grads=jax.grad(loss)(state.params) if loss else grads[0])
+
     state = TrainState.create(apply_fn=None, params=params, tx=tx).replace(step=jnp.int32(0))
-    step = jax.jit(lambda i, state, grads: state.apply_gradients(grads=grads), donate_argnums=1)
-    return Contender(step, jax.tree.map(jnp.copy, state), (params,))
+    return Contender(
+        jax.jit(step, donate_argnums=1), jax.tree.map(jnp.copy, state), () if loss else (params,)
+    )
 
 
 def nnx_step(tx: Any, params: Any) -> Contender:
@@ -173,6 +178,36 @@ def bridges() -> None:
             print(f"<!-- {name} keeps {size:,} bytes for the {work}. -->")
 
 
+def recipe_makers(ours: Any, theirs: Any, leaves: Any, loss: Any = None) -> dict[str, Any]:
+    params = {f"leaf{n}": x for n, x in enumerate(leaves)}
+    return {
+        "`to_optax`": lambda: train_state_step(minopt.interop.to_optax(ours), params, loss),
+        "the triple alone": lambda: contender(ours, params, loss),
+        "optax": lambda: train_state_step(theirs, params, loss),
+    }
+
+
+def recipes() -> None:
+    """Wrappers through `to_optax` in a `TrainState`, beside optax's same recipe."""
+    leaves = models.transformer()
+    for name, pair in clipped_recipes().items():
+        period = 8 if "accumulate" in name else 1
+        results = race(recipe_makers(*pair, leaves), period, first_calls=2, rounds=7)
+        report(f"{name} in a `TrainState`, transformer", results)
+
+
+def recipe_memory() -> None:
+    """The same recipes in a whole step, where the gradient's memory can be used again."""
+    leaves, loss = models.square_layers()
+    weights = sum(x.size for x in leaves)
+    for n, (name, pair) in enumerate(clipped_recipes().items()):
+        makers = recipe_makers(*pair, leaves, loss)
+        if n == 0:
+            harness.header("Temporary bytes for each weight", *makers)
+        sizes = [harness.temporary_bytes(make()) / weights for make in makers.values()]
+        harness.row([name, *(f"{size:.2f}" for size in sizes)])
+
+
 def svi() -> None:
     import numpyro
     from numpyro import distributions, infer
@@ -196,11 +231,12 @@ def svi() -> None:
 
 
 if __name__ == "__main__":
-    functions = adam, schedules, large, compact, wrappers, bridges, svi, lbfgs
-    groups = {function.__name__: function for function in functions}
+    races = adam, schedules, large, compact, wrappers, bridges, svi, lbfgs, recipes
+    groups = {function.__name__: function for function in (*races, recipe_memory)}
     if unknown := set(sys.argv[1:]) - set(groups):
         sys.exit(f"unknown groups {sorted(unknown)}; choose from {list(groups)}")
     harness.print_machine("optax", "numpyro", *["torch"] * HAS_TORCH)
     for name in sys.argv[1:] or groups:
-        harness.race_header()
+        if groups[name] in races:
+            harness.race_header()
         groups[name]()
