@@ -27,6 +27,11 @@ def as_axis_letters(
         return None
     if axes is None:
         return ""
+    if axes is ...:
+        raise TypeError(
+            f"{name} is still ...: write one of the letters b, i and o for each axis of {shape}, "
+            "or None for a leaf that is no matrix"
+        )
     if not isinstance(axes, str):
         raise TypeError(f'{name} must be a string such as "bio", or None, got {axes!r}')
     if len(axes) != len(shape) or not set(required) <= set(axes) <= set("bio"):

@@ -1,11 +1,12 @@
-"""Refuses a model whose matrices cannot be told from its shapes, and proposes its `axes`.
+"""Refuses a model whose matrices cannot be told from its shapes, and lists its leaves for `axes`.
 
-Names decide only what is refused and what is proposed. They never choose a step.
+Names and shapes cannot tell a stack from a convolution, or experts from heads, and wrong letters
+would run without an error. So the list has letters only where they are certain, and the user fills
+in the rest. Names decide what is refused and what is filled in. They never choose a step.
 """
 
-import collections
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -15,10 +16,27 @@ from minopt import kit
 _NO_MATRIX = re.compile(
     r"embed|bias|scale|norm|(?<![a-z])(emb|wte|wpe|cls|gain|gamma|offset)(?![a-z])"
 )
-_OUTPUT_LAYER = re.compile(r"(.*_)?(head|logits|classifier|readout|unembed)(_.*)?")
-_INTO_HEADS = re.compile(r"(.*_)?(query|key|value|qkv|kv|w?[qkv])(_proj)?")
-_OUT_OF_HEADS = re.compile(r"(.*_)?(out|output|w?o)(_proj)?")
+_FIRST_OR_LAST_LAYER = re.compile(
+    r"embed|(?<![a-z])(?<!multi_)(emb|wte|wpe|head|logits|classifier|readout)(?![a-z])"
+)
 _PLAIN_NAMES = ("kernel", "weight", "w", "table")  # The layer's name says what such a leaf is.
+_NUMBER = re.compile("([0-9]+)")
+
+_LEGEND = """\
+Give each axis a letter: i if the layer sums over it, o if the layer's output has it, and b if it
+holds separate matrices.
+
+    dense                       (in, out)                 "io"
+    query, key or value         (in, heads, size)         "ioo"
+    attention's output          (heads, size, out)        "iio"
+    convolution                 (height, width, in, out)  "iiio", or "iio" in one dimension
+    experts, both up and down   (experts, in, out)        "bio"
+    layers stacked for scan     (layers, ...)             one more b in front, as in "bioo"
+
+Some libraries store the outputs first, as torch and Equinox do: "oi", "oiii". A transposed
+convolution may be (height, width, out, in): "iioi". None gives a leaf AdamW. Use it for tables of
+tokens or positions, for biases and scales even if they are stacked, and for the model's last layer
+even if it has letters above. To go on with a run that had no axes, pass axes="*"."""
 
 
 class Leaf(NamedTuple):
@@ -57,94 +75,27 @@ def _leaves(params: kit.Params, paths: list[str]) -> list[Leaf]:
     return [Leaf(path, *pair) for path, pair in zip(paths, pairs, strict=True)]
 
 
-def _stacked_paths(leaves: list[Leaf]) -> set[str]:
-    """Returns the paths in each branch that looks like layers stacked for `scan`.
-
-    All its arrays have one first axis, and it has a stack of matrices and some other shape.
-    """
-    branches = collections.defaultdict(list)
-    for leaf in leaves:
-        for end in (0, *(mark.end() for mark in re.finditer("/", leaf.path))):
-            branches[leaf.path[:end]].append(leaf)
-    stacked: set[str] = set()
-    for branch in branches.values():
-        shapes = {leaf.shape for leaf in branch}
-        ranks = {len(shape) for shape in shapes}
-        if (
-            len({shape[:1] for shape in shapes}) == 1 < len(shapes)
-            and min(ranks) > 1 < max(ranks) - 1
-        ):
-            stacked.update(leaf.path for leaf in branch)
-    return stacked
-
-
-def _letters(leaf: Leaf, is_stacked: bool) -> str | None:
-    """Returns the letters that a leaf's name and shape suggest."""
-    if leaf.is_no_matrix or sum(size > 1 for size in leaf.shape) < 2:
+def _certain_letters(leaf: Leaf) -> Any:
+    """Returns a leaf's letters, or None for AdamW, or `...` if only the user can know."""
+    if leaf.is_no_matrix or _FIRST_OR_LAST_LAYER.search(leaf.name):
         return None
-    if leaf.equinox_layer is not None:  # Its weights have the outputs first.
-        return ("oi" + "i" * getattr(leaf.equinox_layer, "num_spatial_dims", 0)).rjust(
-            len(leaf.shape), "b"
-        )
-    shape = leaf.shape[is_stacked:]
-    if len(shape) < 2:
-        return None
-    if len(shape) > 2 and ("conv" in leaf.name or (len(shape) > 3 and shape[0] == shape[1] < 12)):
-        letters = "o".rjust(len(shape), "i")
-    elif len(shape) > 2 and _INTO_HEADS.fullmatch(leaf.name):
-        letters = "i".ljust(len(shape), "o")
-    elif len(shape) > 2 and _OUT_OF_HEADS.fullmatch(leaf.name):
-        letters = "iio"
-    else:
-        letters = "io"
-    return letters.rjust(len(leaf.shape), "b")
+    field = leaf.path.rpartition("/")[2]
+    if leaf.equinox_layer is not None and field in ("weight", "weight_ih", "weight_hh"):
+        window = "i" * getattr(leaf.equinox_layer, "num_spatial_dims", 0)
+        return f"oi{window}".rjust(len(leaf.shape), "b")  # `vmap` puts its axes in front.
+    return "io" if field == "kernel" and len(leaf.shape) == 2 else ...
 
 
-def _proposed_letters(leaves: list[Leaf]) -> dict[str, str | None]:
-    """Returns each leaf's letters by its path. The output layer gets None, if it can be told."""
-    stacked = _stacked_paths(leaves)
-    proposed = {leaf.path: _letters(leaf, leaf.path in stacked) for leaf in leaves}
-    dense = [leaf for leaf in leaves if proposed[leaf.path] in ("io", "oi")]
-    tables = {leaf.shape for leaf in leaves if leaf.is_no_matrix and len(leaf.shape) == 2}
-    has_convolutions = any("iii" in (letters or "") for letters in proposed.values())
-    for leaf in dense:
-        outputs_first = leaf.shape[:: 1 if proposed[leaf.path] == "oi" else -1]
-        is_alone = sum(other.shape == leaf.shape for other in dense) == 1
-        if (
-            _OUTPUT_LAYER.fullmatch(leaf.name)
-            or (is_alone and outputs_first in tables)
-            or (has_convolutions and len(dense) == 1)
-        ):
-            proposed[leaf.path] = None
-    return proposed
-
-
-def _patterns_for(path: str) -> Iterator[str]:
-    """Yields regular expressions that match a path, from the broadest to the exact one."""
-    parts = [re.escape(part) for part in path.split("/")]
-    endings = ["/".join(parts[n:]) + "$" for n in reversed(range(1, len(parts)))]
-    exact = [*endings, f"^{'/'.join(parts)}$"]
-    yield from (re.sub(r"\d+", r"\\d+", pattern) for pattern in exact)
-    yield from exact
-
-
-def _as_by_path(proposed: dict[str, str | None]) -> str:
-    """Returns the source of a `by_path` with these values. The exceptions come first."""
-    last_names = {path.rpartition("/")[2] for path, letters in proposed.items() if letters}
-    frequency = collections.Counter(proposed.values())
-    frequency[None] = 0
-    undecided, lines = dict(proposed), []
-    for path in sorted(proposed, key=lambda path: frequency[proposed[path]]):
-        letters = proposed[path]
-        if path not in undecided or not (letters or path.rpartition("/")[2] in last_names):
-            continue
-        for pattern in _patterns_for(path):
-            matched = list(filter(re.compile(pattern).search, undecided))
-            if all(undecided[other] == letters for other in matched):
-                break
-        undecided = {k: x for k, x in undecided.items() if k not in set(matched)}
-        lines.append(f"        {pattern!r}: {letters!r},\n")
-    return f"    axes=minopt.by_path({{\n{''.join(lines)}    }}, default=None)"
+def _pattern_for(paths: list[str], all_paths: list[str]) -> str:
+    """Returns a regular expression for these paths and no others. They differ only in numbers."""
+    pieces = zip(*(_NUMBER.split(re.escape(path)) for path in paths), strict=True)
+    choices = [list(dict.fromkeys(texts)) for texts in pieces]
+    any_number = "".join("[0-9]+" if len(x) > 1 else x[0] for x in choices)
+    these_numbers = "".join(f"({'|'.join(x)})" if len(x) > 1 else x[0] for x in choices)
+    for pattern in (f"^{any_number}$", f"^{these_numbers}$"):
+        if list(filter(re.compile(pattern).search, all_paths)) == paths:
+            return pattern
+    return "|".join(f"^{re.escape(path)}$" for path in paths)
 
 
 def refuse_doubt(
@@ -154,19 +105,27 @@ def refuse_doubt(
     doubt: Callable[[Leaf], str | None],
     can_be_matrix: Callable[[tuple[int, ...], str], bool] = lambda shape, letters: True,
 ) -> None:
-    """Raises an error with a proposal for `axes`, if `doubt` gives a reason for any leaf."""
+    """Raises an error with a `by_path` to fill in, if `doubt` gives a reason for any leaf.
+
+    That has a line for each kind of leaf with two axes or more. Leaves are of one kind if they have
+    the same shape and letters, and their paths differ only in numbers.
+    """
     leaves = _leaves(params, paths)
     if not (doubtful := next(filter(doubt, leaves), None)):
         return
-    proposed = _proposed_letters(leaves)
-    for leaf in leaves:
-        if (letters := proposed[leaf.path]) and not can_be_matrix(leaf.shape, letters):
-            proposed[leaf.path] = None
+    kinds: dict[tuple[Any, ...], list[str]] = {}
+    for leaf in (leaf for leaf in leaves if len(leaf.shape) > 1):
+        letters = _certain_letters(leaf)
+        if isinstance(letters, str) and not can_be_matrix(leaf.shape, letters):
+            letters = None
+        entry = "..." if letters is ... else repr(letters)
+        kinds.setdefault((_NUMBER.sub("0", leaf.path), leaf.shape, entry), []).append(leaf.path)
+    lines = "".join(
+        f"        {_pattern_for(own_paths, paths)!r}: {entry},  # {shape}\n"
+        for (_, shape, entry), own_paths in kinds.items()
+    )
     raise ValueError(
         f"{rule} must be told which leaves are matrices, since {doubtful.path or 'the parameter'}, "
-        f"of shape {doubtful.shape}, {doubt(doubtful)}. Check this proposal, and pass it:\n\n"
-        f"{_as_by_path(proposed)}\n\n"
-        "Each letter is an axis: i for inputs, o for outputs, b for separate matrices. None gives "
-        "a leaf AdamW, which is usual for embeddings, biases, scales and the output layer. To go "
-        'on with a run that had no axes, pass axes="*"'
+        f"of shape {doubtful.shape}, {doubt(doubtful)}. Fill in any ... here, and pass it:\n\n"
+        f"    axes=minopt.by_path({{\n{lines}    }}, default=None)\n\n{_LEGEND}"
     )

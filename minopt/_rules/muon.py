@@ -30,7 +30,7 @@ def _gets_adamw(x: kit.Array, arguments: Any) -> Any:
     return (x.ndim != 2 if letters == "*" else letters is None) and "AdamW"
 
 
-def _doubt(leaf: Leaf) -> str | None:
+def _why_axes_are_needed(leaf: Leaf) -> str | None:
     """Returns why the number of a leaf's axes does not show what it is, or None if it does."""
     if len(leaf.shape) > 2:
         return "may be a stack of matrices, a convolution or neither"
@@ -44,7 +44,7 @@ def _doubt(leaf: Leaf) -> str | None:
 def _check_model(params: kit.Params, paths: list[str], arguments: dict[str, Any]) -> None:
     """Refuses a model that needs `axes`, if there are none."""
     if arguments["axes"] is None:
-        refuse_doubt("muon", params, paths, _doubt)
+        refuse_doubt("muon", params, paths, _why_axes_are_needed)
 
 
 @kit.optimizer(
@@ -92,7 +92,7 @@ def muon(
         axes: a tree, prefix or function that gives each leaf a letter for each axis, or None
             for AdamW. `b` axes hold separate matrices, `i` axes make the rows and `o` axes
             the columns: stacked layers are `"bio"`. With `"*"`, two axes make a matrix. So they do
-            by default, but a model for which that is in doubt is refused, with a proposal.
+            by default, but a model in doubt is refused, with a list of its leaves to fill in.
         ns_dtype: that of the iteration's products. On an accelerator, bfloat16 is usual.
 
     >>> layers = {"w": jnp.ones((12, 4, 3)), "b": jnp.ones((12, 3))}

@@ -1,4 +1,4 @@
-"""Without `axes`, Muon and SOAP refuse a model in doubt, and propose what an expert would write."""
+"""Without `axes`, Muon and SOAP refuse a model in doubt, and fill in only what is certain."""
 
 import functools
 import re
@@ -82,46 +82,101 @@ def equinox_model(whole):
     return eqx.filter(layers, eqx.is_array)
 
 
-def attention(stack):
-    return {"(query|key|value)/kernel": f"{stack}ioo", "out/kernel": f"{stack}iio"}
+def vit():
+    class Model(linen.Module):
+        @linen.compact
+        def __call__(self, x):
+            x = linen.Conv(WIDTH, (4, 4), 4, name="patches")(x).reshape(1, -1, WIDTH)
+            x += self.param("pos", linen.initializers.zeros, (4, WIDTH))
+            x += linen.MultiHeadDotProductAttention(HEADS)(x)
+            return linen.Dense(10, name="head")(x)
+
+    return jax.eval_shape(Model().init, KEY, jnp.zeros((1, 8, 8, 3)))["params"]
 
 
-# What each matrix should get. All other leaves get AdamW.
+def stacked_equinox():
+    layers = jax.vmap(lambda key: eqx.nn.Linear(3, 4, key=key))(jax.random.split(KEY, LAYERS))
+    return {"layers": layers, "head": eqx.nn.Linear(4, 2, key=KEY)}
+
+
+def arrays(**shapes):
+    return lambda: {name: jnp.ones(shape) for name, shape in shapes.items()}
+
+
+def numbered(shapes):
+    return lambda: [[{"kernel": jnp.ones(shape)} for shape in row] for row in shapes]
+
+
+A, B = (2, 3), (2, 3, 3)
+# The entries that are not None.
 MODELS = {
-    "linen": (lambda: linen_transformer(False), attention("") | {"Block.*kernel": "io"}),
-    "linen_scanned": (lambda: linen_transformer(True), attention("b") | {"Block.*kernel": "bio"}),
-    "nnx": (lambda: nnx_transformer(False), attention("") | {"blocks.*kernel": "io"}),
-    "nnx_scanned": (lambda: nnx_transformer(True), attention("b") | {"blocks.*kernel": "bio"}),
-    "resnet": (resnet, {"(?i)conv.*kernel": "iiio"}),
+    "linen": (lambda: linen_transformer(False), {"Attention.*kernel": ..., "kernel": "io"}),
+    "linen_scanned": (lambda: linen_transformer(True), {"Block.*kernel": ..., "kernel": "io"}),
+    "nnx": (lambda: nnx_transformer(False), {"attention.*kernel": ..., "blocks.*kernel": "io"}),
+    "nnx_scanned": (lambda: nnx_transformer(True), {"blocks.*kernel": ...}),
+    "resnet": (resnet, {"(?i)conv.*kernel": ..., "kernel": "io"}),
+    "vit": (vit, {"patches/kernel|pos|Attention.*kernel": ...}),
     "equinox_mlp": (lambda: equinox_model(False), {"weight": "oi"}),
     "equinox": (lambda: equinox_model(True), {"mlp.*weight": "oi", "filter/weight": "oiii"}),
-    "by_hand": (
-        lambda: {"wte": jnp.ones((9, 4)), "w": jnp.ones((3, 4, 4)), "bias": jnp.ones((3, 4))},
-        {"^w$": "bio"},
-    ),
-    "one_array": (lambda: jnp.ones((3, 4, 5)), {"": "bio"}),
+    "equinox_stack": (stacked_equinox, {"layers/weight": "boi"}),
+    "by_hand": (arrays(wte=(9, 4), wo=(3, 4, 4), linear=(4, 4), bias=(3, 4)), {"wo|linear": ...}),
+    "odd_names": (arrays(**{"a|b": B, "a.(": A, "it's\\": A}), {"": ...}),
+    "numbered": (numbered([[A, B], [B, A], [B, A]]), {"0/0|[12]/1": "io", "": ...}),
+    "one_array": (lambda: jnp.ones((3, 4, 5)), {"": ...}),
 }
+flatten = functools.partial(jax.tree.leaves, is_leaf=lambda x: x is None)
+
+
+def proposed_source(opt, params):
+    with pytest.raises(ValueError, match="must be told which leaves are matrices") as caught:
+        jax.eval_shape(opt.init_fn, params)
+    return re.search(r"minopt.by_path.*default=None\)", str(caught.value), re.DOTALL)[0]
 
 
 def proposal(opt, params):
-    with pytest.raises(ValueError, match="must be told which leaves are matrices") as caught:
-        jax.eval_shape(opt.init_fn, params)
-    source = re.search(r"axes=minopt.*default=None\)", str(caught.value), re.DOTALL)[0]
-    return eval(f"dict({source})")["axes"]
+    return eval(proposed_source(opt, params))
 
 
 @pytest.mark.parametrize("name", MODELS)
-def test_the_proposal_is_an_experts_and_runs_as_it_is_pasted(name):
+def test_the_error_lists_every_leaf_with_its_shape_and_fills_in_only_what_is_certain(name):
     make, expected = MODELS[name]
     params = make()
-    axes = proposal(minopt.muon(0.02), params)
-    want = minopt.by_path(expected, default=None)(params)
-    flatten = functools.partial(jax.tree.leaves, is_leaf=lambda x: x is None)
-    assert flatten(axes(params)) == flatten(want)
-    for opt in (minopt.muon(0.02, axes=axes), minopt.soap(0.01, axes=axes)):
-        tx = to_optax(opt)
-        updates, _ = jax.eval_shape(lambda x, tx=tx: tx.update(x, tx.init(x), x), params)
-        assert jax.tree.structure(updates) == jax.tree.structure(params)
+    source = proposed_source(minopt.muon(0.02), params)
+    assert flatten(eval(source)(params)) == flatten(minopt.by_path(expected, default=None)(params))
+    with_shapes = eval(re.sub(r": \S+,  # (.*)", r": '\1',", source))
+    shapes = [str(x.shape) if x.ndim > 1 else None for x in jax.tree.leaves(params)]
+    assert jax.tree.structure(params).flatten_up_to(with_shapes(params)) == shapes
+
+
+def test_layers_that_repeat_have_one_line():
+    source = proposed_source(minopt.muon(0.02), linen_transformer(False))
+    assert source.count("query/kernel") == 1 and "Block_[0-9]+/Dense_1/kernel$': 'io'" in source
+
+
+@pytest.mark.parametrize("rule", [minopt.muon, minopt.soap])
+def test_the_list_runs_once_it_is_filled_in(rule):
+    params = nnx_transformer(True)
+    source = proposed_source(rule(0.02), params)
+    for layer, letters in {"query|key|value": "bioo", "out": "biio", "up|down": "bio"}.items():
+        source = re.sub(rf"(/(?:{layer})/kernel\$'): \.\.\.", rf"\1: {letters!r}", source)
+    tx = to_optax(rule(0.02, axes=eval(source)))
+    updates, _ = jax.eval_shape(lambda x: tx.update(x, tx.init(x), x), params)
+    assert jax.tree.structure(updates) == jax.tree.structure(params)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda axes: minopt.muon(0.02, axes=axes),
+        lambda axes: minopt.guarded(minopt.soap(0.02, axes=axes)),
+        lambda axes: minopt.per_matrix(minopt.lamb(0.02), axes),
+        lambda axes: minopt.per_matrix(minopt.sgd(0.02), axes),
+    ],
+)
+def test_an_entry_that_was_not_filled_in_is_refused_by_name(make):
+    params = {"experts": jnp.ones((2, 3, 3)), "bias": jnp.ones(3)}
+    with pytest.raises(TypeError, match=r"axes.*experts.* is still \.\.\..*\(2, 3, 3\)"):
+        make(proposal(minopt.muon(0.02), params)).init_fn(params)
 
 
 def test_soap_refuses_a_stack_and_a_leaf_without_a_basis():
@@ -129,7 +184,8 @@ def test_soap_refuses_a_stack_and_a_leaf_without_a_basis():
     small = functools.partial(minopt.soap, 0.1, max_precond_dim=4)
     for name in ("stack", "large"):
         proposal(small(), {name: params[name]})
-    assert proposal(small(), params)(params) == {"stack": "bio", "large": None, "tall": "io"}
+    kernels = {name: {"kernel": x} for name, x in params.items()}
+    assert flatten(proposal(small(), kernels)(kernels)) == [None, ..., "io"]  # In sorted order.
     with pytest.raises(ValueError, match="plain AdamW.*None in axes"):
         small(axes="io").init_fn(params["large"])
     assert minopt.get_slot(small().init_fn({"embedding": params["tall"]}), "basis")
