@@ -88,6 +88,17 @@ def is_rows(value: Any) -> bool:
     return isinstance(value, Rows)
 
 
+def is_none(value: Any) -> bool:
+    """Returns whether `value` is None. It serves as `is_leaf`, where None marks a leaf's place."""
+    return value is None
+
+
+def read_references(tree: Any) -> Any:
+    """Returns the pytree with each `jax.Ref`, which NNX's Variables may hold, as its array."""
+    reference = getattr(jax, "Ref", ())  # jax 0.7.0 has none.
+    return jax.tree.map(lambda x: x[...] if isinstance(x, reference) else x, tree)
+
+
 def as_arrays(values: list[Any], paths: Any, what: str) -> list[Any]:
     """Returns these leaves as JAX arrays, or raises an error that names the one at fault.
 

@@ -4,19 +4,26 @@ Flax and optax walk an optimizer's state to find the trees that are like the par
 this form each slot is such a tree, and the weights themselves are left to the model.
 """
 
+import re
+from types import SimpleNamespace
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from .._numerics.arrays import is_narrow, shapes_and_dtypes
+from .._numerics.arrays import is_narrow
 from .._numerics.coding import Coded, is_coded
 from .._numerics.paths import by_keys, is_box, unboxed
 from .._numerics.types import Buffers, Params
+from .._state import counts
 from .._state.layout import Layout
 from .._state.node import Node, named_entries, read_params, require_findable_weights
 from .._state.state import OptimizerState, layout_and_root, make_state
 
+# The counters in which the dicts of an earlier release differ from today's. Those had no counts.
+_COUNT = "|".join(counts.NAMES)
+_CHANGED_COUNTER = re.compile(rf"counters/(.*/)?({_COUNT}|age|since_restart|skipped)(_\w+)?")
 MISMATCH = "this state was made by another optimizer, or for other parameters"
 
 
@@ -91,24 +98,52 @@ def arrays_by_path(dicts: Any) -> dict[tuple[str, ...], Any]:
     return by_keys(unboxed({part: dicts[part] for part in ("slots", "counters")}))
 
 
-def require_same_arrays(given: dict[Any, Any], wanted: dict[Any, Any], advice: str = "") -> None:
-    """Raises, naming one that differs, unless both have arrays of one shape at the same paths."""
-    for path in sorted(given.keys() | wanted.keys()):
-        if path not in given or path not in wanted or jnp.shape(given[path]) != wanted[path].shape:
-            raise TypeError(f"{MISMATCH}: it differs at {'/'.join(path)}{advice}")
+def require_same_arrays(stored: dict[Any, Any], wanted: dict[Any, Any]) -> None:
+    """Raises an error that names the cause, unless both have the same shapes at the same paths."""
+    shapes = [{(path, np.shape(x)) for path, x in arrays.items()} for arrays in (stored, wanted)]
+    differences = sorted("/".join(path) for path, _ in shapes[0] ^ shapes[1])
+    if not differences:
+        return
+    has_counts = any(re.search(_COUNT, path[1]) for path in stored)
+    if not has_counts and all(map(_CHANGED_COUNTER.fullmatch, differences)):
+        raise TypeError(
+            "an earlier minopt stored this state: use minopt.migrate(tx.init(params), opt_state)"
+        )
+    # Whether there are master copies depends on the parameters.
+    entries = {path[:2] for path in stored} ^ {path[:2] for path in wanted}
+    if entries := entries - {("slots", "master")}:
+        raise mismatch("by another optimizer", "/".join(min(entries)))
+    raise mismatch("for other parameters, or other groups of them", differences[0])
+
+
+def mismatch(cause: str, place: str) -> TypeError:
+    """Returns the error for a state of `to_optax` that does not fit an optimizer or a model."""
+    return TypeError(
+        f"the state of to_optax was made {cause}: it differs at {place}. To change either during "
+        "a run, get_state with the old ones, and set_state what minopt.carry_over makes of that"
+    )
+
+
+def in_structure_of(old: Any, new: Any) -> Any:
+    """Returns the arrays of `new` in the containers and boxes of `old`, matched by their paths.
+
+    Their orders may differ: `msgpack_restore` makes a dict of a list, where "10" comes before "2".
+    """
+    arrays = by_keys(unboxed(new))
+    return jax.tree.structure(old).unflatten(arrays[keys] for keys in by_keys(unboxed(old)))
 
 
 def from_optax_dicts(dicts: Any, params: Params, like: OptimizerState) -> OptimizerState:
     """Returns the state that `to_optax_dicts` was given, in the form of the abstract `like`."""
     layout, root = layout_and_root(like)
-    root = shapes_and_dtypes(root)  # Each leaf is now an object of its own, which marks one place.
-    given = arrays_by_path(dicts)
-    wanted = arrays_by_path(to_optax_dicts(make_state(layout, root), params))
-    advice = ". If an earlier minopt stored it, use minopt.migrate(tx.init(params), opt_state)"
-    require_same_arrays(given, wanted, advice)
+    # Blanks go through the conversion, which shows where each one's array is stored.
+    root = jax.tree.map(lambda x: SimpleNamespace(shape=x.shape, dtype=x.dtype), root)
+    blanks = arrays_by_path(to_optax_dicts(make_state(layout, root), params))
+    require_same_arrays(stored := arrays_by_path(dicts), blanks)
+    for path, blank in blanks.items():
+        blank.array = stored[path]
     weights = layout.join(jax.tree.leaves(params))
-    arrays = {id(x): given[path] for path, x in wanted.items()}
-    for key, x in read_params(root).items():
-        if id(x) not in arrays:
-            arrays[id(x)] = jnp.asarray(weights[key], x.dtype)
-    return make_state(layout, jax.tree.map(lambda place: arrays[id(place)], root))
+    for key, blank in read_params(root).items():
+        if not hasattr(blank, "array"):
+            blank.array = jnp.asarray(weights[key], blank.dtype)
+    return make_state(layout, jax.tree.map(lambda blank: blank.array, root))

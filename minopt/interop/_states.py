@@ -94,7 +94,7 @@ def _arrays_in_form_of(plain: Any, state: OptimizerState, step: Step) -> list[An
         apart = Layout(layout.tree_def, [leaf._replace(group=None) for leaf in layout.leaves])
         params = unboxed(layout.tree_def.unflatten(range(len(layout.leaves))))
         given = arrays_by_path(to_optax_dicts(regrouped(state, apart), params))
-        require_same_arrays(given, arrays_by_path(plain))
+        require_same_arrays(arrays_by_path(plain), given)
         return [given.get(path, step) for path in by_keys(plain)]
     old_layout, old_root = layout_and_root(plain.state)
     paths, old_paths = (simple_paths(x.tree_def) for x in (layout, old_layout))

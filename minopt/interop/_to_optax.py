@@ -1,7 +1,7 @@
 """`to_optax`: a triple as an optax transformation, with either of two forms of state."""
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sized
 from typing import Any, NamedTuple
 
 import jax
@@ -9,10 +9,10 @@ import jax.numpy as jnp
 
 from .._arguments.recipe import recipe_of
 from .._inspect.slots_and_params import set_params
-from .._numerics.arrays import cast, compute_dtype, is_inexact, is_key, widen
+from .._numerics.arrays import cast, is_inexact, is_key, widen
 from .._numerics.checks import as_flag
 from .._numerics.jaxprs import only_offsets
-from .._numerics.leaves import is_rows
+from .._numerics.leaves import is_none, is_rows, read_references
 from .._numerics.paths import by_keys, is_box, is_variable, unboxed
 from .._numerics.types import Array, Buffers, Params, Step, Updates
 from .._numerics.workarounds import depends_on
@@ -20,12 +20,12 @@ from .._stage_wrappers.unfused import unfused
 from .._state.node import Node, read_params, write_params
 from .._state.state import OptimizerState, is_optax_state, layout_and_root, make_state
 from .._triple.triple import Optimizer, accepted_keywords, triple_of
-from ._dicts import from_optax_dicts, to_optax_dicts
+from ._dicts import arrays_by_path, from_optax_dicts, in_structure_of, to_optax_dicts
 from ._states import with_boxes_of
 
-_NEEDS_PARAMS = (
-    "this update reads the weights, so pass params. If a library calls it without them, use "
-    "to_optax(opt, like_params=False), which keeps weights of its own"
+_PASS_PARAMS = (
+    "so pass params. If a library calls it without them, use to_optax(opt, like_params=False), "
+    "which keeps weights of its own"
 )
 
 
@@ -34,10 +34,6 @@ class _OptaxState(NamedTuple):
 
     step: Array
     state: OptimizerState
-
-
-def _is_none(value: Any) -> bool:
-    return value is None
 
 
 def _is_abstract(value: Any) -> bool:
@@ -49,6 +45,7 @@ def _fresh_state(opt: Optimizer, params: Params) -> OptimizerState:
 
     The weights are then NaN. The first update replaces them, and the points that follow them.
     """
+    params = read_references(params)
     if not any(map(_is_abstract, jax.tree.leaves(params))):
         return opt[0](params)
 
@@ -103,6 +100,23 @@ def _is_annotated(box: Any) -> bool:
     return hasattr(box, "unbox") or any(metadata.get(name) for name in names)
 
 
+def _is_placeholder(params: Params) -> bool:
+    """Returns whether a tree without leaves is a mere mark, and no empty container."""
+    return jax.tree.structure(params).num_nodes == 1 and not isinstance(params, Sized | None)
+
+
+def _require_gradients(grads: Updates, dicts: Any) -> None:
+    """Raises if a gradient is None, although the state has a slot for that leaf or subtree."""
+    marked = jax.tree.map(is_none, unboxed(grads), is_leaf=is_none)
+    if absent := {keys for keys, is_absent in by_keys(marked).items() if is_absent}:
+        paths = [path[2:] for path in arrays_by_path(dicts) if path[0] == "slots"]
+        if trained := absent & {path[:n] for path in paths for n in range(len(path) + 1)}:
+            raise TypeError(
+                f"the gradient of {'/'.join(min(trained)) or 'params'} is None, which is only for "
+                "a frozen leaf: pass zeros, or give it minopt.frozen() in a minopt.partition"
+            )
+
+
 class _WithOwnState:
     """optax's `init` and `update`, for a state that holds the triple's own."""
 
@@ -129,7 +143,7 @@ class _WithOwnState:
         else:
             if len(jax.tree.leaves(params)) > state.tree_def.num_leaves:  # An unfiltered model.
                 known = state.tree_def.unflatten([True] * state.tree_def.num_leaves)
-                params = jax.tree.map(lambda k, x: k and x, known, params, is_leaf=_is_none)
+                params = jax.tree.map(lambda k, x: k and x, known, params, is_leaf=is_none)
             state = set_params(state, with_boxes_of(state.tree_def, params))
         state = _update(opt, step, grads, state, extra)
         return _changes(opt, state, params), _OptaxState(self._increment(step), state)
@@ -142,17 +156,18 @@ class _LikeParams:
         if recipe_of(opt) is None:
             raise TypeError("to_optax needs a triple made by minopt, or else like_params=False")
         self._opt, self._increment = unfused(opt), increment
-        self._slot_names: list[str] | None = None  # Those of the last real parameters.
+        self._slot_names: list[str] | None = None  # Only `tree_map_params` gets to see them.
 
     def init(self, params: Params) -> dict[str, Any]:
         dicts = to_optax_dicts(_fresh_state(self._opt, params), params)
-        # `optax.tree_map_params` finds the slots with an empty tree, which cannot tell whether
-        # there are master copies or scales.
+        # `optax.tree_map_params` finds the slots by calling `init` on a placeholder. Whether there
+        # are master copies or scales depends on dtypes and sizes, and it has none. So the answer
+        # can only be that for the last real parameters. If it is not the state's, optax raises.
         if jax.tree.leaves(params):
             self._slot_names = list(dicts["slots"])
-        elif self._slot_names is not None:
+        elif _is_placeholder(params) and self._slot_names is not None:
             dicts["slots"] = dict.fromkeys(self._slot_names, params)
-        elif type(params).__module__.startswith("optax") and self._has_injected_values():
+        elif _is_placeholder(params) and self._has_injected_values():
             raise TypeError(
                 "inside inject_hyperparams, tree_map_params cannot find the slots of to_optax: "
                 "leave inject_hyperparams out, and make the value minopt.adjustable(name, value)"
@@ -167,9 +182,10 @@ class _LikeParams:
     def update(self, grads: Updates, old: Any, params: Params = None, **extra: Any) -> Any:
         if not isinstance(old, Mapping) and is_optax_state(old):
             raise TypeError(
-                "this state has the form of like_params=False, which was the default of to_optax: "
-                "pass that keyword, or convert it with minopt.migrate(tx.init(params), opt_state)"
+                "this state has the form of like_params=False: pass that keyword. If a release in "
+                "which it was the default stored it, use minopt.migrate(tx.init(params), opt_state)"
             )
+        _require_gradients(grads, old)
         if params is None:
             updates, new = self._update_without_params(grads, old, extra)
         else:
@@ -177,8 +193,7 @@ class _LikeParams:
             state = set_params(from_optax_dicts(old, params, like), params)
             state = _update(self._opt, old["step"], grads, state, extra)
             updates, new = _changes(self._opt, state, params), to_optax_dicts(state, params)
-        new["step"] = self._increment(old["step"])
-        return updates, jax.tree.structure(old).unflatten(jax.tree.leaves(new))
+        return updates, in_structure_of(old, new | {"step": self._increment(old["step"])})
 
     def _own_params(self, grads: Updates, params: Params) -> tuple[Params, OptimizerState]:
         """Returns the parameters that `init` got, and an abstract state for them.
@@ -186,34 +201,55 @@ class _LikeParams:
         An Equinox model may be passed whole. What was filtered out of it has no gradient, and is
         either no array, or one that the optimizer does not freeze.
         """
-        if not any(map(_is_none, jax.tree.leaves(grads, _is_none))):
+        if not any(map(is_none, jax.tree.leaves(grads, is_none))):
             return params, jax.eval_shape(self._opt.init_fn, params)
 
-        def keep_where(is_kept: Any, params: Params) -> Params:
-            def keep(g: Any, subtree: Any) -> Any:
-                if g is not None:
-                    return subtree
-                return jax.tree.map(lambda x: x if is_kept(x) else None, subtree)
+        def only(kept: Any, params: Params) -> Params:
+            """Keeps the leaves that have a gradient, or for which the tree `kept` has True."""
 
-            return jax.tree.map(keep, grads, params, is_leaf=lambda g: g is None or is_rows(g))
+            def keep(g: Any, *trees: Any) -> Any:
+                return jax.tree.map(lambda k, x: x if k or g is not None else None, *trees)
 
-        params = keep_where(lambda x: hasattr(x, "dtype") and not is_key(x), params)
-        layout, root = layout_and_root(jax.eval_shape(self._opt.init_fn, params))
-        leaves = zip(layout.paths, jax.tree.leaves(params), strict=True)
-        frozen = {id(x) for path, x in leaves if path in root.slots["params"]}
-        params = keep_where(lambda x: id(x) in frozen, params)
-        return params, jax.eval_shape(self._opt.init_fn, params)
+            return jax.tree.map(
+                keep, grads, kept, params, is_leaf=lambda g: g is None or is_rows(g)
+            )
+
+        params = only(jax.tree.map(lambda x: hasattr(x, "dtype") and not is_key(x), params), params)
+        layout, root = layout_and_root(like := jax.eval_shape(self._opt.init_fn, params))
+        is_frozen = [path in root.slots["params"] for path in layout.paths]
+        own = only(jax.tree.structure(params).unflatten(is_frozen), params)
+        is_same = len(jax.tree.leaves(own)) == len(is_frozen)
+        return own, like if is_same else jax.eval_shape(self._opt.init_fn, own)
+
+    def _stand_ins(self, grads: Updates, old: Any) -> tuple[Params, OptimizerState]:
+        """Returns zeros with the dtypes that the weights must have, and an abstract state for them.
+
+        A weight has its gradient's dtype, unless the state lacks the master copy that it would get.
+        """
+        zeros = jax.tree.map(_zeros_like_gradient, grads)
+        like = jax.eval_shape(self._opt.init_fn, zeros)
+        stored, expected = (
+            _leaves_with_masters(old),
+            _leaves_with_masters(to_optax_dicts(like, zeros)),
+        )
+        if stored - expected:
+            raise ValueError(
+                f"a half-precision weight has a gradient of another dtype, {_PASS_PARAMS}"
+            )
+        if wide := expected - stored:
+            leaves = (
+                widen(x) if keys in wide else x for keys, x in by_keys(unboxed(zeros)).items()
+            )
+            zeros = jax.tree.structure(zeros).unflatten(leaves)
+            like = jax.eval_shape(self._opt.init_fn, zeros)
+        return zeros, like
 
     def _update_without_params(self, grads: Updates, old: Any, extra: Any) -> tuple[Updates, Any]:
         """Returns the updates and the new dicts, by taking the step from weights of zero."""
         if any(map(is_rows, jax.tree.leaves(grads, is_rows))):
-            raise ValueError(_NEEDS_PARAMS)
-        masters = by_keys(unboxed(old["slots"].get("master")))
-        stand_in = jax.tree.structure(grads).unflatten(
-            _stand_in_weights(g, masters.get(keys)) for keys, g in by_keys(unboxed(grads)).items()
-        )
-        like = jax.eval_shape(self._opt.init_fn, stand_in)
-        layout, root = layout_and_root(from_optax_dicts(old, stand_in, like))
+            raise ValueError(f"this update reads the weights, {_PASS_PARAMS}")
+        stand_ins, like = self._stand_ins(grads, old)
+        layout, root = layout_and_root(from_optax_dicts(old, stand_ins, like))
 
         def step_from(weights: Buffers) -> tuple[Buffers, Node]:
             state = make_state(layout, write_params(root, weights))
@@ -222,21 +258,27 @@ class _LikeParams:
 
         zeros = jax.tree.map(jnp.zeros_like, weights := read_params(root))
         if not only_offsets(step_from, zeros):
-            raise ValueError(_NEEDS_PARAMS)
+            raise ValueError(f"this update reads the weights, {_PASS_PARAMS}")
         changes, new = step_from(zeros)
         new = write_params(new, jax.tree.map(jnp.add, weights, changes))
-        updates = jax.tree.map(_in_dtype_of, layout.tree(changes), grads)
-        return updates, to_optax_dicts(make_state(layout, new), stand_in)
+        # A half-precision weight moves when its rounded master copy does. That copy is NaN if
+        # `init` had only shapes, and then the weight gets the plain change, as all others do.
+        start = jax.tree.map(lambda x: jnp.where(jnp.isnan(x), 0, x), weights)
+        ends = map(layout.to_user_dtypes, (jax.tree.map(jnp.add, start, changes), start))
+        updates = jax.tree.map(_in_dtype_of, layout.tree(jax.tree.map(_difference, *ends)), grads)
+        return updates, to_optax_dicts(make_state(layout, new), stand_ins)
 
 
-def _stand_in_weights(gradient: Any, master: Any) -> Array:
-    """Returns zeros that stand for a leaf. They are in half precision if it has a master copy."""
-    dtype = jnp.result_type(gradient)
-    if dtype == jax.dtypes.float0:
+def _leaves_with_masters(dicts: Any) -> set[tuple[str, ...]]:
+    """Returns the keys of the leaves that have a master copy."""
+    return set(by_keys(unboxed(dicts["slots"].get("master"))))
+
+
+def _zeros_like_gradient(gradient: Any) -> Array:
+    """Returns zeros that stand for a weight. An integer's gradient has the dtype `float0`."""
+    if jnp.result_type(gradient) == jax.dtypes.float0:
         return jnp.zeros(gradient.shape, int)
-    if master is None:
-        return jnp.zeros_like(gradient, compute_dtype(dtype))
-    return jnp.zeros_like(gradient, dtype if dtype == jnp.float16 else jnp.bfloat16)
+    return jnp.zeros_like(gradient, jnp.result_type(gradient))
 
 
 def _in_dtype_of(change: Array, gradient: Any) -> Array:

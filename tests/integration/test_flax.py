@@ -230,6 +230,12 @@ def test_tree_map_params_takes_slots_that_only_some_leaves_have():
     assert slots == dict.fromkeys(["m", "m_scales", "master", "v", "v_scales"], specs)
 
 
+def test_the_state_of_no_parameters_does_not_depend_on_earlier_ones():
+    tx = ours()
+    tx.init(jnp.ones(2, "bfloat16"))
+    assert tx.init({}) == ours().init({})
+
+
 def test_tree_map_params_inside_inject_hyperparams_names_the_way_out():
     params, specs = {"w": jnp.ones(4, "bfloat16")}, {"w": P("d")}
     tx = optax.inject_hyperparams(lambda rate: ours(minopt.adam(rate)))(0.1)

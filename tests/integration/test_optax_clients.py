@@ -68,23 +68,49 @@ def test_params_are_needed_only_if_the_update_reads_them(opt, reads_weights):
         assert jax.tree.structure(attempt()[1]) == jax.tree.structure(tx.init(params))
 
 
+def moved_without_params(tx, state, weights, grads):
+    def step(run, g):
+        updates, state = tx.update(g, run[1])
+        assert updates.dtype == g.dtype
+        return (optax.apply_updates(run[0], updates), state), None
+
+    return jax.lax.scan(step, (weights, state), grads)[0][0]
+
+
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
-def test_without_params_half_precision_is_as_accurate_as_optaxs(dtype):
-    grads = np.random.default_rng(0).normal(size=(5, 200)).astype(jnp.dtype(dtype))
+def test_without_params_small_half_precision_steps_add_up(dtype):
+    grads = jnp.asarray(np.random.default_rng(0).normal(1, size=(100, 64)), dtype).at[:, 0].set(1)
+    ours, theirs, ones = to_optax(minopt.adam(1e-3)), optax.adam(1e-3), jnp.ones(64)
+    want = moved_without_params(theirs, theirs.init(ones), ones, grads.astype(float))
+    got = moved_without_params(ours, ours.init(ones.astype(dtype)), ones.astype(dtype), grads)
+    assert got[0] == jnp.asarray(0.9, dtype)
+    assert jnp.abs(got - want).max() < 0.3 * jnp.finfo(dtype).eps
 
-    def updates(tx, dtype):
-        state = tx.init(jnp.full(200, 100, dtype))
-        for g in grads:
-            update, state = tx.update(jnp.asarray(g, dtype), state)
-            assert update.dtype == dtype
-            yield np.asarray(update, float)
 
-    want = np.array([*updates(optax.adam(1e-3, eps=1e-4), "float32")])
-    ours, theirs = (
-        np.abs([*updates(tx, dtype)] - want).max()
-        for tx in (to_optax(minopt.adam(1e-3, eps=1e-4)), optax.adam(1e-3, eps=1e-4))
-    )
-    assert ours < 5e-6 and not theirs < ours
+def test_without_params_unknown_and_wide_weights_get_the_plain_change():
+    tx, half = to_optax(minopt.sgd(2.0**-12)), jnp.ones(2, "bfloat16")
+    for params in (jax.eval_shape(lambda: half), jnp.ones(2)):
+        assert_same_bits(tx.update(half, tx.init(params))[0], half * -(2.0**-12))
+
+
+@pytest.mark.parametrize(
+    ("opt", "dtype"), [(ADAM, "float32"), (minopt.compact(ADAM, weights=16), "bfloat16")]
+)
+def test_without_params_a_rounding_that_cannot_be_known_is_refused(opt, dtype):
+    params, grads, tx = jnp.ones(9000, "bfloat16"), jnp.ones(9000, dtype), to_optax(opt)
+    with pytest.raises(ValueError, match=r"pass params.*like_params=False"):
+        tx.update(grads, tx.init(params))
+    tx = to_optax(opt, like_params=False)
+    assert_close(tx.update(grads, tx.init(params))[0], -params / 10, 0.05)
+
+
+def test_a_list_that_was_restored_as_a_dict_keeps_each_leafs_moments():
+    serialization = client("flax.serialization")
+    tx, params = to_optax(minopt.momentum(1.0, 0.5)), list(jnp.arange(11.0))
+    state = serialization.msgpack_restore(serialization.to_bytes(tx.init(params)))
+    for _ in range(2):
+        updates, state = tx.update(params, state, params)
+    assert updates == [-1.5 * x for x in params]
 
 
 @either_form
@@ -118,6 +144,36 @@ def test_a_frozen_leaf_needs_no_gradient():
     tx = to_optax(minopt.partition({"a": minopt.sgd(1.0), "b": minopt.frozen()}, ["a", "b"]))
     params = [jnp.ones(())] * 2
     assert tx.update([2.0, None], tx.init(params), params)[0] == [-2, 0]
+
+
+def test_one_array_may_be_both_frozen_and_filtered_out():
+    labels = minopt.by_path({"^frozen": "b"}, default="a")
+    tx = to_optax(minopt.partition({"a": ADAM, "b": minopt.frozen()}, labels))
+    own = dict.fromkeys(["trained", "frozen"], x := jnp.ones(())) | {"filtered": None}
+    updates, _ = tx.update(own | {"frozen": None}, tx.init(own), own | {"filtered": x})
+    assert_close(updates, {"trained": -0.1, "frozen": 0.0, "filtered": None})
+
+
+@pytest.mark.parametrize("with_params", [False, True])
+def test_a_trained_leafs_missing_gradient_is_named(with_params):
+    tx, params = to_optax(ADAM), {"a": jnp.ones(()), "head": {"w": jnp.ones(())}}
+    with pytest.raises(TypeError, match="gradient of head is None.*zeros"):
+        tx.update(params | {"head": None}, tx.init(params), params if with_params else None)
+    assert tx.update(params | {"head": {"w": 0.0}}, tx.init(params))[0]["head"]["w"] == 0
+
+
+@either_form
+@pytest.mark.skipif(not hasattr(nnx, "var_defaults"), reason="this Flax has no references")
+def test_variables_that_hold_references_train_as_with_optax(like_params):
+    def trained(tx):
+        with nnx.var_defaults(ref=True):
+            model = nnx.Linear(2, 2, rngs=nnx.Rngs(0))
+            optimizer = nnx.Optimizer(model, tx, wrt=nnx.Param)
+        for _ in range(2):
+            optimizer.update(model, nnx.Linear(2, 2, rngs=nnx.Rngs(1)))
+        return model.kernel[...]
+
+    assert_close(trained(to_optax(ADAM, like_params=like_params)), trained(optax.adam(0.1)))
 
 
 def test_load_params_ignores_boxes_and_gives_master_copies(tmp_path):
