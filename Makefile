@@ -6,7 +6,7 @@ IN_PARALLEL := -n auto --maxprocesses 8 --dist worksteal
 # The TPU compiler would ask the network about its host, so the compilers get none.
 COMPILERS := TF_CPP_MIN_LOG_LEVEL=2 unshare --map-root-user -n .venv-accelerators/bin/python
 
-.PHONY: demo test test-all lint test-oldest test-newest test-h100 check-device bench bench-more accelerators
+.PHONY: demo test test-all lint docs test-oldest test-newest test-h100 check-device bench bench-more accelerators
 
 demo: .venv/examples.installed
 	$(BIN)/python examples/digits.py
@@ -22,6 +22,15 @@ lint: .venv/lint.installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+# This starts afresh, since Sphinx checks only the links of the pages that it builds.
+# Any warning, such as that of a broken link or anchor, fails the build.
+docs: .venv/docs.installed
+	rm -rf build/pages build/site
+	$(BIN)/python docs/site/collect.py build/pages
+	$(BIN)/sphinx-build --quiet --fail-on-warning --conf-dir docs/site \
+		--doctree-dir build/pages/.doctrees build/pages build/site
+	@echo "Open build/site/index.html"
 
 # pip picks the client libraries' newest releases that accept this JAX.
 test-oldest:

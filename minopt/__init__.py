@@ -64,7 +64,7 @@ from ._wrappers.weights import decayed, projected
 # These two are built on the names above.
 from . import interop, meta
 
-__version__ = "0.1.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "InitFn",
