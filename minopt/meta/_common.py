@@ -1,41 +1,16 @@
-"""Types and checks that the meta-optimization functions share."""
+"""Types and helpers that the meta-optimization functions share."""
 
-import operator
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from .. import Params, Step, Updates
 
 LossFn = Callable[[Params, Step], jax.Array]
 ProblemFn = Callable[[jax.Array], tuple[Params, LossFn]]
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
-
-
-def as_whole_number(name: str, value: Any, minimum: int) -> int:
-    """Returns `value` as an `int`, after checking that it is an integer of at least `minimum`."""
-    try:
-        number = operator.index(value)
-    except TypeError:
-        raise TypeError(f"{name} must be a whole number, got {value!r}") from None
-    if number < minimum:
-        raise ValueError(f"{name} must be {minimum} or more, got {number}")
-    return number
-
-
-def check_not_negative(name: str, value: Any) -> None:
-    """Raises a `ValueError` if any element of `value` is negative or NaN. A tracer passes."""
-    if not isinstance(value, jax.core.Tracer) and not np.all(np.asarray(value) >= 0):
-        raise ValueError(f"{name} must be 0 or more, got {value}")
-
-
-def is_finite(tree: Any) -> jax.Array:
-    """Returns a boolean array that says whether every float in `tree` is finite."""
-    floats = [x for x in jax.tree.leaves(tree) if jnp.issubdtype(x.dtype, jnp.inexact)]
-    return jnp.array([jnp.isfinite(x).all() for x in floats]).all()
 
 
 def select(condition: jax.Array, if_true: Any, if_false: Any) -> Any:

@@ -8,8 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from .. import Optimizer, Params, l2_norm
+from .._numerics.checks import as_count
 from . import losses
-from ._common import Decorator, ProblemFn, as_whole_number, for_each_key
+from ._common import Decorator, ProblemFn, for_each_key
 from ._unroll import unroll_scan
 
 
@@ -31,7 +32,7 @@ def build_metaobj(
     >>> print(f"{objective(0.5, jax.random.key(0))[0]:.3f}")
     0.625
     """
-    as_whole_number("num_inner_steps", num_inner_steps, 1)
+    as_count(num_inner_steps=num_inner_steps)
 
     def objective(meta_params: Params, prng_key: jax.Array) -> tuple[jax.Array, jax.Array]:
         def score_run(key: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -63,7 +64,7 @@ def evaluate(
     >>> minopt.meta.evaluate(minopt.sgd(0.5), problem, 10, jax.random.key(0), 3).shape
     (3, 10)
     """
-    keys = jax.random.split(eval_key, as_whole_number("num_repeats", num_repeats, 1))
+    keys = jax.random.split(eval_key, as_count(num_repeats=num_repeats))
 
     def curve(key: jax.Array) -> jax.Array:
         return unroll_scan(*problem_fun(key), opt, num_steps)[1]

@@ -13,10 +13,11 @@ import numpy as np
 from jax.flatten_util import ravel_pytree
 
 from .. import Optimizer, Params, State, Step
-from .._numerics.checks import as_triple
+from .._arguments.kinds import check_entry
+from .._numerics.checks import as_count, as_triple, check_nonnegative
+from .._numerics.norms import count_not_finite
 from .._triple.triple import accepted_keywords
-from . import _common
-from ._common import ProblemFn, as_whole_number, check_not_negative, is_finite, select
+from ._common import ProblemFn, for_each_key, loss_and_gradient, select
 
 
 def clip(x: Any, value: Any = math.inf) -> jax.Array:
@@ -25,7 +26,7 @@ def clip(x: Any, value: Any = math.inf) -> jax.Array:
     >>> print(minopt.meta.clip(jnp.array([-jnp.inf, 0.5, 3.0]), 1))
     [-1.   0.5  1. ]
     """
-    check_not_negative("the value to clip at", value)
+    check_entry(check_nonnegative, "the value to clip at", value)
     x = jnp.asarray(x)
     if jnp.iscomplexobj(x):
         return jax.lax.complex(clip(x.real, value), clip(x.imag, value))
@@ -61,7 +62,7 @@ def outer_loop(
     """
     if mode not in ("reverse", "forward"):
         raise ValueError(f'mode must be "reverse" or "forward", got {mode!r}')
-    as_whole_number("batch_size", batch_size, 1)
+    batch_size = as_count(batch_size=batch_size)
 
     def value_with_aux(params: Params, i: Step) -> tuple[jax.Array, jax.Array]:
         """Returns the objective twice, since `jacfwd` gives a value only as auxiliary data."""
@@ -112,11 +113,11 @@ def online_loop(
     """
     if estimator not in ("persistent", "truncated"):
         raise ValueError(f'estimator must be "persistent" or "truncated", got {estimator!r}')
-    horizon, window = as_whole_number("horizon", horizon, 1), as_whole_number("window", window, 1)
+    horizon, window = as_count(horizon=horizon), as_count(window=window)
     if window > horizon:
         raise ValueError(f"window must not exceed horizon, got {window} and {horizon}")
     paired = estimator == "persistent"
-    num_lanes, odd = divmod(as_whole_number("batch_size", batch_size, 1), 2 if paired else 1)
+    num_lanes, odd = divmod(as_count(batch_size=batch_size), 2 if paired else 1)
     if odd:
         raise ValueError(f"batch_size must be even, as runs come in pairs, got {batch_size}")
     if not (isinstance(sigma, numbers.Real | jax.Array) and 0 < float(sigma) < math.inf):
@@ -139,7 +140,7 @@ def online_loop(
         state = fresh if state is None else select(age <= 0, fresh, state)
 
         def step(state: State, i: Step) -> tuple[State, jax.Array]:
-            loss, grads = _common.loss_and_gradient(loss_fun, get_params(state), i)
+            loss, grads = loss_and_gradient(loss_fun, get_params(state), i)
             new = update(i, grads, state, **accepted_keywords(update, loss=loss))
             return select(i < horizon - 1, new, state), loss
 
@@ -178,13 +179,13 @@ def online_loop(
         measure = persistent_estimate if paired else jax.value_and_grad(unroll_window, has_aux=True)
         next_key, run_key = jax.random.split(key)
         (value, state), grads = measure(meta_params, run_key, age, state)
-        diverged = (age >= 0) & ~is_finite((value, grads))
+        diverged = (age >= 0) & (count_not_finite((value, grads)) > 0)
         ended = diverged | (age + window >= horizon)
         key, age = select(ended, (next_key, 0), (key, age + window))
         return (value, grads), diverged, (key, age, state)
 
     def advance_all_lanes(meta_params: Params, *lane_states: Any) -> Any:
-        return _common.for_each_key(functools.partial(advance_lane, meta_params), *lane_states)
+        return for_each_key(functools.partial(advance_lane, meta_params), *lane_states)
 
     def estimate(i: Step, meta_params: Params, runs: Any) -> Any:
         """Advances every lane, and returns the mean gradient and value, and the new `runs`."""
@@ -229,8 +230,8 @@ def _train_meta_params(
     if not isinstance(steps, Iterable):
         raise TypeError(f"steps must be an iterable, such as range(100), got {steps!r}")
     if save_every is not None:
-        as_whole_number("save_every", save_every, 1)
-    check_not_negative("clip_value", clip_value)
+        as_count(save_every=save_every)
+    check_entry(check_nonnegative, "clip_value", clip_value)
     init, update, get_params = as_triple("meta_optimizer", meta_optimizer)
 
     @functools.partial(jax.jit, donate_argnames="runs")
@@ -239,7 +240,7 @@ def _train_meta_params(
         clipped = jax.tree.map(lambda g: clip(g.conj(), clip_value), grads)
         new = update(i, clipped, state, **accepted_keywords(update, loss=value))
         # A finite gradient can still overflow the optimizer's moments.
-        is_healthy = is_finite((value, grads, jax.tree.map(jnp.asarray, new)))
+        is_healthy = count_not_finite((value, grads, new)) == 0
         state = select(is_healthy, new, state)
         return state, jnp.where(is_healthy, skipped, skipped + 1), (value, grads), runs
 

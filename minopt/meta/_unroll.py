@@ -9,9 +9,9 @@ import jax
 import jax.numpy as jnp
 
 from .. import Optimizer, Params, State, Step, unpack_optimizer_state
-from .._numerics.checks import as_triple
+from .._numerics.checks import as_count, as_triple
 from .._triple.triple import accepted_keywords
-from ._common import Decorator, LossFn, as_whole_number, loss_and_gradient
+from ._common import Decorator, LossFn, loss_and_gradient
 
 
 def unroll_scan(
@@ -32,7 +32,7 @@ def unroll_scan(
     >>> print(final(0.5), jax.grad(final)(0.5))
     0.25 -1.0
     """
-    num_steps = as_whole_number("num_steps", num_steps, 0)
+    num_steps = 0 if num_steps == 0 else as_count(num_steps=num_steps)
     init, update, get_params = as_triple("optimizer", optimizer)
 
     @decorator

@@ -7,7 +7,9 @@ import jax
 import jax.numpy as jnp
 
 from .. import Params, Step
-from ._common import LossFn, ProblemFn, as_whole_number, check_not_negative
+from .._arguments.kinds import check_entry
+from .._numerics.checks import as_count, check_nonnegative
+from ._common import LossFn, ProblemFn
 
 __all__ = ["mlp", "noisy_quad", "quad"]
 
@@ -22,7 +24,7 @@ def quad(n: int, lambda_min: float, lambda_max: float) -> ProblemFn:
     >>> print(x.shape, loss_fun(x, 0) > 0)
     (3,) True
     """
-    as_whole_number("n", n, 1)
+    n = as_count(n=n)
     if not lambda_min <= lambda_max:
         raise ValueError(
             f"lambda_min must not exceed lambda_max, got {lambda_min} and {lambda_max}"
@@ -51,7 +53,7 @@ def noisy_quad(n: int, lambda_min: float, lambda_max: float, noise: float = 0.1)
     >>> print(loss_fun(x, 0) == loss_fun(x, 0), loss_fun(x, 0) == loss_fun(x, 1))
     True False
     """
-    check_not_negative("noise", noise)
+    check_entry(check_nonnegative, "noise", noise)
     quadratic = quad(n, lambda_min, lambda_max)
 
     def problem_fun(key: jax.Array) -> tuple[jax.Array, LossFn]:
@@ -59,7 +61,7 @@ def noisy_quad(n: int, lambda_min: float, lambda_max: float, noise: float = 0.1)
         start, exact = quadratic(problem_key)
 
         def loss_fun(x: jax.Array, step: Step) -> jax.Array:
-            shift = jax.random.normal(jax.random.fold_in(noise_key, step), (n,))
+            shift = jax.random.normal(jax.random.fold_in(noise_key, step), start.shape)
             return exact(x - noise * shift, step)
 
         return start, loss_fun
@@ -79,9 +81,11 @@ def mlp(inputs: Any, labels: Any, widths: Sequence[int] = (32,), batch_size: int
     inputs, labels = jnp.asarray(inputs, float), jnp.asarray(labels)
     if inputs.ndim != 2 or not inputs.size or labels.shape != inputs.shape[:1]:
         raise ValueError(f"inputs must be rows, with labels: got {inputs.shape}, {labels.shape}")
-    as_whole_number("the least of labels", labels.min().item(), 0)
-    as_whole_number("batch_size", batch_size, 1)
-    hidden = [as_whole_number("widths", width, 1) for width in widths]
+    if not jnp.issubdtype(labels.dtype, jnp.integer):
+        raise TypeError(f"labels must be integers, got {labels.dtype}")
+    check_entry(check_nonnegative, "labels", labels)
+    batch_size = as_count(batch_size=batch_size)
+    hidden = [as_count(widths=width) for width in widths]
     sizes = [inputs.shape[1], *hidden, int(labels.max()) + 1]
 
     def problem_fun(key: jax.Array) -> tuple[Params, LossFn]:

@@ -296,7 +296,7 @@ def test_negative_noise_is_refused():
         (TypeError, {"steps": 5}),
         (ValueError, {"mode": "both"}),
         (ValueError, {"batch_size": 0}),
-        (TypeError, {"save_every": 1.5}),
+        (ValueError, {"save_every": 1.5}),
         (ValueError, {"clip_value": -1}),
     ],
 )

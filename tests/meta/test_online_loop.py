@@ -263,10 +263,10 @@ def test_it_compiles_once_and_memory_ignores_the_horizon(compilations):
     [
         (ValueError, "estimator", "exact"),
         (ValueError, "horizon", 0),
-        (TypeError, "horizon", 1e3),
+        (TypeError, "horizon", "10"),
         (ValueError, "window", 0),
         (ValueError, "window", 11),
-        (TypeError, "window", 2.5),
+        (ValueError, "window", 2.5),
         (ValueError, "batch_size", 0),
         (ValueError, "batch_size", 3),
         (ValueError, "sigma", 0),
