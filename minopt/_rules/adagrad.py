@@ -7,14 +7,21 @@ import jax.numpy as jnp
 from minopt import kit
 from minopt.kit import ops
 
-
-@kit.optimizer(
+_rule_with_v_and_m = kit.optimizer(
     elementwise=True,
     slots=("params", "v", "m"),
     roles=dict(v="moment", m="moment"),
     reads_count=False,
     pure=True,
 )
+
+
+def _init_v_and_m(x: kit.Array) -> kit.Slots:
+    """Returns the first slots of `adagrad` and `rmsprop_momentum`, with both moments zero."""
+    return x, ops.real_zeros(x), jnp.zeros_like(x)
+
+
+@_rule_with_v_and_m
 def adagrad(step_size: kit.Rate, momentum: kit.Number = 0.9) -> kit.ArrayTriple:
     """Adagrad (Duchi et al., 2011), with momentum.
 
@@ -25,16 +32,13 @@ def adagrad(step_size: kit.Rate, momentum: kit.Number = 0.9) -> kit.ArrayTriple:
     2.500
     """
 
-    def init(x: kit.Array) -> kit.Slots:
-        return x, ops.real_zeros(x), jnp.zeros_like(x)
-
     def update(i: kit.Step, g: kit.Array, slots: kit.Slots) -> kit.Slots:
         x, v, m = slots
         v = v + ops.square(g)
         m = ops.average(m, ops.ratio(g, ops.sqrt(v)), momentum)
         return x - step_size * m, v, m
 
-    return init, update, kit.first_slot
+    return _init_v_and_m, update, kit.first_slot
 
 
 @kit.optimizer(
@@ -105,13 +109,7 @@ def rmsprop(
     return init, update, kit.first_slot
 
 
-@kit.optimizer(
-    elementwise=True,
-    slots=("params", "v", "m"),
-    roles=dict(v="moment", m="moment"),
-    reads_count=False,
-    pure=True,
-)
+@_rule_with_v_and_m
 def rmsprop_momentum(
     step_size: kit.Rate,
     gamma: kit.Fraction = 0.9,
@@ -130,13 +128,10 @@ def rmsprop_momentum(
     2.000
     """
 
-    def init(x: kit.Array) -> kit.Slots:
-        return x, ops.real_zeros(x), jnp.zeros_like(x)
-
     def update(i: kit.Step, g: kit.Array, slots: kit.Slots) -> kit.Slots:
         x, v, m = slots
         v = ops.average(v, ops.square(g), gamma)
         m = momentum * m + step_size * _normalized(g, v, eps, eps_in_sqrt)
         return x - m, v, m
 
-    return init, update, kit.first_slot
+    return _init_v_and_m, update, kit.first_slot

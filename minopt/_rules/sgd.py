@@ -20,18 +20,21 @@ def sgd(step_size: kit.Rate) -> kit.ArrayTriple:
     return lambda x: x, update, lambda x: x
 
 
-def _init_velocity(x: kit.Array) -> kit.Slots:
-    """Returns the first slots of a momentum rule: the weights, and a velocity of zero."""
-    return x, jnp.zeros_like(x)
-
-
-@kit.optimizer(
+_rule_with_velocity = kit.optimizer(
     elementwise=True,
     slots=("params", "velocity"),
     roles=dict(velocity="moment"),
     reads_count=False,
     pure=True,
 )
+
+
+def _init_velocity(x: kit.Array) -> kit.Slots:
+    """Returns the first slots of a momentum rule: the weights, and a velocity of zero."""
+    return x, jnp.zeros_like(x)
+
+
+@_rule_with_velocity
 def momentum(step_size: kit.Rate, mass: kit.Number) -> kit.ArrayTriple:
     """Heavy-ball descent (Polyak, 1964).
 
@@ -50,13 +53,7 @@ def momentum(step_size: kit.Rate, mass: kit.Number) -> kit.ArrayTriple:
     return _init_velocity, update, kit.first_slot
 
 
-@kit.optimizer(
-    elementwise=True,
-    slots=("params", "velocity"),
-    roles=dict(velocity="moment"),
-    reads_count=False,
-    pure=True,
-)
+@_rule_with_velocity
 def nesterov(step_size: kit.Rate, mass: kit.Number) -> kit.ArrayTriple:
     """Nesterov's momentum (as in Sutskever et al., 2013).
 
