@@ -7,7 +7,7 @@ from typing import Any, ParamSpec
 
 import jax
 
-from .._numerics.checks import describe
+from .._numerics.checks import as_flag, describe
 from .._numerics.paths import simple_paths
 from .._numerics.types import Params
 from .recipe import Kind, Maker, Recipe, TreeFunction
@@ -36,8 +36,14 @@ def _as_ordered_pairs(patterns: Any) -> list[list[Any]]:
 
 def _tree_function_maker(function: Callable[P, Any]) -> Callable[P, Callable[[Params], Any]]:
     """Returns the public maker, whose results compare, pickle and have configs by its arguments."""
-    kinds = {"patterns": Kind(check=_as_ordered_pairs)}
-    return Maker(function, Recipe.call, TreeFunction, kinds, returns="function", pure=True).public
+
+    def to_value(recipe: Recipe) -> TreeFunction:
+        # Configs and pickles hold `strict` only if it is False, so the others stay as they were.
+        arguments = {k: x for k, x in recipe.arguments.items() if k != "strict" or not x}
+        return TreeFunction(Recipe(recipe.maker, arguments))
+
+    kinds = {"patterns": Kind(check=_as_ordered_pairs), "strict": Kind(check=as_flag)}
+    return Maker(function, Recipe.call, to_value, kinds, returns="function", pure=True).public
 
 
 def alternatives(pattern: str) -> list[str]:
@@ -58,7 +64,7 @@ def _examples(paths: Sequence[str]) -> str:
 
 
 @_tree_function_maker
-def by_path(patterns: Any, *, default: Any = ...) -> Callable[[Params], Any]:
+def by_path(patterns: Any, *, default: Any = ..., strict: bool = True) -> Callable[[Params], Any]:
     """A function from the parameters to a tree, for a mask, `labels`, `axes` or `per_leaf`.
 
     A path is spelled `encoder/layers/0/kernel`, for dicts, lists, dataclasses and Flax's states
@@ -69,6 +75,7 @@ def by_path(patterns: Any, *, default: Any = ...) -> Callable[[Params], Any]:
         patterns: maps regular expressions to values. Each leaf gets the value of the first one
             that is found anywhere in its path.
         default: the value of the other leaves. Without it, every leaf must match a pattern.
+        strict: if False, a pattern may decide no leaf, so that it serves several models.
 
     >>> decays = minopt.by_path({"bias$": False, "^embed/": False}, default=True)
     >>> decays({"embed": {"table": 1.0}, "layers": [{"bias": 1.0, "kernel": 1.0}]})
@@ -89,19 +96,20 @@ def by_path(patterns: Any, *, default: Any = ...) -> Callable[[Params], Any]:
             for path in paths
         ]
         # optax probes a transformation with a tree that has no leaves.
-        if paths and (unused := set(range(len(patterns))) - set(choices)):
+        if strict and paths and (unused := set(range(len(patterns))) - set(choices)):
             expression = expressions[min(unused)]
             is_shadowed = any(map(expression.search, paths))
             reason = "earlier patterns take all that it matches" if is_shadowed else "none matches"
             raise ValueError(
                 f"the pattern '{expression.pattern}' of by_path decides no leaf, since {reason}. "
-                f"The paths are like {_examples(paths)}"
+                f"The paths are like {_examples(paths)}. If that is meant, pass strict=False"
             )
-        for part, whole in parts if paths else ():
+        for part, whole in parts if strict and paths else ():
             if not any(map(part.search, paths)):
                 raise ValueError(
                     f"'{part.pattern}', in the pattern '{whole}' of by_path, matches no leaf. The "
-                    f"paths are like {_examples(paths)}. If it may be absent, write '(?:{whole})'"
+                    f"paths are like {_examples(paths)}. If it may be absent, write '(?:{whole})' "
+                    "or pass strict=False"
                 )
         if default is ... and None in choices:
             undecided = [path for path, n in zip(paths, choices, strict=True) if n is None]

@@ -104,6 +104,22 @@ def test_it_compares_pickles_and_keeps_its_order_through_sorted_json(default):
     assert by_path({"a": 1}) != by_path({"a": 1}, default=None)
 
 
+@pytest.mark.parametrize("patterns", [{"bias$": 0}, {"bias|^b": 0}, {"^b": 0, "b$": 2}])
+def test_without_strict_a_pattern_may_decide_nothing(patterns):
+    with pytest.raises(ValueError, match="strict=False"):
+        by_path(patterns, default=1)({"b": 1.0, "w": 1.0})
+    assert by_path(patterns, default=1, strict=False)({"w": 1.0}) == {"w": 1}
+    with pytest.raises(ValueError, match="give a default"):
+        by_path(patterns, strict=False)({"w": 1.0})
+
+
+def test_strict_is_stored_only_when_it_is_false():
+    strict, lax = (minopt.adamw(0.1, mask=by_path({"b": False}, strict=x)) for x in (True, False))
+    assert strict == minopt.adamw(0.1, mask=by_path({"b": False})) != lax
+    assert b"strict" not in pickle.dumps(strict) + json.dumps(minopt.get_config(strict)).encode()
+    assert pickle.loads(pickle.dumps(lax)) == minopt.from_config(minopt.get_config(lax)) == lax
+
+
 def test_equal_triples_with_it_share_their_compiled_code(compilations):
     path(minopt.adamw(0.1, mask=DECAYS), PARAMS, ONES)
     compilations.clear()
