@@ -92,6 +92,12 @@ def by_keys(tree: Any) -> dict[tuple[str, ...], Any]:
     }
 
 
+def keys_where(is_wanted: Callable[[Any], bool], tree: Any) -> set[tuple[str, ...]]:
+    """Returns the keys of the leaves, or of the subtrees such as None, that `is_wanted` accepts."""
+    marks = by_keys(jax.tree.map(is_wanted, unboxed(tree), is_leaf=is_wanted))
+    return {keys for keys, mark in marks.items() if mark}
+
+
 def flatten_like_params(tree_def: PyTreeDef, tree: Any, what: str) -> list[Any]:
     """Returns the leaves of `tree`, which must have the parameters' structure, `tree_def`.
 

@@ -24,7 +24,7 @@ from .._state.state import OptimizerState, layout_and_root, make_state
 # The counters in which the dicts of an earlier release differ from today's. Those had no counts.
 _COUNT = "|".join(counts.NAMES)
 _CHANGED_COUNTER = re.compile(rf"counters/(.*/)?({_COUNT}|age|since_restart|skipped)(_\w+)?")
-MISMATCH = "this state was made by another optimizer, or for other parameters"
+OTHER_OPTIMIZER, OTHER_PARAMETERS = "by another optimizer", "for other parameters or groups"
 
 
 def _slots_by_leaf(layout: Layout, root: Node) -> dict[str, list[Any]]:
@@ -112,8 +112,8 @@ def require_same_arrays(stored: dict[Any, Any], wanted: dict[Any, Any]) -> None:
     # Whether there are master copies depends on the parameters.
     entries = {path[:2] for path in stored} ^ {path[:2] for path in wanted}
     if entries := entries - {("slots", "master")}:
-        raise mismatch("by another optimizer", "/".join(min(entries)))
-    raise mismatch("for other parameters, or other groups of them", differences[0])
+        raise mismatch(OTHER_OPTIMIZER, "/".join(min(entries)))
+    raise mismatch(OTHER_PARAMETERS, differences[0])
 
 
 def mismatch(cause: str, place: str) -> TypeError:

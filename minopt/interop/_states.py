@@ -1,5 +1,6 @@
 """Converts between the two forms of state that `to_optax` keeps, and an `OptimizerState`."""
 
+import contextlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -7,19 +8,21 @@ import jax
 import jax.numpy as jnp
 from jax.tree_util import PyTreeDef
 
+from .._arguments.recipe import recipe_of
 from .._inspect.slots_and_params import match_shardings, with_weights
 from .._matrices.owners import mesh_of
 from .._numerics import arrays
 from .._numerics.checks import as_whole_step, describe
-from .._numerics.leaves import is_rows
-from .._numerics.paths import by_keys, simple_paths, unboxed
+from .._numerics.leaves import is_none, is_rows, read_references
+from .._numerics.paths import by_keys, is_variable, keys_where, simple_paths, unboxed
 from .._numerics.types import Array, Params, Step
 from .._stage_wrappers.unfused import unfused
 from .._state.layout import SHARE_LIMIT, Layout
+from .._state.node import optimizer_name, read_params, require_findable_weights
 from .._state.state import OptimizerState, is_optax_state, layout_and_root, make_state
 from .._triple.regrouping import regrouped
 from .._triple.triple import Optimizer, triple_of
-from ._dicts import MISMATCH, arrays_by_path, from_optax_dicts, require_same_arrays, to_optax_dicts
+from . import _dicts, _holders
 
 
 def with_boxes_of(tree_def: PyTreeDef, tree: Any) -> Any:
@@ -32,27 +35,49 @@ def with_boxes_of(tree_def: PyTreeDef, tree: Any) -> Any:
     return boxed if all(full[: len(path)] == path for (path, _), (full, _) in pairs) else tree
 
 
-def _checked_and_unboxed(opt_state: Any) -> Any:
-    """Returns a state of `to_optax` without Flax's boxes, or raises if it is anything else."""
-    if is_optax_state(opt_state):
-        return unboxed(opt_state)
-    entries = enumerate(opt_state) if isinstance(opt_state, tuple | list) else ()
-    if found := [n for n, entry in entries if is_optax_state(entry)]:
-        raise TypeError(
-            f"this is the state of an optax.chain: pass its entry, opt_state[{found[0]}]"
-        )
-    raise TypeError(
-        f"opt_state must be the state of to_optax, got {describe(opt_state)}. If another optax "
-        "transformation holds that state, pass the part that it holds"
-    )
+def _is_masked(value: Any) -> bool:
+    """Returns whether this is the empty tuple that optax puts in place of another group's leaf."""
+    return isinstance(value, tuple) and not value
 
 
-def get_state(opt: Optimizer, opt_state: Any, params: Params) -> tuple[OptimizerState, Array]:
-    """`(state, step)`: the state of `to_optax(opt)`, in the form that minopt's functions take.
+def filtered_like(tree_def: PyTreeDef, params: Params) -> Params:
+    """Returns `params` without the leaves that were filtered out of `tree_def`, if it has more."""
+    if len(jax.tree.leaves(params)) > tree_def.num_leaves:
+        known = tree_def.unflatten([True] * tree_def.num_leaves)
+        with contextlib.suppress(ValueError):  # They are other parameters, as the caller will say.
+            return jax.tree.map(lambda k, x: k and x, known, params, is_leaf=is_none)
+    return params
 
-    `opt_state` may have either form, as `nnx.Optimizer` or a `TrainState` holds it. `params` are
-    the model's parameters, which become the state's weights. The result shares its large
-    arrays with both, so do not donate it, or use it after you have donated those.
+
+def _own_leaves(opt: Optimizer, dicts: Any, params: Params) -> Params:
+    """Returns `params` with None for what `init` did not get, as far as the slots show that.
+
+    Those are the leaves of optax's other groups, and what was filtered out of an Equinox model.
+    """
+    blank = keys_where(_is_masked, dicts["slots"])
+    if any(map(callable, jax.tree.leaves(params, callable))):
+        params = jax.tree.map(lambda x: x if hasattr(x, "dtype") else None, params)
+        blank |= keys_where(is_none, dicts["slots"])
+    if not blank:
+        return params
+    fresh = _dicts.to_optax_dicts(jax.eval_shape(unfused(opt).init_fn, params), params)
+    others = {path[2:] for path in _dicts.arrays_by_path(fresh) if path[1:] in blank}
+    leaves = (None if keys in others else x for keys, x in by_keys(unboxed(params)).items())
+    return jax.tree.structure(params).unflatten(leaves)
+
+
+def get_state(opt: Optimizer, opt_state: Any, params: Any = None) -> tuple[OptimizerState, Array]:
+    """`(state, step)`: a run of `to_optax(opt)`, in the form that minopt's functions take.
+
+    The result shares its large arrays with the run, so do not donate it, or use it after a step
+    that has donated those.
+
+    Args:
+        opt: the triple that `to_optax` was given.
+        opt_state: an `nnx.Optimizer`, a `TrainState`, or a state of optax that has one of
+            `to_optax` in it.
+        params: the model of an `nnx.Optimizer`, an Equinox model, or the parameters. They become
+            the state's weights. A `TrainState` has its own.
 
     >>> opt, params = minopt.average_params(minopt.sgd(1.0), 0.5), {"w": jnp.zeros(())}
     >>> tx = minopt.interop.to_optax(opt)
@@ -61,16 +86,36 @@ def get_state(opt: Optimizer, opt_state: Any, params: Params) -> tuple[Optimizer
     >>> print(minopt.eval_params(state)["w"], step)
     -2.0 1
     """
-    plain = _checked_and_unboxed(opt_state)
+    if recipe_of(opt) is None:
+        raise TypeError(
+            "get_state(opt, ...) takes the triple first, which is the opt of tx = to_optax(opt) "
+            f"and not that tx. Got {describe(opt)}"
+        )
+    found = _holders.find_state(opt_state)
+    if _holders.is_nnx_optimizer(opt_state):
+        params = None if params is None else _holders.parameters(opt_state, params)
+    elif _holders.is_holder(opt_state) and params is None:
+        params = _holders.parameters(opt_state, None)
+    # Only the optimizer of an NNX model knows which of its Variables are trained.
+    is_nnx = any(map(is_variable, jax.tree.leaves(found, is_variable)))
+    if params is None or (callable(params) and (is_nnx or jax.tree_util.all_leaves([params]))):
+        raise TypeError(
+            "get_state needs the weights: call get_state(opt, optimizer, model) with NNX, "
+            "get_state(opt, train_state) with linen, and else get_state(opt, opt_state, params)"
+        )
+    plain, params = read_references((unboxed(found), params))
     if isinstance(plain, Mapping):
+        params = _own_leaves(opt, plain, params)
         like = jax.eval_shape(unfused(opt).init_fn, params)
-        state, step = from_optax_dicts(plain, params, like), plain["step"]
+        state, step = _dicts.from_optax_dicts(plain, params, like), plain["step"]
     else:
         step, state = plain
         jax.eval_shape(triple_of(opt).params, state)  # This refuses another optimizer's state.
-        params = with_boxes_of(state.tree_def, params)
-    small = [x for x in jax.tree.leaves((opt_state, params)) if jnp.size(x) <= SHARE_LIMIT]
-    return arrays.copy_aliased((with_weights(state, params), step), small)
+        params = with_boxes_of(state.tree_def, filtered_like(state.tree_def, params))
+    return jax.tree.map(
+        lambda x: arrays.copy_aliased(x, x) if jnp.size(x) <= SHARE_LIMIT else x,
+        (with_weights(state, params), step),
+    )
 
 
 def _without_evaluated(state: OptimizerState) -> OptimizerState:
@@ -87,27 +132,28 @@ def _without_evaluated(state: OptimizerState) -> OptimizerState:
     return make_state(layout, root.replace(slots={"params": root.slots["params"]}))
 
 
-def _arrays_in_form_of(plain: Any, state: OptimizerState, step: Step) -> list[Any]:
-    """Returns the arrays of `state` and `step` in the order of `plain`, which has no boxes."""
-    layout, _ = layout_and_root(state)
+def _in_form_of(plain: Any, state: OptimizerState, step: Step) -> Any:
+    """Returns `state` and `step` in the same form of `to_optax` as `plain`, which has no boxes."""
+    layout, root = layout_and_root(state)
     if isinstance(plain, Mapping):
         apart = Layout(layout.tree_def, [leaf._replace(group=None) for leaf in layout.leaves])
         params = unboxed(layout.tree_def.unflatten(range(len(layout.leaves))))
-        given = arrays_by_path(to_optax_dicts(regrouped(state, apart), params))
-        require_same_arrays(arrays_by_path(plain), given)
-        return [given.get(path, step) for path in by_keys(plain)]
+        dicts = _dicts.to_optax_dicts(regrouped(state, apart), params)
+        _dicts.require_same_arrays(*map(_dicts.arrays_by_path, (plain, dicts)))
+        return dicts | {"step": step}
     old_layout, old_root = layout_and_root(plain.state)
-    paths, old_paths = (simple_paths(x.tree_def) for x in (layout, old_layout))
-    types, old_types = ([leaf[:2] for leaf in x.leaves] for x in (layout, old_layout))
-    if (paths, types) != (old_paths, old_types):
-        raise TypeError(MISMATCH)
-    try:
+    leaves, old_leaves = (
+        [(path, leaf[:2]) for path, leaf in zip(simple_paths(x.tree_def), x.leaves, strict=True)]
+        for x in (layout, old_layout)
+    )
+    if leaves != old_leaves:
+        differing = (path for path, _ in set(leaves) ^ set(old_leaves))
+        raise _dicts.mismatch(_dicts.OTHER_PARAMETERS, min(differing, default="their order"))
+    with contextlib.suppress(ValueError):  # Leaves that should share a buffer have different slots.
         _, root = layout_and_root(regrouped(state, old_layout))
-    except ValueError:  # Leaves that should share a buffer have different slots.
-        raise TypeError(MISMATCH) from None
     if jax.tree.structure(root) != jax.tree.structure(old_root):
-        raise TypeError(MISMATCH)
-    return [step, *jax.tree.leaves(root)]
+        raise _dicts.mismatch(_dicts.OTHER_OPTIMIZER, optimizer_name(root.inner))
+    return plain._replace(step=step, state=make_state(old_layout, root))
 
 
 def _with_type_of(old: Array, x: Array) -> Array:
@@ -118,27 +164,49 @@ def _with_type_of(old: Array, x: Array) -> Array:
     return jax.sharding.reshard(x, jax.NamedSharding(mesh, jax.typeof(old).sharding.spec))
 
 
-def set_state(opt_state: Any, state: OptimizerState, step: Step) -> Any:
-    """The inverse of `get_state`: `state` and `step`, with the form of `opt_state`.
+def _written_over(old: Any, new: Any, cause: str) -> Any:
+    """Returns `old` with the arrays of `new` at their paths, each with the old one's sharding."""
+    leaves = by_keys(unboxed(read_references(old)))
+    for keys, x in by_keys(unboxed(new)).items():
+        was: Any = leaves.get(keys)
+        if arrays.shapes_and_dtypes(x) != arrays.shapes_and_dtypes(was):
+            raise _dicts.mismatch(cause, "/".join(keys))
+        if x is not was:
+            leaves[keys] = match_shardings(_with_type_of(was, x), was, x)
+    return jax.tree.structure(old).unflatten(leaves.values())
 
-    The result has the boxes and shardings of `opt_state` too. `state` may be any state of that
-    optimizer. The weights belong to the model, so if `state` has other ones, as after `load` or
-    `set_params`, write `get_params(state)` into the model as well:
+
+def set_state(opt_state: Any, state: OptimizerState, step: Step, model: Any = None) -> Any:
+    """The inverse of `get_state`: `opt_state` with `state` and `step`, in its boxes and shardings.
+
+    `state` may be any state of that optimizer. An `nnx.Optimizer` and its `model` are changed in
+    place, and a `TrainState` is returned anew. Both get the weights of `state`, and their own count
+    of steps moves along. A mere state of optax has no weights, so take those from `get_params`:
 
     >>> opt, params = minopt.adam(0.1), {"w": jnp.zeros(())}
     >>> opt_state = minopt.interop.to_optax(opt).init(params)
     >>> minopt.save("run.npz", opt.init_fn({"w": jnp.ones(())}), step=7)
     >>> state, step = minopt.load("run.npz", like=opt.init_fn(params))
-    >>> opt_state = minopt.interop.set_state(opt_state, state, step)
-    >>> params = opt.params_fn(state)  # With Flax NNX: nnx.update(model, opt.params_fn(state)).
+    >>> opt_state, params = minopt.interop.set_state(opt_state, state, step), opt.params_fn(state)
     >>> print(opt_state["step"], params["w"])
     7 1.0
     """
-    plain, step = _checked_and_unboxed(opt_state), jnp.asarray(as_whole_step(step), jnp.int32)
-    new = _arrays_in_form_of(plain, _without_evaluated(state), step)
-    old, structure = jax.tree.flatten(opt_state)
-    if arrays.shapes_and_dtypes(new) != arrays.shapes_and_dtypes(old):
-        raise TypeError(MISMATCH)
-    return structure.unflatten(
-        match_shardings(list(map(_with_type_of, old, new)), old, (state, step))
-    )
+    found = _holders.find_state(opt_state)
+    if isinstance(model, Mapping) or _holders.is_nnx_optimizer(opt_state) == (model is None):
+        raise TypeError(
+            "set_state writes the weights into the model itself of an nnx.Optimizer, and takes a "
+            "model for nothing else: call set_state(optimizer, state, i, model) with NNX, and "
+            "train_state = set_state(train_state, state, i) with linen"
+        )
+    plain, step = read_references(unboxed(found)), jnp.asarray(as_whole_step(step), jnp.int32)
+    new = _in_form_of(plain, _without_evaluated(state), step)
+    new = _written_over(found, new, _dicts.OTHER_OPTIMIZER)
+    whole = opt_state.opt_state if _holders.is_holder(opt_state) else opt_state
+    new = jax.tree.map(lambda x: new if is_optax_state(x) else x, whole, is_leaf=is_optax_state)
+    if whole is opt_state:
+        return arrays.copy_aliased(new, state)
+    layout, root = layout_and_root(state)
+    require_findable_weights(root)
+    weights = layout.tree(layout.to_user_dtypes(read_params(root)))
+    params = _written_over(_holders.parameters(opt_state, model), weights, _dicts.OTHER_PARAMETERS)
+    return _holders.written(opt_state, model, new, params, step - by_keys(plain)["step",])

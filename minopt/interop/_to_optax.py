@@ -13,7 +13,7 @@ from .._numerics.arrays import cast, is_inexact, is_key, widen
 from .._numerics.checks import as_flag
 from .._numerics.jaxprs import only_offsets
 from .._numerics.leaves import is_none, is_rows, read_references
-from .._numerics.paths import by_keys, is_box, is_variable, unboxed
+from .._numerics.paths import by_keys, is_box, is_variable, keys_where, unboxed
 from .._numerics.types import Array, Buffers, Params, Step, Updates
 from .._numerics.workarounds import depends_on
 from .._stage_wrappers.unfused import unfused
@@ -21,7 +21,7 @@ from .._state.node import Node, read_params, write_params
 from .._state.state import OptimizerState, is_optax_state, layout_and_root, make_state
 from .._triple.triple import Optimizer, accepted_keywords, triple_of
 from ._dicts import arrays_by_path, from_optax_dicts, in_structure_of, to_optax_dicts
-from ._states import with_boxes_of
+from ._states import filtered_like, with_boxes_of
 
 _PASS_PARAMS = (
     "so pass params. If a library calls it without them, use to_optax(opt, like_params=False), "
@@ -107,8 +107,7 @@ def _is_placeholder(params: Params) -> bool:
 
 def _require_gradients(grads: Updates, dicts: Any) -> None:
     """Raises if a gradient is None, although the state has a slot for that leaf or subtree."""
-    marked = jax.tree.map(is_none, unboxed(grads), is_leaf=is_none)
-    if absent := {keys for keys, is_absent in by_keys(marked).items() if is_absent}:
+    if absent := keys_where(is_none, grads):
         paths = [path[2:] for path in arrays_by_path(dicts) if path[0] == "slots"]
         if trained := absent & {path[:n] for path in paths for n in range(len(path) + 1)}:
             raise TypeError(
@@ -141,9 +140,7 @@ class _WithOwnState:
             if not any(map(is_variable, jax.tree.leaves(grads, is_variable))):
                 params = unboxed(params, is_variable)
         else:
-            if len(jax.tree.leaves(params)) > state.tree_def.num_leaves:  # An unfiltered model.
-                known = state.tree_def.unflatten([True] * state.tree_def.num_leaves)
-                params = jax.tree.map(lambda k, x: k and x, known, params, is_leaf=is_none)
+            params = filtered_like(state.tree_def, params)
             state = set_params(state, with_boxes_of(state.tree_def, params))
         state = _update(opt, step, grads, state, extra)
         return _changes(opt, state, params), _OptaxState(self._increment(step), state)

@@ -180,6 +180,30 @@ def test_set_state_matches_leaves_by_path():
     assert set_state(TX.init({"a": 0.0, "b": 0.0}), state, 0)["slots"]["m"] == {"a": 1, "b": 2}
 
 
+@pytest.mark.parametrize(
+    ("opt", "params", "cause"),
+    [
+        (minopt.momentum(0.1, 0.9), {"w": 1.0}, "by another optimizer"),
+        (minopt.sgd(0.1), {"w": 1.0}, "by another optimizer"),
+        (minopt.guarded(minopt.adam(0.1)), {"w": 1.0}, "by another optimizer"),
+        (minopt.adam(minopt.adjustable("age", 0.1)), {"w": 1.0}, "by another optimizer"),
+        (minopt.adam(0.1), {"w": 1.0, "b": 1.0}, "for other parameters"),
+        (minopt.adam(0.1), {"w": np.ones(2, "float32")}, "for other parameters"),
+        (minopt.adam(0.1), {"w": np.ones((), "float16")}, "for other parameters"),
+    ],
+)
+def test_a_mismatch_names_its_cause_and_not_migrate(opt, params, cause):
+    other = to_optax(opt).init(params)
+    for attempt in (
+        lambda: TX.update({"w": 1.0}, other, {"w": 1.0}),
+        lambda: get_state(ADAM, other, {"w": 1.0}),
+        lambda: set_state(other, ADAM.init_fn({"w": 1.0}), 0),
+    ):
+        with pytest.raises(TypeError, match=cause) as error:
+            attempt()
+        assert "migrate" not in str(error.value)
+
+
 ADAM = minopt.adam(0.1)
 TX, OWN = to_optax(ADAM), to_optax(ADAM, like_params=False)
 
@@ -187,12 +211,7 @@ TX, OWN = to_optax(ADAM), to_optax(ADAM, like_params=False)
 @pytest.mark.parametrize(
     ("attempt", "message"),
     [
-        (
-            lambda: get_state(AVERAGED, optax.chain(optax.clip(1), TX).init(1.0), 1.0),
-            r"opt_state\[1\]",
-        ),
-        (lambda: set_state(optax.chain(TX).init(1.0), AVERAGED.init_fn(1.0), 0), r"opt_state\[0\]"),
-        (lambda: get_state(AVERAGED, optax.adam(0.1).init(1.0), 1.0), "state of to_optax"),
+        (lambda: get_state(AVERAGED, optax.adam(0.1).init(1.0), 1.0), r"to_optax\(opt\) in it"),
         (lambda: get_state(AVERAGED, TX.init(1.0), 1.0), "another optimizer"),
         (
             lambda: get_state(AVERAGED, to_optax(minopt.sgd(1), like_params=False).init(1.0), 1.0),
@@ -214,7 +233,11 @@ TX, OWN = to_optax(ADAM), to_optax(ADAM, like_params=False)
         (lambda: minopt.guarded(optax.sgd(1)), r"from_optax\(tx\)"),
         (lambda: set_state(TX.init({"a": 1.0}), ADAM.init_fn({"c": 1.0}), 0), "slots/m/a"),
         (lambda: get_state(ADAM, TX.init({"a": 1.0}), {"c": 1.0}), "slots/m/a"),
-        (lambda: set_state(OWN.init({"a": 1.0}), ADAM.init_fn({"c": 1.0}), 0), "other param"),
+        (
+            lambda: set_state(OWN.init({"a": 1.0}), ADAM.init_fn({"c": 1.0}), 0),
+            "other param.* a\\.",
+        ),
+        (lambda: set_state(OWN.init(1.0), AVERAGED.init_fn(1.0), 0), "another optimizer"),
         (lambda: get_state(ADAM, OWN.init({"a": 1.0}), {"c": 1.0}), "'a'.* is missing"),
         (lambda: TX.update(1.0, OWN.init(1.0), 1.0), r"like_params=False.*minopt\.migrate"),
         (lambda: OWN.update(1.0, TX.init(1.0), 1.0), "leave out like_params=False"),
