@@ -6,7 +6,6 @@ A kind says what a user may pass for an argument, and what the maker gets in its
     Hyperparam    a number, schedule or product    its value at this step, for this leaf
     LeafOption    a Python value for each leaf     this leaf's value
     RandomSeed    an integer                       a new PRNG key
-    WithContext   a constant                       that, and the `StageContext`
     Wrapped       a triple                         an `Inner`, or a template for a maker of stages
 
 `Kind` and `Wrapped` are in `recipe.py`, which needs them. To add a kind:
@@ -201,10 +200,3 @@ class RandomSeed(Kind):
     """The kind of an integer seed, in whose place the maker gets a new PRNG key at each step."""
 
     check: Callable[..., Any] = checks.as_seed
-
-
-class WithContext(Kind):
-    """The kind of an argument that a whole-tree maker gets as `(argument, StageContext)`.
-
-    `lbfgs` needs the context to turn its buffers into the pytree that the user's loss takes.
-    """

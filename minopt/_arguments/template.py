@@ -23,7 +23,7 @@ from .._numerics.arrays import is_traced
 from .._numerics.checks import as_python_scalar, as_scalar, check_number
 from .._numerics.paths import is_function
 from .._numerics.types import Scalar, Step
-from .._state.counts import time_of
+from .._state.counts import Pace, step_inside, time_of
 from .._state.node import Node
 from .kinds import Hyperparam, LeafOption, RandomSeed, factors_of
 from .recipe import BUILT_IN, Recipe, TreeFunction, Wrapped
@@ -75,17 +75,20 @@ class _Clock(NamedTuple):
 
     path: tuple[str, ...]  # The labels that lead to the wrapper's node.
     name: str  # Of its counter.
-    period: Any
+    pace: Pace
     outer: "Clock"
 
 
 Clock = _Clock | None  # None stands for the `i` of `opt_update`.
 
 
-def period_of(recipe: Recipe) -> Any:
-    """Returns the calls for each tick of a wrapper's clock: a number, a hyperparameter or None."""
+def pace_of(recipe: Recipe) -> Pace:
+    """Returns the pace of a wrapper's clock. Its period is a number, a hyperparameter or None."""
     period = recipe.maker.roles.period
-    return as_python_scalar(recipe.arguments[period]) if isinstance(period, str) else period
+    if isinstance(period, str):
+        period = as_python_scalar(recipe.arguments[period])
+    # Any other clock replaces the step, so the kit has no keyword for this.
+    return Pace(period, is_limit=recipe.maker.public is BUILT_IN["guarded"])
 
 
 class _ScheduledInput(NamedTuple):
@@ -101,7 +104,12 @@ class _ScheduledInput(NamedTuple):
         """Returns the product at this step. Its range is checked unless it is a JAX array."""
         value = self.scale
         for schedule in self.schedules:
-            factor = schedule(step)
+            try:
+                factor = schedule(step)
+            except AttributeError:  # It is written for an array, which is all that optax passes.
+                if not isinstance(step, int | float):
+                    raise
+                factor = schedule(jax.numpy.asarray(step))
             if type(factor) is not float:
                 factor = as_scalar(f"the value of the schedule {self.name}", factor)
             value = factor if value is None else value * factor
@@ -112,14 +120,15 @@ class _ScheduledInput(NamedTuple):
 
 
 def _read_clock(clock: Clock, i: Step, node: Node) -> Step:
-    """Returns the step at which to call a schedule: `i`, or the wrapper's counter in `node`."""
+    """Returns the step at which to call a schedule: `i`, or what the clocks in `node` make it."""
     if clock is None:
         return i
     outer_step = _read_clock(clock.outer, i, node)
     for label in clock.path:
         node = node.children.get(label, node)
     # Another optimizer's state may lack the counter. The update then raises a better error.
-    return time_of(node.counters.get(clock.name, 0), outer_step, clock.period)
+    time = time_of(node.counters.get(clock.name, 0), outer_step, clock.pace)
+    return step_inside(time, outer_step, clock.pace)
 
 
 class SplitRecipe:
@@ -160,12 +169,12 @@ class SplitRecipe:
         if maker.bare:
             return recipe
         if maker.roles.clock:
-            clock = _Clock(path, maker.roles.clock, period_of(recipe), clock)
+            clock = _Clock(path, maker.roles.clock, pace_of(recipe), clock)
         split_inner = functools.partial(self._split, clock=clock)
         for name, value in maker.prepare(recipe.arguments).items():
             kind = maker.kind(name)
             if name == maker.roles.period:  # The stage must know a constant for one, too.
-                value = period_of(recipe)
+                value = pace_of(recipe).period
             if value is not None and value is not recipe.arguments[name]:  # `prepare` changed it.
                 value = maker.accept(name, value)
             if isinstance(kind, Wrapped) and kind.by_label:

@@ -15,12 +15,11 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from .._arguments.kinds import WithContext
-from .._arguments.recipe import Recipe
+from .._arguments.recipe import Kind, Recipe
 from .._numerics.arrays import is_explicitly_sharded, is_inexact
 from .._numerics.checks import check_callable, describe, is_real
 from .._numerics.norms import l2_norm
-from .._numerics.types import Array, Buffers, Params, Step, TreeTriple
+from .._numerics.types import Array, Buffers, Params, Step
 from .._numerics.when import when
 from .._stages.context import StageContext
 from .._stages.tree_rules import TreeRule
@@ -356,7 +355,14 @@ class _LbfgsStage(TreeRule):
     def __init__(self, template: Recipe) -> None:
         super().__init__(template, _SLOTS, elementwise=True, counters=_COUNTERS)
 
+    def _view_functions_and_state(self, context: StageContext, node: Node) -> Any:
+        """Gives the update the context too, with which it makes the pytree that the loss takes."""
+        view, (init, update, get_params), state = super()._view_functions_and_state(context, node)
+        return view, (init, partial(update, context), get_params), state
+
     def step(self, context: StageContext, grads: Buffers, node: Node) -> Node:
+        # A wrapper that clips or smooths the gradients would silently do nothing here. Their values
+        # are not known while tracing, so only their identity shows that they were left alone.
         if any(g is not context.gradients[key] for key, g in grads.items()):
             raise TypeError("lbfgs finds its own gradients, so no wrapper can change them")
         return super().step(context, grads, node)
@@ -364,9 +370,7 @@ class _LbfgsStage(TreeRule):
 
 # Its steps divide by small differences of its slots, so none may be rounded.
 @stage_maker(_LbfgsStage, roles=Roles(dict.fromkeys(_SLOTS, "exact")))
-def lbfgs(
-    loss_fn: Annotated[Any, WithContext(check=check_callable)], history: Count = 10
-) -> TreeTriple:
+def lbfgs(loss_fn: Annotated[Any, Kind(check=check_callable)], history: Count = 10) -> Any:
     """L-BFGS with a strong-Wolfe line search, as a triple. `minimize` is the whole loop.
 
     Each search leaves the gradient at its end, so call `opt_update(i, None, state)`; a gradient
@@ -381,13 +385,12 @@ def lbfgs(
     >>> print(f"{get_params(opt_update(1, None, opt_update(0, None, opt_init(0.0)))):.3f}")
     3.000
     """
-    function, context = loss_fn
 
-    def update(i: Step, grads: Buffers, state: LbfgsState) -> LbfgsState:
+    def update(context: StageContext, i: Step, grads: Buffers, state: LbfgsState) -> LbfgsState:
         # After `set_params`, or inside `lookahead`, the loss that is kept is another point's.
         state = state._replace(evaluated=state.evaluated & _trees_equal(state.params, state.point))
         state = _clear_history(state, _was_step_undone(state))
-        value_and_grad = value_and_grad_on_buffers(function, context.layout, context.fixed_weights)
+        value_and_grad = value_and_grad_on_buffers(loss_fn, context.layout, context.fixed_weights)
         return iterate_until(value_and_grad, state, lambda new: new.steps != state.steps)
 
     return partial(start, history=history), update, first_slot

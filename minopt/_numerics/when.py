@@ -175,10 +175,13 @@ def _run_conditionally_jvp(phases: Phases, on_gpu: Any, primals: Any, tangents: 
         n: t for n, t in enumerate(flat_tangents) if not isinstance(t, SymbolicZero)
     }
 
+    def stop_unless_it_holds(x: Array) -> Array:
+        """Under `vmap`, an example whose predicate is false takes no derivative through `x`."""
+        keeps_type = workarounds.varying_axes(holds_here) <= workarounds.varying_axes(x)
+        return lax.select(holds_here, x, lax.stop_gradient(x)) if keeps_type else x
+
     def run_phases(closures: list[Leaves], old: Leaves) -> Leaves:
-        # Under `vmap`, an example whose predicate is false takes no derivative through the phases.
-        inputs = closures, old
-        closures, leaves = _select_tree(holds_here, inputs, lax.stop_gradient(inputs))
+        closures, leaves = jax.tree.map(stop_unless_it_holds, (closures, old))
         for phase, closure in zip(phases, closures, strict=True):
             leaves = phase(closure, *leaves)
         return _select_tree(holds_here, leaves, old)

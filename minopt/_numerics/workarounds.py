@@ -214,7 +214,8 @@ def unbatch_predicate(predicate: Array) -> tuple[Array, Array]:
     an explicit mesh refuses a branch (jax 0.10.2). Even when they no longer do, this saves the
     work at the steps where no example needs it.
     """
-    return predicate, jnp.array(True)
+    # Inside `shard_map`, the second result must have the type that it has under `vmap`.
+    return predicate, mark_varying(jnp.array(True), varying_axes(predicate))
 
 
 @unbatch_predicate.def_vmap

@@ -11,14 +11,19 @@ from .._arguments.kinds import LeafOption, StaticValues
 from .._arguments.recipe import Recipe
 from .._matrices.axes import BY_RANK, as_axis_letters
 from .._matrices.mapping import map_matrices
-from .._numerics.arrays import as_strongly_typed, is_explicitly_sharded, match_dtypes, widen_tree
+from .._numerics.arrays import as_strongly_typed, is_explicitly_sharded, widen_tree
 from .._numerics.types import Array, Buffers, Slots
 from .._stages import meshes
-from .._stages.array_rule import ArrayRule, i_of_rule, note_leaf_on_error, static_and_traced
+from .._stages.array_rule import (
+    ArrayRule,
+    i_of_rule,
+    note_leaf_on_error,
+    static_and_traced,
+    stored_like,
+)
 from .._stages.context import StageContext
 from .._stages.maker_arguments import MakerArguments
-from .._stages.meshes import run_automatically_if_sharded, run_with_automatic_axes, spec_of
-from .._state.array_states import check_structure, find_form
+from .._state.array_states import find_form
 from .._state.node import Node
 from .._state.roles import Roles
 from .._triple.decorators import OneTriple, stage_maker
@@ -168,8 +173,8 @@ class MatrixRule(ArrayRule):
         lettered, rest = self._lettered_and_rest(context, params)
         leaves = self._stacked_leaves(context, arguments, lettered)
         if any(map(is_explicitly_sharded, lettered.values())):
-            specs = {key: leaves[key].state_specs(spec_of(x)) for key, x in lettered.items()}
-            states = run_with_automatic_axes(self._init_lettered, context, specs, lettered)
+            specs = {key: leaves[key].state_specs(meshes.spec_of(x)) for key, x in lettered.items()}
+            states = meshes.run_with_automatic_axes(self._init_lettered, context, specs, lettered)
         else:
             states = self._init_lettered(context, lettered)
             states = {k: leaves[k].shard_state_like(x, states[k]) for k, x in lettered.items()}
@@ -195,13 +200,8 @@ class MatrixRule(ArrayRule):
         states = node.array_states()
         lettered, rest = self._lettered_and_rest(context, states)
         rest_node = super().step(context, {k: grads[k] for k in rest}, node.with_array_states(rest))
-        run = functools.partial(self._update_lettered, node)
-        lettered_grads = {key: grads[key] for key in lettered}
-        if context.shard_axes:  # A stack of matrices may be split along its `b` axes.
-            letters = self._letters_by_key(context)
-            whole = {key: x for key, x in lettered.items() if "b" not in letters[key]}
-            meshes.refuse_mixing(node, context, whole, lambda: run(context, grads, whole))
-        lettered = run_automatically_if_sharded(run, context, lettered_grads, lettered, True)
+        run = meshes.on_shards(node, functools.partial(self._update_lettered, node), True)
+        lettered = run(context, {key: grads[key] for key in lettered}, lettered)
         return node.with_array_states(states | rest_node.array_states() | lettered)
 
     def _update_lettered(
@@ -216,8 +216,7 @@ class MatrixRule(ArrayRule):
         ) -> Slots:
             g = widen_tree(g)
             update = self._functions(arguments, traced | options.values, g)[1]
-            new = self._run_generators(i, {"": update(i, g, widen_tree(state))})[""]
-            return match_dtypes(check_structure(new, state), state, context.call_count)
+            return stored_like(state, self._run_alone(i, update(i, g, widen_tree(state))), context)
 
         leaves, stacks = self._stacked_leaves(context, arguments, states), {}
         for key, leaf in leaves.items():

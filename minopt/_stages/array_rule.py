@@ -3,7 +3,7 @@
 The author's `init`, `update` and `get_params` work on an *array state*: the rule's slots for one
 array, such as `(x, m, v)`. `ArrayRule` calls them once for each buffer, and converts between those
 array states and a node. `ArrayRule._update_array_states` is where a gradient meets the author's
-arithmetic.
+arithmetic. The checks of what the author has promised are in `rule_checks.py`.
 """
 
 import contextlib
@@ -14,12 +14,9 @@ from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 import jax
-import jax.numpy as jnp
-import numpy as np
 
 from .._arguments.kinds import LeafOption, StaticValues
 from .._arguments.recipe import Recipe
-from .._numerics import workarounds
 from .._numerics.arrays import (
     as_strongly_typed,
     is_traced,
@@ -27,17 +24,14 @@ from .._numerics.arrays import (
     shapes_and_dtypes,
     widen_tree,
 )
-from .._numerics.jaxprs import equations, mixes_elements
 from .._numerics.paths import simple_paths
 from .._numerics.types import Array, Buffers, Slots, Step
 from .._state import array_states
-from .._state.array_states import to_array_state, to_entries
 from .._state.grams import shard_gram_matrices
 from .._state.node import Node
-from . import meshes
+from . import meshes, rule_checks
 from .context import StageContext, leaf_options
 from .maker_arguments import MakerArguments
-from .meshes import run_automatically_if_sharded
 from .stage import Stage
 
 
@@ -90,95 +84,34 @@ class ArrayRule(Stage):
 
     def start(self, context: StageContext, params: Buffers) -> Node:
         """Returns a fresh node, after checking the author's state against what they declared."""
-        arguments = MakerArguments(self.template, context)
+        arguments, name = MakerArguments(self.template, context), self.template.maker.name
         states = self._init_array_states(context, arguments, params)
         probe_values = arguments.for_probe(next(iter(params), None))
         init, _, get_params = self._functions(arguments, probe_values)
         form = self.slot_names or array_states.find_form(list(states.values()), get_params)
         if self.slot_names and states:
-            self._refuse_misordered_slots(next(iter(states.values())), get_params)
-        tags = self.sharing_tags(context) if callable(self.elementwise) else None
-        for key, state in states.items():
-            if tags and tags[context.layout.leaf_indices[key][0]]:
-                shapes = {x.shape for x in jax.tree.leaves(state)}
-                self._check_elementwise_shapes(shapes, params[key].shape)
-        counters = self._initial_scalar_slots(init) if self.elementwise is True else {}
-        names = [name for name in array_states.slot_names_of(form) if name not in counters]
-        node = Node(None, dict.fromkeys(names), counters, form=form, evaluate=self.evaluate)
+            first_state = next(iter(states.values()))
+            rule_checks.require_params_slot(name, self.slot_names, first_state, get_params)
+        counters = {}
+        if self.elementwise is True:
+            counters = rule_checks.scalar_slots(name, self.slot_names, init)
+        elif self.elementwise:
+            tags = self.sharing_tags(context)
+            for key in (key for key in states if tags[context.layout.leaf_indices[key][0]]):
+                rule_checks.require_shape_of_weights(name, states[key], params[key])
+        slots = [slot for slot in array_states.slot_names_of(form) if slot not in counters]
+        node = Node(None, dict.fromkeys(slots), counters, form=form, evaluate=self.evaluate)
         node = node.with_array_states(states).with_counters(counters)
         if self.template.maker.bare:  # Its leaves and its state may be anything.
             return node
         return shard_gram_matrices(node, params, self.template.maker.roles.by_name)
 
-    def _refuse_misordered_slots(self, state: Slots, get_params: Any) -> None:
-        """Raises if the author's `get_params` returns another slot than the one named "params".
-
-        `set_params` and `eval_params` take that slot for the weights, so they would be wrong.
-        """
-        one_leaf_per_slot = dict.fromkeys(array_states.to_entries(self.slot_names, state), 0)
-        dummy_state = array_states.to_array_state(self.slot_names, one_leaf_per_slot, state)
-        position = array_states.find_form([dummy_state], get_params)
-        if position is not None and (name := list(one_leaf_per_slot)[position]) != "params":
-            raise TypeError(
-                f"the get_params of {self.template.maker.name} returns the slot {name!r} and not "
-                f'"params": give the slots {self.slot_names} in the order of the state'
-            )
-
-    def _initial_scalar_slots(self, init: Any) -> dict[str, Array]:
-        """Returns the initial values of those slots of an elementwise rule that are scalars.
-
-        They become the node's counters. They are found by calling `init` on a vector, since the
-        real weights may be scalars themselves. All other slots must have that vector's shape, and
-        so must a scalar in a rule that named no slots. This is only for `elementwise=True`.
-        """
-        probe = np.zeros(2, jax.dtypes.canonicalize_dtype(float))
-        abstract_entries = array_states.to_entries(self.slot_names, jax.eval_shape(init, probe))
-        scalar_names = []
-        for name, entry in abstract_entries.items():
-            shapes = {x.shape for x in jax.tree.leaves(entry)}
-            if self.slot_names and shapes == {()}:
-                scalar_names.append(name)
-            else:
-                self._check_elementwise_shapes(shapes, probe.shape)
-        if not scalar_names:
-            return {}
-        entries = array_states.to_entries(self.slot_names, init(jnp.asarray(probe)))
-        return {name: as_strongly_typed(entries[name]) for name in scalar_names}
-
-    def _check_elementwise_shapes(self, shapes: set[Any], weights_shape: tuple[int, ...]) -> None:
-        """Refuses an elementwise rule whose state has arrays of another shape than the weights."""
-        if shapes - {weights_shape}:
-            raise TypeError(
-                f"where {self.template.maker.name} is elementwise, each array in its state must "
-                "have the parameter's shape or, with elementwise=True, be a scalar in a named slot"
-            )
-
     def _check_node(self, context: StageContext, node: Node) -> None:
-        """Refuses a node that this rule cannot update.
-
-        That is one with other slots, or one in which a leaf that the rule does not treat
-        elementwise shares a buffer or has a `rows(...)` gradient.
-        """
+        """Refuses a node that has other slots, or buffers that this rule cannot take."""
         if node.slot_order != self.slot_names:
             raise TypeError(f"{node.maker_name} was given a state made by another rule of its name")
-        layout = context.layout
-        keys = [k for k in node.buffer_keys if len(layout.leaf_indices[k]) > 1 or k in context.rows]
-        tags = self.sharing_tags(context) if keys else []
-        not_elementwise = [
-            (key, n) for key in keys for n in layout.leaf_indices[key] if not tags[n]
-        ]
-        if not_elementwise:
-            key, n = not_elementwise[0]
-            if key in context.rows:
-                raise TypeError(
-                    f"{node.maker_name} cannot take the rows(...) of {layout.names[n]}, which it "
-                    "does not treat elementwise: give it an elementwise rule, or a dense gradient"
-                )
-            raise TypeError(
-                f"{layout.names[n]} shares a buffer in this state, but {node.maker_name} does not "
-                "treat it elementwise: use pack_optimizer_state(unpack_optimizer_state(state), "
-                "like=opt_init(params))"
-            )
+        if context.rows or len(context.layout.leaf_indices) < len(context.layout.leaves):
+            rule_checks.require_elementwise_leaves(context, node, self.sharing_tags(context))
 
     def step(self, context: StageContext, grads: Buffers, node: Node) -> Node:
         """Returns the node after the author's `update` has run on each of its buffers."""
@@ -186,30 +119,21 @@ class ArrayRule(Stage):
         states = node.array_states()
         if self.template.maker.bare:
             return node.with_array_states(self._update_bare(context, grads, states))
-
         run = functools.partial(self._update_array_states, node)
-        grads = {key: grads[key] for key in states}
-        if self.elementwise is True:  # Elementwise arithmetic needs no help on an explicit mesh.
-            return node.with_array_states(run(context, grads, states))
-        if context.shard_axes:  # A stack of matrices may be split along its `b` axes.
-            letters = self.letters_by_path(context, node)
-            whole = {key: x for key, x in states.items() if "b" not in letters.get(key, "")}
-            meshes.refuse_mixing(node, context, whole, lambda: run(context, grads, whole))
-        return node.with_array_states(
-            run_automatically_if_sharded(
-                run, context, grads, states, spreads_matrices=bool(self.together)
-            )
-        )
+        if self.elementwise is not True:  # Elementwise arithmetic needs no help on a mesh.
+            run = meshes.on_shards(node, run, spreads_matrices=bool(self.together))
+        return node.with_array_states(run(context, {key: grads[key] for key in states}, states))
 
     def _update_bare(self, context: StageContext, grads: Buffers, states: Buffers) -> Buffers:
         """Returns a bare rule's new array states. It calls its own schedules, so gets the step."""
         update = self.template.bare_functions[1]
         if any(leaf.dtype for leaf in context.layout.leaves):  # It is inside a wrapper.
             grads = widen_tree(grads)
-        new_states = {key: update(context.step, g, states.get(key)) for key, g in grads.items()}
         return {
-            key: array_states.check_structure(new, states.get(key))
-            for key, new in new_states.items()
+            key: array_states.check_structure(
+                update(context.step, g, states.get(key)), states.get(key)
+            )
+            for key, g in grads.items()
         }
 
     def _update_array_states(
@@ -222,53 +146,39 @@ class ArrayRule(Stage):
         """
         arguments, i = MakerArguments(self.template, context), i_of_rule(self.template, context)
 
-        def update_group(options: StaticValues, calls: dict[str, Any]) -> Buffers:
-            """Updates several buffers side by side, so that they can meet in `together`."""
-            old_states, results = {}, {}
-            for key, (traced, g, state) in calls.items():
-                g = widen_tree(g)
-                init, update, _ = self._functions(arguments, options.values[key].values | traced, g)
-                old_states[key] = self._in_authors_container(node, state, jax.eval_shape(init, g))
-                results[key] = update(i, g, widen_tree(old_states[key]))
-            new_states = self._run_generators(i, results)
-            return {
-                key: match_dtypes(
-                    array_states.check_structure(new_states[key], old), old, context.call_count
-                )
-                for key, old in old_states.items()
-            }
+        def call_update(options: StaticValues, traced: Any, g: Array, state: Slots) -> Any:
+            """Returns what the author's `update` does, and the state in the form that it got."""
+            g = widen_tree(g)
+            init, update, _ = self._functions(arguments, options.values | traced, g)
+            state = self._in_authors_container(node, state, jax.eval_shape(init, g))
+            return update(i, g, widen_tree(state)), state
 
-        options, calls = {}, {}
-        for key, state in states.items():
-            options[key], traced = static_and_traced(arguments, arguments.for_buffer(key))
-            calls[key] = traced, grads[key], state
+        @functools.partial(jax.jit, static_argnums=0)  # Traced once for each shape.
+        def update_buffer(*call: Any) -> Slots:
+            result, old = call_update(*call)
+            return stored_like(old, self._run_alone(i, result), context)
 
-        def alone(key: str) -> tuple[StaticValues, dict[str, Any]]:
-            """Returns a group of one buffer without its key, so that equal ones share a trace."""
-            return StaticValues({"": options[key]}), {"": calls[key]}
+        calls = {
+            key: (*static_and_traced(arguments, arguments.for_buffer(key)), grads[key], state)
+            for key, state in states.items()
+        }
+        self._check_update(node, context, update_buffer, calls)
+        if not self.together and any(map(is_traced, grads.values())):
+            return {key: update_buffer(*call) for key, call in calls.items()}
+        # The updates run side by side, so that they can meet in `together`.
+        begun = {key: call_update(*call) for key, call in calls.items()}
+        new = self._run_generators(i, {key: result for key, (result, _) in begun.items()})
+        return {key: stored_like(old, new[key], context) for key, (_, old) in begun.items()}
 
-        # With this inner `jit`, the rule is traced once for each shape, and not for each buffer.
-        jitted_update = jax.jit(update_group, static_argnums=0)
-        is_eager = not any(map(is_traced, grads.values()))
+    def _check_update(self, node: Node, context: StageContext, update: Any, calls: Buffers) -> None:
+        """Tests the promise of `elementwise` on one buffer, which `update(*calls[key])` updates."""
         if node.counters and calls:
-            check_scalar_slots(update_group, *alone(next(iter(calls))), node)
-        if not is_eager and (checked_key := self._buffer_to_check(context, grads)):
-            jaxpr = jitted_update.trace(*alone(checked_key)).jaxpr
-            require_elementwise(self.template.maker.name, jaxpr, grads[checked_key].size)
-        if self.together or is_eager:
-            return update_group(StaticValues(options), calls)
-        return {key: jitted_update(*alone(key))[""] for key in calls}
-
-    def _buffer_to_check(self, context: StageContext, grads: Buffers) -> str | None:
-        """Returns the key of a buffer on which to test the promise of `elementwise`, if any.
-
-        It is the first that has several elements, and that the rule claims to treat elementwise.
-        """
-        for key, g in grads.items():
-            is_shared = len(context.layout.leaf_indices[key]) > 1
-            if g.size > 1 and (self.elementwise is True or is_shared):
-                return key
-        return None
+            rule_checks.require_common_scalars(node, update, next(iter(calls.values())))
+        for key, (*_, g, _) in calls.items():
+            is_promised = self.elementwise is True or len(context.layout.leaf_indices[key]) > 1
+            if is_promised and is_traced(g) and g.size > 1:
+                rule_checks.require_elementwise(node, update.trace(*calls[key]).jaxpr, g.size)
+                return
 
     def _in_authors_container(self, node: Node, state: Slots, like: Slots) -> Slots:
         """Returns an array state in the container that the author's `init` makes, as `like` is.
@@ -308,6 +218,11 @@ class ArrayRule(Stage):
                     raise TypeError(f"the update of {name} may yield only once")
         return new_states
 
+    def _run_alone(self, i: Step, result: Any) -> Slots:
+        """Returns the new array state from what `update` returned, with no other beside it."""
+        [new] = self._run_generators(i, {"alone": result}).values()
+        return new
+
     def weights(self, context: StageContext, node: Node) -> Buffers:
         """Returns what the author's `get_params` gives for each buffer."""
         arguments = MakerArguments(self.template, context)
@@ -329,6 +244,11 @@ def i_of_rule(template: Recipe, context: StageContext) -> Step:
     if template.maker.bare:
         return context.step
     return context.update_count if template.maker.roles.reads_count else None
+
+
+def stored_like(old: Slots, new: Slots, context: StageContext) -> Slots:
+    """Returns the new array state in the dtypes of the old one, whose structure it must have."""
+    return match_dtypes(array_states.check_structure(new, old), old, context.call_count)
 
 
 def static_and_traced(
@@ -365,38 +285,3 @@ def note_leaf_on_error(template: Recipe, context: StageContext, key: str) -> Ite
         path, shape = context.layout.names[n], context.layout.leaves[n].shape
         error.add_note(f"{template.maker.name} was working on {path}, of shape {shape}")
         raise
-
-
-def require_elementwise(rule_name: str, jaxpr: Any, size: int) -> None:
-    """Raises if the traced update of a buffer with `size` elements mixes those elements."""
-    if mixing := next((e for e in equations(jaxpr) if mixes_elements(e, size)), None):
-        raise TypeError(
-            f"{rule_name} is declared elementwise, but its update applies {mixing.primitive.name} "
-            "to the array. That mixes the small leaves which share a buffer: remove "
-            "elementwise=True"
-        )
-
-
-def check_scalar_slots(
-    update_group: Callable[..., Slots], options: Any, group: dict[str, Any], node: Node
-) -> None:
-    """Refuses a scalar slot that each buffer would compute differently.
-
-    An elementwise rule's scalar slot, such as a count, is stored once for all buffers, as a
-    counter. So it must not depend on a buffer's gradient, arrays or arguments.
-
-    `update_group(options, group)` updates a group of one buffer, whose key is "".
-    """
-    form, (traced, gradient, array_state) = node.rule_form, group[""]
-
-    def new_scalars(traced: Any, gradient: Array, arrays: dict[str, Any]) -> list[Any]:
-        call = traced, gradient, to_array_state(form, arrays | node.counters)
-        new_state = update_group(options, {"": call})[""]
-        return [to_entries(form, new_state)[name] for name in node.counters]
-
-    arrays = {name: x for name, x in to_entries(form, array_state).items() if name in node.slots}
-    if workarounds.depends_on(new_scalars, traced, gradient, arrays):
-        raise TypeError(
-            f"a scalar slot of {node.maker_name}, among {list(node.counters)}, depends on the "
-            "arrays, a per_leaf value or a seed. For a sum over the tree, use whole_tree=True"
-        )

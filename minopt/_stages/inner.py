@@ -6,6 +6,7 @@ wrapper passes around is that stage's `Node`.
 
 from collections.abc import Callable
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import jax
 import jax.numpy as jnp
@@ -38,8 +39,10 @@ class Inner:
         self._stage, self._view = self._template.built, view
         self._context = meshes.inside(outer, view.context)
         self._is_idle = is_idle  # Then an update does nothing.
-        self._last_update: tuple[Node, Node] | None = None  # The states before and after.
-        self._read_states: list[Node] = []  # The states whose weights the wrapper has read.
+        # A state made in a branch must not outlive its trace, so each has a stand-in here.
+        self._stand_ins: WeakKeyDictionary[Node, object] = WeakKeyDictionary()
+        self._last_update: set[object] = set()  # The states before and after it.
+        self._read_states: set[object] = set()  # The states whose weights the wrapper has read.
 
     @property
     def given(self) -> dict[str, Any]:
@@ -97,7 +100,7 @@ class Inner:
             context = context._replace(update_count=i)
         update = context.update_inner or type(self._stage).update
         new = state if self._is_idle else update(self._stage, context, buffers, state)
-        self._last_update = state, new
+        self._last_update = {self._stand_ins.setdefault(x, object()) for x in (state, new)}
         return new
 
     def _zero_outside_rows(self, key: str, gradient: Array) -> Array:
@@ -116,8 +119,8 @@ class Inner:
         It is if they are stored in 16 bits, and the wrapper has now read them both before and after
         an update, presumably to take their difference.
         """
-        self._read_states.append(state)
-        if self._last_update is None or not all(x in self._read_states for x in self._last_update):
+        self._read_states.add(self._stand_ins.setdefault(state, object()))
+        if not self._last_update or not self._last_update <= self._read_states:
             return
         if any(is_narrow(x.dtype) for x in nodes.read_params(state).values()):
             raise TypeError(

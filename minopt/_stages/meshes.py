@@ -5,7 +5,8 @@ result could be sharded in several ways, such as a product over a sharded axis. 
 with the axes made automatic, which lets XLA choose, and its results get the state's shardings.
 
 Inside `shard_map`, an array's type says along which mesh axes it differs between devices, but not
-which of its own axes is split. So an update that would combine one shard's elements is refused.
+which of its own axes is split. So an update that would move or combine one shard's elements is
+refused.
 """
 
 from collections.abc import Callable, Iterable
@@ -17,9 +18,9 @@ from jax.sharding import PartitionSpec
 from .._arguments.recipe import Recipe
 from .._matrices.owners import mesh_of
 from .._numerics import workarounds
-from .._numerics.arrays import is_explicitly_sharded
-from .._numerics.jaxprs import equations, mixes_elements
-from .._numerics.paths import leaf_name
+from .._numerics.arrays import is_explicitly_sharded, is_key
+from .._numerics.jaxprs import equations
+from .._numerics.mixing import mixing_primitives
 from .._numerics.types import Array, Buffers
 from .._state.grams import is_gram
 from .._state.node import Node, read_params
@@ -29,26 +30,27 @@ from .context import StageContext
 _TRACED_FIELDS = ("inputs", "adjustables", "step", "update_count", "call_count", "given")
 
 
-def run_automatically_if_sharded(
-    run: Callable[..., Buffers],
-    context: StageContext,
-    grads: Buffers,
-    array_states: Buffers,
-    spreads_matrices: bool,
-) -> Buffers:
-    """Returns `run(context, grads, array_states)`, with automatic mesh axes if it needs them.
+def on_shards(
+    node: Node, run: Callable[..., Buffers], spreads_matrices: bool
+) -> Callable[..., Buffers]:
+    """Returns a rule's `run(context, grads, array_states)` in a form that is safe on any mesh.
 
-    It needs them if an array of the state is explicitly sharded. If the rule `spreads_matrices`
-    over the devices, it needs them on any explicit mesh, even if all arrays are
+    It gets automatic axes if an array of the state is explicitly sharded. If the rule
+    `spreads_matrices` over the devices, it needs them on any explicit mesh, even if all arrays are
     replicated.
     """
-    arrays = jax.tree.leaves(array_states)
-    mesh = mesh_of(arrays)
-    is_sharded = any(map(is_explicitly_sharded, arrays))
-    if is_sharded or (spreads_matrices and mesh is not None and mesh.explicit_axes):
-        specs = jax.tree.map(spec_of, array_states)
-        return run_with_automatic_axes(run, context, specs, grads, array_states)
-    return run(context, grads, array_states)
+
+    def run_safely(context: StageContext, grads: Buffers, array_states: Buffers) -> Buffers:
+        refuse_mixing(node, context, array_states, lambda: run(context, grads, array_states))
+        arrays = jax.tree.leaves(array_states)
+        mesh = mesh_of(arrays)
+        is_sharded = any(map(is_explicitly_sharded, arrays))
+        if is_sharded or (spreads_matrices and mesh is not None and mesh.explicit_axes):
+            specs = jax.tree.map(spec_of, array_states)
+            return run_with_automatic_axes(run, context, specs, grads, array_states)
+        return run(context, grads, array_states)
+
+    return run_safely
 
 
 def spec_of(x: Array) -> PartitionSpec:
@@ -118,7 +120,7 @@ def inside(template: Recipe, context: StageContext) -> StageContext:
 def refuse_mixing(
     node: Node, context: StageContext, keys: Iterable[str], update: Callable[[], Any]
 ) -> None:
-    """Raises if `update` reduces, sorts or contracts a shard of these buffers on its own.
+    """Raises if `update` moves or combines the elements of one shard of these buffers.
 
     It is let through if it communicates between devices, or if its counts differ between them
     too, which shows that each has a model of its own.
@@ -132,15 +134,18 @@ def refuse_mixing(
     if not sharded:
         return
     axes = frozenset().union(*sharded.values())
-    steps = list(equations(jax.make_jaxpr(update)()))
-    if any(step.primitive.name.startswith(_COLLECTIVES) for step in steps):
+    jaxpr = jax.make_jaxpr(update)()
+    if any(step.primitive.name.startswith(_COLLECTIVES) for step in equations(jaxpr)):
         return
-    for step in steps:
-        shards = [x.aval for x in step.invars if workarounds.varying_axes(x.aval) & axes]
-        if any(mixes_elements(step, shard.size) for shard in shards):
-            name = leaf_name(context.layout.paths[context.layout.leaf_indices[min(sharded)][0]])
-            raise TypeError(
-                f"inside shard_map, {node.maker_name} would see only one shard of {name}, which is "
-                f"split along {min(axes, key=str)!r}: call opt_update outside shard_map. If each "
-                "device is meant to have a separate model, pass check_vma=False to shard_map"
-            )
+
+    def is_shard(x: Any) -> bool:
+        return bool(workarounds.varying_axes(x) & axes) and not is_key(x)
+
+    if any(mixing_primitives(jaxpr, is_shard, are_shards=True)):
+        name = context.layout.names[context.layout.leaf_indices[min(sharded)][0]]
+        raise TypeError(
+            f"inside shard_map, {node.maker_name} would see only one shard of {name}, which is "
+            f"split along {min(axes, key=str)!r}: call opt_update outside shard_map. If each "
+            "device is meant to have a separate model, or whole matrices of a stack, pass "
+            "check_vma=False to shard_map"
+        )

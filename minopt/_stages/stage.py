@@ -128,6 +128,14 @@ class Stage:
             raise ValueError(f"{maker.name} has an entry {taken[0]!r}, a name that minopt keeps")
 
 
+def is_checked(recipe: Recipe) -> bool:
+    """Returns whether the optimizer's leaves are checked and cast.
+
+    They are, except for a bare rule, alone or in `unfused`, which works as in JAX's module.
+    """
+    return not recipe.maker.bare and (recipe.maker.has_node or is_checked(recipe.inner[""]))
+
+
 def has_slots_that_need_calls(node: Node) -> bool:
     """Returns whether a node keeps a point, or a slot that is rounded to a narrow dtype."""
     arrays = jax.tree.leaves([x for name, x in node.slots.items() if name != "params"], is_coded)
@@ -152,6 +160,7 @@ def with_counts(template: Recipe, node: Node, start: int) -> Node:
 
 def advanced_counts(context: StageContext, node: Node) -> tuple[StageContext, dict[str, Any]]:
     """Returns the context with a node's counts for this update, and those to store after it."""
+    # Only an old state needs what a wrapper has passed: see `_triple/unusual_states.py`.
     passed = {counts.COUNT: context.update_count}
     new_counts = {
         name: counts.advanced(x, context.step, passed.get(name)) for name, x in node.counts.items()

@@ -67,7 +67,7 @@ class TreeRule(TreeStage):
         view, (_, update, _), state = self._view_functions_and_state(context, node)
         grad_tree = view.to_tree(widen_tree(grads))
         i = i_of_rule(self.template, context)
-        meshes.refuse_mixing(node, context, view.keys, lambda: update(i, grad_tree, state))
+        self._refuse_mixing(view, node, lambda: update(i, grad_tree, state))
         entries = _entries_by_name(self.entry_names, update(i, grad_tree, state), grad_tree)
         return self._store_entries(view, entries, node)
 

@@ -1,12 +1,13 @@
 """Shows buffers to a wrapper or a whole-tree rule as the pytrees that its functions expect."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from .._arguments.kinds import Hyperparam, LeafOption, WithContext
+from .._arguments.kinds import Hyperparam, LeafOption
 from .._arguments.recipe import Recipe
 from .._numerics.arrays import match_dtypes, shape_ends_with, widen_tree
 from .._numerics.checks import describe
@@ -16,6 +17,8 @@ from .._state.array_states import SlotNames, check_structure
 from .._state.node import Node
 from .context import StageContext
 from .maker_arguments import MakerArguments
+from .meshes import refuse_mixing
+from .rule_checks import require_elementwise_on_trees
 from .stage import Stage
 
 
@@ -83,9 +86,7 @@ class TreeView:
             is_per_leaf = isinstance(kind, LeafOption) or (
                 isinstance(kind, Hyperparam) and kind.varies_by != "step"
             )
-            if isinstance(kind, WithContext):
-                values = values | {name: (values[name], self.context)}
-            elif is_per_leaf and template.arguments[name] is not None:
+            if is_per_leaf and template.arguments[name] is not None:
                 tree = {leaf: leaf_values[name] for leaf, leaf_values in by_leaf.items()}
                 if not self.elementwise:
                     tree = layout.tree_def.unflatten(map(tree.get, range(len(layout.leaves))))
@@ -110,6 +111,13 @@ class TreeStage(Stage):
     slots: SlotNames
     elementwise: bool
     evaluate: SlotNames = ()  # The slots whose sum is the weights to evaluate with.
+
+    def _refuse_mixing(self, view: TreeView, node: Node, update: Callable[[], Any]) -> None:
+        """Raises if `update` would mix the elements of a shard, or the leaves of a buffer."""
+        refuse_mixing(node, view.context, view.keys, update)
+        if self.elementwise:
+            layout = view.context.layout
+            require_elementwise_on_trees(self.template, node, layout, view.keys, update)
 
     def _entries_as_trees(self, view: TreeView, node: Node) -> dict[str, Any]:
         """Returns a node's counters, and its slots as pytrees in float32 at least."""

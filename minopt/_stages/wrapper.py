@@ -6,11 +6,11 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from .._arguments.template import period_of
+from .._arguments.template import pace_of
 from .._numerics.arrays import as_strongly_typed, widen, widen_tree
 from .._numerics.checks import describe
 from .._numerics.types import Buffers, State
-from .._state.counts import FRESH, time_of
+from .._state.counts import FRESH, step_inside, time_of
 from .._state.node import Node
 from .._state.roles import VERDICT
 from . import meshes
@@ -78,12 +78,10 @@ class Wrapper(TreeStage):
     def step(self, context: StageContext, grads: Buffers, node: Node) -> Node:
         """Returns the node after the author's `update`, which itself calls `inner.update`."""
         if clock := self.template.maker.roles.clock:
-            stored = node.counters[clock]
-            time = time_of(stored, context.step, period_of(self.template))
-            node = node.with_counters({clock: jnp.asarray(time, stored.dtype)})
-            context = context._replace(
-                step=node.counters[clock], update_count=None, may_be_skipped=True
-            )
+            stored, pace = node.counters[clock], pace_of(self.template)
+            time = jnp.asarray(time_of(stored, context.step, pace), stored.dtype)
+            node, step = node.with_counters({clock: time}), step_inside(time, context.step, pace)
+            context = context._replace(step=step, update_count=None, may_be_skipped=True)
         self._check_nesting(node)
         widened, keys_with_slots = widen_tree(grads), node.buffer_keys
         # A frozen buffer with no gradient is hidden from a sparse wrapper that has no slot for it.
@@ -101,6 +99,6 @@ class Wrapper(TreeStage):
             update, entries = self._functions(view, is_idle)[1], self._entries_as_trees(view, node)
             return update(context.step, view.to_tree(widened), node.inner, entries)
 
-        meshes.refuse_mixing(node, context, shown_keys, lambda: self._check_result(run(True)))
+        self._refuse_mixing(view, node, lambda: self._check_result(run(True)))
         inner_node, new_entries = self._check_result(run())
         return self._store_entries(view, new_entries, node).replace(inner=inner_node)

@@ -8,17 +8,18 @@ A count is negative while it is unknown, as when the moments came from another l
 update then takes it from the step.
 
 A clock is the counter of a wrapper that the schedules inside it read as the step. Until it has
-started it holds a mark, and takes its time from the step around it.
+started it holds a mark, and takes its time from the step around it. The clock of `guarded` is only
+a limit, so that a guard with nothing to skip changes no schedule.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
 from .._numerics.arrays import is_narrow, is_traced
-from .._numerics.checks import step_as_int32
+from .._numerics.checks import as_python_scalar, step_as_int32
 from .._numerics.types import Array, Step
 
 COUNT, CALLS = NAMES = "update_count", "call_count"
@@ -28,7 +29,7 @@ UNKNOWN = -1
 # every whole number up to `_EXACT`. Beyond it, each next float stands for the next count.
 _EXACT, _BITS_OF_EXACT = 2**24, 0x4B800000
 _LARGEST = 2**29
-_SETTLED = 2**20  # A count at which bias correction no longer does anything.
+SETTLED = 2**20  # A count at which bias correction no longer does anything.
 
 
 @jax.jit
@@ -74,7 +75,7 @@ def advanced(stored: Array, step: Step, passed: Step = None) -> Array:
     """
     if passed is None:
         count = latest(stored)
-        count = jnp.where(count >= 0, count, _SETTLED if step is None else step_as_int32(step))
+        count = jnp.where(count >= 0, count, SETTLED if step is None else step_as_int32(step))
     else:
         count = jnp.where(stored >= 0, decode(stored), step_as_int32(passed))
     return encode(count + 1).astype(stored.dtype)
@@ -91,13 +92,19 @@ FRESH = -1
 CARRIED = -(2**30)  # `carry_over` added it, and it goes on from the step that schedules read.
 
 
-def time_of(clock: Any, outer_step: Step, period: Any) -> Step:
-    """Returns the step that schedules read inside a wrapper, given the one around it.
+class Pace(NamedTuple):
+    """How a wrapper's clock relates to the step around it."""
 
-    `period` is the number of the wrapper's calls for each tick, or None if it declares none. A
-    fresh clock starts at 0 if that is no constant, or if the outer step is None.
+    period: Any  # The number of the wrapper's calls for each tick, or None if it declares none.
+    is_limit: bool  # If True, schedules go on reading the step, but never more than the clock.
+
+
+def time_of(clock: Any, outer_step: Step, pace: Pace) -> Step:
+    """Returns a wrapper's clock without its marks, given the step around it.
+
+    A fresh clock starts at 0 if its period is no constant, or if the outer step is None.
     """
-    outer_step = 0 if outer_step is None else step_as_int32(outer_step)
+    outer_step, period = 0 if outer_step is None else step_as_int32(outer_step), pace.period
     starts = {CARRIED: outer_step}
     if period is not None:
         starts[FRESH] = outer_step // int(period) if isinstance(period, int | float) else 0
@@ -108,3 +115,14 @@ def time_of(clock: Any, outer_step: Step, period: Any) -> Step:
     for mark, start in starts.items():
         time = jnp.where(clock.astype(jnp.int32) == mark, jnp.asarray(start, clock.dtype), time)
     return time
+
+
+def step_inside(time: Step, outer_step: Step, pace: Pace) -> Step:
+    """Returns the step that schedules read inside a wrapper whose clock shows this `time`."""
+    if outer_step is None or not pace.is_limit:
+        return time
+    if not (is_traced(time) or is_traced(outer_step)):
+        return min(as_python_scalar(time), as_python_scalar(outer_step))
+    with jax.numpy_dtype_promotion("standard"):
+        is_whole = jnp.issubdtype(jnp.result_type(outer_step), jnp.integer)
+        return jnp.minimum(time, step_as_int32(outer_step) if is_whole else outer_step)

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, TypeAlias, cast
+from typing import Any, TypeAlias
 
 import jax
 
@@ -35,9 +35,10 @@ class Node:
     slots: dict[str, Any] = dataclasses.field(default_factory=dict)
     counters: dict[str, Any] = dataclasses.field(default_factory=dict)
     maker_name: str | None = _static(None)  # None if it was packed from plain array states.
-    form: Form | LeafType = _static(None)  # Read it as `rule_form` or as `leaf_type`.
+    form: Form = _static(None)  # How a rule arranges its slots in the state of one array.
     evaluate: tuple[str, ...] = _static(())  # The slots whose sum `eval_params` gives.
     roles: Roles = _static(Roles())
+    leaf_type: LeafType | None = _static(None)  # Only the outermost node of a view has one.
 
     def replace(self, **fields: Any) -> "Node":
         """Returns a copy with new values for these fields."""
@@ -65,14 +66,16 @@ class Node:
         return self.replace(inner=children.get("", children or None))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        *fields, roles = (getattr(self, f.name) for f in dataclasses.fields(self))
-        return unpickle_node, (PICKLE_VERSION, fields, roles.for_pickle(self.entries))
+        """Pickles six fields and the roles. A `leaf_type` is stored in the place of `form`."""
+        form = self.leaf_type or self.form
+        fields = [self.inner, self.slots, self.counters, self.maker_name, form, self.evaluate]
+        return unpickle_node, (PICKLE_VERSION, fields, self.roles.for_pickle(self.entries))
 
     def __iter__(self) -> Iterator[Any]:
         """Iterates over the rule's array state in a parameter's view: `x, m, v = point.subtree`."""
         for rule in self.inner.walk():
             if rule.slots.get("params") is not None:
-                array_state = to_array_state(rule.rule_form, rule.entries)
+                array_state = to_array_state(rule.form, rule.entries)
                 return iter(array_state if isinstance(array_state, tuple | list) else [array_state])
         raise TypeError("no rule keeps slots for this leaf: read it with get_params(state)")
 
@@ -124,24 +127,14 @@ class Node:
         return self.roles.clock if self.roles.clock in self.counters else None
 
     @property
-    def rule_form(self) -> Form:
-        """Returns how a rule arranges its slots in the state of one array."""
-        return cast(Form, self.form)
-
-    @property
     def slot_order(self) -> SlotNames | None:
         """Returns a rule's slots and counters in its own order, or None if it named none."""
-        return self.rule_form if isinstance(self.rule_form, tuple) else None
+        return self.form if isinstance(self.form, tuple) else None
 
     @property
     def is_opaque(self) -> bool:
         """Returns whether this is a rule whose weights only its own `get_params` can find."""
         return self.form is None and "state" in self.slots and not self.children
-
-    @property
-    def leaf_type(self) -> LeafType:
-        """Returns a parameter's shape and dtype, if this is the outermost node of its view."""
-        return cast(LeafType, self.form)
 
     @property
     def buffer_keys(self) -> list[str]:
@@ -153,7 +146,7 @@ class Node:
 
         def array_state(key: str) -> Any:
             slots = {name: buffers.get(key) for name, buffers in self.slots.items()}
-            return to_array_state(self.rule_form, slots | self.counters)
+            return to_array_state(self.form, slots | self.counters)
 
         return {key: array_state(key) for key in self.buffer_keys}
 
@@ -163,8 +156,7 @@ class Node:
         Every array state has the same counters, so they are taken from the first.
         """
         entries_by_key = {
-            key: to_entries(self.rule_form, array_state)
-            for key, array_state in array_states.items()
+            key: to_entries(self.form, array_state) for key, array_state in array_states.items()
         }
         slots = {
             name: {
@@ -194,7 +186,9 @@ class Node:
 def unpickle_node(version: int, fields: list[Any], roles: dict[str, Any]) -> Node:
     """Returns the node that a pickle stored. `fields` are the first six of `Node`."""
     check_pickle_version(version)
-    return Node(*fields).replace(roles=Roles(**roles, is_unpickled=True))
+    node = Node(*fields).replace(roles=Roles(**roles, is_unpickled=True))
+    # A rule has no node inside it. So what another node has stored as its form is a leaf's type.
+    return node if node.inner is None else node.replace(form=None, leaf_type=node.form)
 
 
 def map_nodes(function: Callable[..., Node], node: Node, *others: Node) -> Node:

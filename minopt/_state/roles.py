@@ -47,7 +47,7 @@ class Roles:
     is_unpickled: bool = False
 
     def __eq__(self, other: object) -> bool:
-        if not isinstance(other, Roles):
+        if not isinstance(other, Roles) or self.default != other.default:
             return False
         if self.axes is not None and other.axes is not None and self.axes != other.axes:
             return False
@@ -59,7 +59,7 @@ class Roles:
         return self.by_name == other.by_name and self.clock == other.clock and same_lasting
 
     def __hash__(self) -> int:
-        return 0
+        return hash(self.default)  # The only field that no pickle lacks.
 
     def with_axes(self, axes: Mapping[str, str] | None) -> "Roles":
         """Returns these roles with a record of axes. If it can, it spares `jit` a call of `==`."""

@@ -1,7 +1,6 @@
 """`OptimizerState`, and its unpacked form."""
 
 import copy
-import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -22,9 +21,6 @@ class _SubtreeDefs(tuple[PyTreeDef, ...]):
     """The `subtree_defs` of an unpacked state, which also carry each parameter's packing hint."""
 
     hints: Sequence[unpacked.PackingHint]
-    # The arrays that they came with. A program may use these structures at every later step, so the
-    # counts in the hints hold only for those very arrays.
-    arrays: Sequence[weakref.ref[Any]]
 
     def __reduce__(self) -> tuple[Any, ...]:
         return tuple, (tuple(self),)
@@ -36,6 +32,9 @@ class OptimizerState:
     It unpacks as, and is built from, `(packed_state, tree_def, subtree_defs)`: for each
     parameter a tuple of its state's arrays, the parameters' structure, and the
     structure of each parameter's state. States are equal by value, and pickle.
+
+    Those fields do not hold the count of a rule that has no wrapper. So a state that is built from
+    them takes that count from the `i` of its next update, as in JAX's module.
 
     >>> state = minopt.adam(0.1).init_fn({"w": jnp.ones(2)})
     >>> minopt.OptimizerState(*state) == state
@@ -61,9 +60,6 @@ class OptimizerState:
             )
         subtrees = list(map(jax.tree.unflatten, subtree_defs, packed_state))
         hints = getattr(subtree_defs, "hints", [unpacked.PackingHint()] * len(subtrees))
-        known = [id(ref()) for ref in getattr(subtree_defs, "arrays", ())]
-        if known != list(map(id, jax.tree.leaves(packed_state))):
-            hints = [hint._replace(counts=None) for hint in hints]
         self._layout, self._root = unpacked.from_subtrees(tree_def, subtrees, hints)
 
     def __iter__(self) -> Iterator[Any]:
@@ -71,9 +67,8 @@ class OptimizerState:
         pairs = unpacked.to_subtrees(self._layout, self._root)
         subtree_defs = _SubtreeDefs(jax.tree.structure(subtree) for subtree, _ in pairs)
         packed = tuple(tuple(jax.tree.leaves(subtree)) for subtree, _ in pairs)
-        subtree_defs.hints = [hint for _, hint in pairs]
-        has_counts = any(hint.counts for hint in subtree_defs.hints)
-        subtree_defs.arrays = [weakref.ref(x) for x in jax.tree.leaves(packed) if has_counts]
+        # A program may use these structures at every later step, when the counts are out of date.
+        subtree_defs.hints = [hint._replace(counts=None) for _, hint in pairs]
         return iter((packed, self.tree_def, subtree_defs))
 
     def __len__(self) -> int:
@@ -98,13 +93,16 @@ class OptimizerState:
         """Returns a state with some of its three fields replaced, as JAX's named tuple does."""
         names = ("packed_state", "tree_def", "subtree_defs")
         new = OptimizerState(**dict(zip(names, self, strict=True)) | fields)
-        if "packed_state" not in fields:
-            return new
-        kept = _unless_fresh(self._root.inner.counts)
+        kept = self._root.inner.counts
+        if "packed_state" in fields:
+            kept = _unless_fresh(kept)
         return make_state(new._layout, new._root.replace(inner=new._root.inner.with_counters(kept)))
 
     def __eq__(self, other: object) -> bool:
-        """Compares states by value, whatever buffers they share. NaNs count as equal."""
+        """Compares states by value, whatever buffers they share.
+
+        NaNs count as equal, and a count of updates that is unknown equals any.
+        """
         if not isinstance(other, OptimizerState):
             return NotImplemented
         (packed, *structures), (other_packed, *other_structures) = self, other
@@ -113,6 +111,7 @@ class OptimizerState:
             len(maker_names) <= 1
             and structures == other_structures
             and all(map(_arrays_equal, jax.tree.leaves(packed), jax.tree.leaves(other_packed)))
+            and not _counts_differ(self._root.inner, other._root.inner)
         )
 
     def __repr__(self) -> str:
@@ -131,6 +130,12 @@ class OptimizerState:
         # With no parameters, no JoinPoint can carry the nodes.
         root = None if self._layout.leaves else on_host._root
         return unpickle_state, (PICKLE_VERSION, unpack_optimizer_state(on_host), root)
+
+
+def _counts_differ(a: Node, b: Node) -> bool:
+    """Returns whether two nodes have a count that both know, and on which they disagree."""
+    pairs = [(to_numpy(x), to_numpy(b.counts[k])) for k, x in a.counts.items() if k in b.counts]
+    return any(np.any((x != y) & (x >= 0) & (y >= 0)) for x, y in pairs)
 
 
 def _unless_fresh(known_counts: dict[str, Any]) -> dict[str, Any]:
@@ -204,13 +209,13 @@ class JoinPoint:
     _hint = unpacked.PackingHint()
 
     def __init__(self, subtree: Any) -> None:
-        self.subtree = self._unedited = subtree
+        self.subtree = subtree
 
-    def _current_hint(self) -> unpacked.PackingHint:
-        """Returns the hint for packing `subtree`, which the user may have replaced."""
-        if self.subtree is self._unedited or not self._hint.counts:
-            return self._hint
-        return self._hint._replace(counts=_unless_fresh(self._hint.counts))
+    def __setattr__(self, name: str, value: Any) -> None:
+        """Notes that a new `subtree` may hold moments, even if the old one was fresh."""
+        if name == "subtree" and self._hint.counts:
+            self._hint = self._hint._replace(counts=_unless_fresh(self._hint.counts))
+        super().__setattr__(name, value)
 
     def __iter__(self) -> Iterator[Any]:
         yield self.subtree
@@ -219,8 +224,7 @@ class JoinPoint:
         return f"JoinPoint({self.subtree!r})"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        hint = self._current_hint()
-        hint = hint._replace(counts=picklable(hint.counts))
+        hint = self._hint._replace(counts=picklable(self._hint.counts))
         return load_join_point, (PICKLE_VERSION, picklable(self.subtree), *hint)
 
 
@@ -274,7 +278,7 @@ def pack_optimizer_state(marked_pytree: Any, like: OptimizerState | None = None)
             path = leaf_names(tree_def)[n]
             raise TypeError(f"expected a JoinPoint at {path}, got {describe(point)}")
     subtrees = [point.subtree for point in points]
-    hints = [getattr(point, "_current_hint", unpacked.PackingHint)() for point in points]
+    hints = [getattr(point, "_hint", JoinPoint._hint) for point in points]
     if like is None:
         return make_state(*unpacked.from_subtrees(tree_def, subtrees, hints))
     layout, root = layout_and_root(like)

@@ -1,7 +1,7 @@
 """Takes a state apart into one piece for each parameter, and puts it together again.
 
 A parameter's "view" is the state's tree of nodes, with only that parameter's value in each slot,
-and with every counter. The `form` of its outermost node is the parameter's shape and dtype.
+and with every counter. The `leaf_type` of its outermost node is the parameter's shape and dtype.
 
 A parameter's "subtree" is what users see in a `JoinPoint`. For a rule without wrappers, that is
 usually the plain array state, such as `(x, m, v)`, as in JAX's module. What this leaves out travels
@@ -33,7 +33,7 @@ class PackingHint(NamedTuple):
 
 
 # The empty view of a rule about which nothing is known, as for a state of JAX's own module.
-_UNNAMED = Node(Node(slots={"state": None}), {"params": None}, form=(None, None))
+_UNNAMED = Node(Node(slots={"state": None}), {"params": None}, leaf_type=(None, None))
 
 
 def to_views(layout: Layout, root: Node) -> list[Node]:
@@ -50,7 +50,7 @@ def to_views(layout: Layout, root: Node) -> list[Node]:
         return [view_of_leaf(n) for n in range(len(layout.leaves))]
 
     pairs = zip(split_node(root), layout.leaves, strict=True)
-    return [view.replace(form=(leaf.shape, leaf.dtype)) for view, leaf in pairs]
+    return [view.replace(leaf_type=(leaf.shape, leaf.dtype)) for view, leaf in pairs]
 
 
 def from_views(
@@ -75,7 +75,7 @@ def from_views(
         slots = {name: layout.join([node.slots[name] for node in nodes]) for name in nodes[0].slots}
         return nodes[0].replace(slots=slots)
 
-    root = map_nodes(join_nodes, *views).replace(form=None)
+    root = map_nodes(join_nodes, *views).replace(leaf_type=None)
     return layout, arrays.copy_aliased(_with_batched_counts(layout, root), original_views)
 
 
@@ -110,7 +110,7 @@ def _describe_leaf(view: Node, group: Hashable) -> Leaf:
     The parameter stays in its `group` only if all its slots can still be joined. The new group
     includes the slots' types, so parameters that now differ get different buffers.
     """
-    shape, dtype = view.leaf_type
+    shape, dtype = view.leaf_type or (None, None)
     weights = jax.tree.leaves([node.slots.get("params") for node in view.walk()])
     if shape is None or not weights or not isinstance(x := weights[0], jax.Array):
         return Leaf(shape, dtype)
@@ -147,7 +147,7 @@ def to_subtrees(layout: Layout, root: Node) -> list[tuple[Any, PackingHint]]:
         else:
             if leaf not in hints:
                 hints[leaf] = PackingHint(leaf.group, _empty_view(view), rule.counts)
-            results.append((to_array_state(rule.rule_form, rule.entries), hints[leaf]))
+            results.append((to_array_state(rule.form, rule.entries), hints[leaf]))
     return results
 
 
@@ -160,7 +160,7 @@ def _fill_view(empty_view: Node, array_state: Any, known_counts: dict[str, Any])
     """Returns the view that has this array state's entries in the rule's node of `empty_view`."""
     rule = empty_view.inner
     entries = dict.fromkeys(rule.counts, np.float32(counts.UNKNOWN)) | known_counts
-    entries |= to_entries(rule.rule_form, array_state)
+    entries |= to_entries(rule.form, array_state)
     return empty_view.replace(inner=rule.with_entries(entries))
 
 
@@ -205,8 +205,8 @@ def from_subtrees(
         else:
             view = _fill_view(default_view, subtree, known_counts)
             x = view.inner.slots.get("params")
-            if x is not None and default_view.leaf_type[0] is not None:
-                view = view.replace(form=(jnp.shape(x), jnp.result_type(x).name))
+            if x is not None and default_view.leaf_type != _UNNAMED.leaf_type:
+                view = view.replace(leaf_type=(jnp.shape(x), jnp.result_type(x).name))
             views.append(view)
     return from_views(tree_def, views, [hint.group for hint in hints])
 
@@ -271,9 +271,9 @@ def _conform_view(
 
     try:
         if isinstance(subtree, Node):
-            view = subtree.replace(form=like_view.leaf_type)
+            view = subtree.replace(leaf_type=like_view.leaf_type)
         else:
-            array_state = _drop_sm3_shape(subtree, rule.rule_form)
+            array_state = _drop_sm3_shape(subtree, rule.form)
             view = _fill_view(
                 _empty_view(like_view), array_state, dict.fromkeys(rule.counts) | known_counts
             )

@@ -1,8 +1,9 @@
 """Runs a stage on the user's pytrees.
 
 Above this module are pytrees in the user's dtypes, and below it are buffers and nodes. So `init`,
-`update` and `params` check and cast the leaves, join them into buffers, call the template's stage,
-and split the result again. `triple.py` jits the last two.
+`step` and `params` check and cast the leaves, join them into buffers, call the template's stage,
+and split the result again. `triple.py` jits the last two, and `unusual_states.py` converts the few
+states that `step` cannot take as they are.
 
 The root node of a state belongs to this module. Its slot "params" holds the weights that no rule
 moves, its counters are the adjustable values, and its `inner` is the stage's node.
@@ -16,7 +17,6 @@ import jax.numpy as jnp
 
 from .._arguments.recipe import Recipe
 from .._arguments.template import SplitRecipe
-from .._matrices.owners import mesh_of
 from .._numerics import workarounds
 from .._numerics.arrays import (
     cast,
@@ -27,19 +27,18 @@ from .._numerics.arrays import (
     widen,
     with_sharding,
 )
-from .._numerics.leaves import as_arrays, is_rows
-from .._numerics.paths import flatten_like_params, leaf_names
+from .._numerics.leaves import as_arrays
+from .._numerics.paths import leaf_names
 from .._numerics.types import Buffers, Params, Step, Updates
 from .._stages import meshes, rows
 from .._stages.context import StageContext
-from .._stages.meshes import has_slots_sharded_unlike_weights, spec_of
-from .._stages.stage import with_counts
-from .._state import counts, unpacked
+from .._stages.stage import is_checked
 from .._state.layout import Layout, Leaf, plan_layout
 from .._state.node import Node, map_nodes, named_entries
 from .._state.state import OptimizerState, layout_and_root, make_state
-from .gradients import gradient_buffers
+from .gradients import bare_gradient_buffers, gradient_buffers
 from .regrouping import divided_layout, regrouped
+from .unusual_states import node_for_update, on_automatic_mesh, on_named_state
 
 
 def init(
@@ -86,7 +85,7 @@ def init(
     return regrouped(make_state(layout, copy_aliased(root, leaves)), stored_layout)
 
 
-def update(
+def step(
     template: Recipe,
     inputs: list[Any],
     i: Step,
@@ -94,58 +93,33 @@ def update(
     state: OptimizerState,
     given: dict[str, Any],
 ) -> OptimizerState:
-    """Returns the state after one update. This is the function that `opt_update` compiles.
-
-    Three unusual states are converted first, and then come here again: one that was packed from
-    plain tuples, one whose slots are sharded unlike its weights, and one with a buffer whose leaves
-    have different options.
-    """
-    (layout, root), stage, checked = layout_and_root(state), template.built, is_checked(template)
-    if checked and root.inner.maker_name is None:
-        if not layout.leaves:
-            return state
-        named_state = _adopt_unnamed_state(template, inputs, state)
-        if i is None and counts.COUNT in layout_and_root(named_state)[1].inner.counters:
-            raise TypeError("i is None, but a state of plain tuples has no count of its updates")
-        packed, tree_def, subtree_defs = update(template, inputs, i, grads, named_state, given)
-        # The result is unnamed again, since the carry of a `scan` must keep its structure. A plain
-        # tuple lacks the hints from which `OptimizerState` would restore the names.
-        return OptimizerState(list(packed), tree_def, tuple(list(subtree_defs)))
-    if checked and has_slots_sharded_unlike_weights(root):
-        mesh, specs = mesh_of(jax.tree.leaves(state)), jax.tree.map(spec_of, state)
-        run = workarounds.with_automatic_axes(functools.partial(update, template), mesh, specs)
-        return run(inputs, i, grads, state, given)
-    context = root_context(template, layout, root, inputs)._replace(step=i, given=given)
-    if (divided := divided_layout(template, context)) != layout:
-        new_state = update(template, inputs, i, grads, regrouped(state, divided), given)
-        return regrouped(new_state, layout)
-
-    node = _completed(template, root.inner)
+    """Returns an ordinary state after one update. `update`, below, is this for any state."""
+    context, root = _context_and_root(template, inputs, state)
+    stage, node = template.built, node_for_update(template, root.inner, i)
     with jax.numpy_dtype_promotion("standard"):
-        if checked:
+        if is_checked(template):
             trained = stage.params(context, node)
             context = context._replace(shard_axes=meshes.shard_axes(trained))
             buffers, selections = gradient_buffers(context, trained, grads, stage.needs_gradients)
         else:
-            buffers, selections = layout.join(_bare_gradient_leaves(node, layout, grads)), {}
-        context = context._replace(gradients=buffers, rows=selections)
+            buffers, selections = bare_gradient_buffers(node, context.layout, grads), {}
+        context = context._replace(step=i, given=given, gradients=buffers, rows=selections)
         if selections:
             node = rows.update(stage.update, context, buffers, node)
         else:
             node = stage.update(context, buffers, node)
-    return make_state(layout, root.replace(inner=node))
+    new_state = make_state(context.layout, root.replace(inner=node))
+    return regrouped(new_state, layout_and_root(state)[0])
 
 
 def weight_buffers(template: Recipe, inputs: list[Any], state: OptimizerState) -> Buffers:
     """Returns the buffers of all current weights, trained or fixed, in the user's dtypes."""
-    layout, root = layout_and_root(state)
-    context = root_context(template, layout, root, inputs)
-    if (divided := divided_layout(template, context)) != layout:
-        divided_weights = weight_buffers(template, inputs, regrouped(state, divided))
-        return layout.join(divided.split(divided_weights))
+    layout, _ = layout_and_root(state)
+    context, root = _context_and_root(template, inputs, state)
     with jax.numpy_dtype_promotion("standard"):
         trained = template.built.params(context, root.inner) if layout.leaves else {}
-    return layout.to_user_dtypes(root.slots["params"] | trained)
+    weights = context.layout.to_user_dtypes(root.slots["params"] | trained)
+    return weights if context.layout == layout else layout.join(context.layout.split(weights))
 
 
 def params(template: Recipe, inputs: list[Any], state: OptimizerState) -> Params:
@@ -154,12 +128,13 @@ def params(template: Recipe, inputs: list[Any], state: OptimizerState) -> Params
     return layout.tree(weight_buffers(template, inputs, state))
 
 
-def is_checked(recipe: Recipe) -> bool:
-    """Returns whether the optimizer's leaves are checked and cast.
+def _init_like(template: Recipe, inputs: list[Any], state: OptimizerState) -> OptimizerState:
+    """Returns a fresh state for the weights of this one, with no shared buffers."""
+    return init(template, inputs, {}, params(template, inputs, state), share_buffers=False)
 
-    They are, except for a bare rule, alone or in `unfused`, which works as in JAX's module.
-    """
-    return not recipe.maker.bare and (recipe.maker.has_node or is_checked(recipe.inner[""]))
+
+# This is the function that `opt_update` compiles.
+update = on_named_state(on_automatic_mesh(step), _init_like)
 
 
 def match_varying_axes(split: SplitRecipe, state: OptimizerState) -> OptimizerState:
@@ -216,46 +191,14 @@ def root_context(template: Recipe, layout: Layout, root: Node, inputs: list[Any]
     return StageContext(layout, root.slots["params"], inputs, root.counters).with_options(template)
 
 
-def _completed(template: Recipe, node: Node) -> Node:
-    """Returns `node` and those inside it with their roles and counts, which a pickle may lack."""
-    if not template.maker.has_node:
-        return _completed(template.inner[""], node)
-    if node.maker_name != template.maker.name or node.children.keys() != template.inner.keys():
-        return node  # It is another optimizer's state, which the stage will refuse.
-    children = {
-        label: _completed(inner, node.children[label]) for label, inner in template.inner.items()
-    }
-    roles = template.maker.roles.with_axes(node.roles.axes)
-    node = node.with_children(children).replace(roles=roles)
-    return with_counts(template, node, counts.UNKNOWN)
-
-
-def _bare_gradient_leaves(node: Node, layout: Layout, grads: Updates) -> list[Any]:
-    """Returns the gradient's leaves for a bare rule, which may be anything but `rows(...)`."""
-    for path, value in jax.tree.leaves_with_path(grads, is_leaf=is_rows):
-        if is_rows(value):
-            name = jax.tree_util.keystr(path) or "params"
-            raise TypeError(
-                f"{node.maker_name} cannot take the rows(...) of {name}: "
-                "only a rule with elementwise=True can"
-            )
-    return flatten_like_params(layout.tree_def, grads, "the gradients")
-
-
-def _adopt_unnamed_state(
+def _context_and_root(
     template: Recipe, inputs: list[Any], state: OptimizerState
-) -> OptimizerState:
-    """Returns an unnamed state with the slot names and dtypes that this optimizer would give it.
+) -> tuple[StageContext, Node]:
+    """Returns the context and the root node of a state, in the layout that a stage needs.
 
-    A state is unnamed if it was packed from plain tuples such as `(x, m, v)`, as those of JAX's
-    module are. It is checked against an abstract fresh state, and packed like that one.
+    That is the stored one, unless the leaves of a buffer have different options.
     """
-
-    def fresh_state(state: OptimizerState) -> OptimizerState:
-        weights = params(template, inputs, state)
-        return init(template, inputs, {}, weights, share_buffers=False)
-
-    like = jax.eval_shape(fresh_state, state)
-    subtrees = [subtree for subtree, _ in unpacked.to_subtrees(*layout_and_root(state))]
-    hints = [unpacked.PackingHint()] * len(subtrees)
-    return make_state(*unpacked.from_subtrees_like(*layout_and_root(like), subtrees, hints))
+    layout, root = layout_and_root(state)
+    context = root_context(template, layout, root, inputs)
+    layout, root = layout_and_root(regrouped(state, divided_layout(template, context)))
+    return context._replace(layout=layout, fixed_weights=root.slots["params"]), root

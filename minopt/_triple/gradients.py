@@ -13,11 +13,12 @@ import numpy as np
 
 from .._numerics.arrays import cast, compute_dtype, is_explicitly_sharded, is_inexact
 from .._numerics.leaves import Rows, as_arrays, is_rows
-from .._numerics.paths import flatten_like_params, leaf_name
+from .._numerics.paths import flatten_like_params, format_path, leaf_name
 from .._numerics.types import Array, Buffers, Updates
 from .._stages import rows
 from .._stages.context import RowSelection, StageContext
 from .._state.layout import Layout
+from .._state.node import Node
 
 
 def gradient_leaves(layout: Layout, grads: Updates) -> list[Any]:
@@ -91,6 +92,17 @@ def gradient_buffers(
     return buffers, selections
 
 
+def bare_gradient_buffers(rule: Node, layout: Layout, grads: Updates) -> Buffers:
+    """Returns the gradient's leaves for a bare rule, which may be anything but `rows(...)`."""
+    for path, value in jax.tree.leaves_with_path(grads, is_leaf=is_rows):
+        if is_rows(value):
+            raise TypeError(
+                f"{rule.maker_name} cannot take the rows(...) of {leaf_name(format_path(path))}: "
+                "only a rule with elementwise=True can"
+            )
+    return layout.join(flatten_like_params(layout.tree_def, grads, "the gradients"))
+
+
 def check_and_cast_leaves(
     layout: Layout, weights: Buffers, values: list[Any], what: str
 ) -> list[Any]:
@@ -127,12 +139,8 @@ def _check_and_cast(
 
 def _check_and_cast_rows(layout: Layout, n: int, weights: Array, gradient: Rows) -> Rows:
     """Checks a `rows(...)` gradient against its leaf, and returns it in float32 at least."""
-    leaf, path, ids, values = (
-        layout.leaves[n],
-        layout.names[n],
-        gradient.plain_ids(),
-        gradient.values,
-    )
+    leaf, path = layout.leaves[n], layout.names[n]
+    ids, values = gradient.plain_ids(), gradient.values
     if not leaf.dtype or not leaf.shape or not leaf.shape[0]:
         raise TypeError(f"{path} has no rows of floats, so its gradient cannot be rows(...)")
     if not jnp.issubdtype(ids.dtype, jnp.integer):

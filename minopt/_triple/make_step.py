@@ -7,7 +7,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from .._arguments.kinds import WithContext
 from .._arguments.recipe import Recipe, recipe_of
 from .._numerics.checks import as_triple
 from .._numerics.types import State, Step
@@ -16,13 +15,13 @@ from .triple import Optimizer, accepted_keywords
 
 def _refuse_other_loss(recipe: Recipe, loss_fn: Any) -> None:
     """Raises if a rule in this nest was given a loss of its own, which is not `loss_fn`."""
-    for name, kind in recipe.maker.kinds.items():
-        if isinstance(kind, WithContext) and recipe.arguments[name] != loss_fn:
-            raise TypeError(
-                f"{recipe.maker.name} would minimize its own {name}, while the step reports "
-                "another. Pass the same function to both, with no batch or has_aux, or call "
-                "opt_update(i, None, state). For data, use minimize(loss_fn, params, args=data)"
-            )
+    takes_gradients = getattr(recipe.maker.build, "needs_gradients", True)
+    if not takes_gradients and recipe.arguments.get("loss_fn", loss_fn) != loss_fn:
+        raise TypeError(
+            f"{recipe.maker.name} would minimize its own loss_fn, while the step reports "
+            "another. Pass the same function to both, with no batch or has_aux, or call "
+            "opt_update(i, None, state). For data, use minimize(loss_fn, params, args=data)"
+        )
     for inner in recipe.inner.values():
         _refuse_other_loss(inner, loss_fn)
 

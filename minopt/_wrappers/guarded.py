@@ -125,7 +125,8 @@ def initial_skip_counters(
 def guarded(inner: kit.Inner, skip: kit.Function = skip_not_finite) -> kit.WrapperPair:
     """Drops a bad gradient: `inner` does not run, and its schedules do not advance.
 
-    They read the count of finished updates, which in a fresh state starts from the first `i`.
+    They read `i`, but never more than `gradient_step`, the count of finished updates. In a fresh
+    state that starts from the first `i`. If `i` is None, they read the count.
     `counters` gives `skipped`, `skipped_in_a_row` and the last report.
 
     Args:
@@ -144,11 +145,12 @@ def guarded(inner: kit.Inner, skip: kit.Function = skip_not_finite) -> kit.Wrapp
     def update(
         i: kit.Step, grads: kit.Params, state: kit.State, own: kit.Own
     ) -> tuple[kit.State, kit.Own]:
-        test_result = run_skip_test(skip, inner, grads, i, state, own)
-        should_skip = test_result["should_skip"]
+        step = own["gradient_step"]
+        entries = run_skip_test(skip, inner, grads, step, state, own)
+        should_skip = entries["should_skip"]
         state = ops.when(
             ~should_skip, functools.partial(inner.update, i, grads), state, likely=True
         )
-        return state, test_result | {"gradient_step": jnp.where(should_skip, i, ops.increment(i))}
+        return state, entries | {"gradient_step": jnp.where(should_skip, step, ops.increment(step))}
 
     return init, update

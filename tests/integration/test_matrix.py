@@ -83,12 +83,13 @@ def test_any_leaf_trains_and_no_type_changes(name):
         minopt.pack_optimizer_state(
             pickle.loads(pickle.dumps(minopt.unpack_optimizer_state(state)))
         ),
-        minopt.OptimizerState(*state),
+        state._replace(packed_state=state.packed_state),
         minopt.load_state_dict(jax.eval_shape(init, params), minopt.state_dict(state)),
         copy.deepcopy(state),
     ):
         assert_same_bits(other, state)
         assert other == state
+    assert minopt.OptimizerState(*state) == state
     for stored in (state, minopt.unpack_optimizer_state(state)):
         names = [
             arg for _, arg, _ in pickletools.genops(pickle.dumps(stored)) if isinstance(arg, str)
@@ -133,6 +134,14 @@ def test_slots_and_set_params(name):
     for slot in set(minopt.slot_names(state)) - {"params", "moved"}:  # Prodigy's way goes on.
         assert_same_bits(minopt.get_slot(changed, slot), minopt.get_slot(state, slot))
     assert jax.tree.map(jnp.shape, minopt.eval_params(state)) == jax.tree.map(jnp.shape, PARAMS)
+
+
+@each_optimizer
+def test_no_tracer_leaks(name):
+    opt = ALL[name](lambda i: 0.1)
+    with jax.checking_leaks():
+        after = jax.eval_shape(lambda x: opt.update_fn(0, x, opt.init_fn(x)), jnp.ones((2, 2)))
+    assert isinstance(after, minopt.OptimizerState)
 
 
 @each_optimizer

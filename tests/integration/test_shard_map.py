@@ -80,7 +80,7 @@ def test_what_combines_the_elements_of_one_shard_is_refused(name):
         assert jax.eval_shape(on_two_devices(function, *specs), x, x).shape == x.shape
 
 
-def test_so_is_a_shard_of_one_element():
+def test_a_norm_of_a_shard_with_one_element_is_refused():
     with pytest.raises(TypeError, match="clipped would see only one shard"):
         x = jnp.array([3.0, 4.0])
         on_two_devices(functools.partial(step, MIXING["clipped"]), P("d"), P("d"))(x, x)
@@ -98,8 +98,6 @@ RIGHT = {
     "elementwise": (minopt.average_params(clipped(minopt.adamw(0.1), value=1.0)), None),
     "windows": (minopt.accumulate(minopt.lookahead(SGD, 1), 1), None),
     "box": (minopt.projected(SGD, lambda x: x.clip(0.5, 1)), None),
-    "stack": (minopt.muon(0.1, axes="bio"), None),
-    "per_matrix": (minopt.per_matrix(minopt.lamb(0.1), "bio"), None),
     "communicating": (clipped_across_shards(SGD), MIXING["clipped"]),
 }
 
@@ -110,6 +108,50 @@ def test_what_is_right_on_a_shard_runs(name):
     grads = np.sin(7 * WEIGHTS**2)
     got = on_two_devices(functools.partial(step, opt), P("d"), P("d"))(WEIGHTS, grads)
     assert_close(got, path(on_one_device or opt, WEIGHTS, [grads])[0], 1e-4)
+
+
+@pytest.mark.parametrize(
+    "opt",
+    [minopt.muon(0.1, axes="bio"), minopt.per_matrix(minopt.lamb(0.1), "bio")],
+    ids=["muon", "per_matrix"],
+)
+def test_a_split_stack_of_matrices_is_refused_and_both_ways_out_are_right(opt):
+    function, grads = functools.partial(step, opt), np.sin(7 * WEIGHTS**2)
+    for spec in (P("d"), P(None, "d")):  # The types are the same for both.
+        with pytest.raises(TypeError, match="outside shard_map.*whole matrices.*check_vma=False"):
+            on_two_devices(function, spec, spec)(WEIGHTS, grads)
+    want = function(WEIGHTS, grads)
+    assert_close(on_two_devices(function, P("d"), P("d"), False)(WEIGHTS, grads), want, 1e-4)
+    mesh = jax.sharding.Mesh(np.array(jax.devices()[:2]), ("d",))
+    split = jax.device_put((WEIGHTS, grads), jax.NamedSharding(mesh, P(None, "d")))
+    assert_close(jax.jit(function)(*split), want, 1e-4)
+
+
+BRANCHING = {
+    "guarded": guarded(SGD),
+    "accumulate": minopt.accumulate(SGD, 1, skip=minopt.skip_not_finite),
+    "lookahead": minopt.lookahead(SGD, 1, 1.0),
+}
+
+
+@pytest.mark.parametrize("name", BRANCHING)
+@pytest.mark.parametrize("spec", [P("d"), P()], ids=["split", "replicated"])
+def test_a_branching_wrapper_runs_under_vmap_on_a_state_from_outside(name, spec):
+    opt, x = BRANCHING[name], WEIGHTS[0]
+    states = jax.vmap(opt.init_fn)(x)
+    update = jax.vmap(functools.partial(opt.update_fn, 0))
+    assert_close(opt.params_fn(on_two_devices(update, spec, spec)(3 * x, states)), -2 * x)
+    state = opt.init_fn(x[0])
+    update = jax.vmap(lambda g: opt.params_fn(opt.update_fn(0, g, state)))
+    assert_close(on_two_devices(update, spec, spec)(x), x[0] - x)
+
+
+def test_a_guard_on_each_device_can_be_differentiated():
+    def moved(size, g):
+        return step(guarded(minopt.sgd(size)), 0.0, g[0])[None]
+
+    run = on_two_devices(moved, (P(), P("d")), P("d"))
+    assert jax.grad(lambda size: run(size, jnp.array([1.0, 2.0])).sum())(0.5) == -3
 
 
 def test_a_stack_of_whole_states_is_a_model_for_each_device():

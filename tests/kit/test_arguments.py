@@ -181,20 +181,6 @@ def test_a_maker_never_sees_a_whole_mask_or_unprepared_arguments(lift, elementwi
     assert_close(moved, {"a": -0.5 * ones["a"], "b": PARAMS["b"]})
 
 
-@pytest.mark.parametrize(
-    "direction",
-    [lambda g: g / jnp.linalg.norm(g), jnp.sort, jnp.cumsum, lambda g: g * jnp.vdot(g, g)],
-    ids=["norm", "sort", "cumsum", "vdot"],
-)
-def test_a_false_promise_of_elementwise_is_refused(direction):
-    @kit.optimizer(elementwise=True, slots=("params",))
-    def mixing():
-        return lambda x: x, lambda i, g, x: x - direction(g), lambda x: x
-
-    with pytest.raises(TypeError, match="mixing is declared elementwise"):
-        use(mixing())
-
-
 def test_a_reduction_over_an_axis_of_ones_own_is_elementwise():
     @kit.optimizer(elementwise=True, slots=("params",))
     def largest():

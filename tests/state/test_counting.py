@@ -75,7 +75,7 @@ def test_without_a_schedule_any_i_gives_the_same_steps(name):
 
 @pytest.mark.parametrize("seed", range(16))
 @pytest.mark.sampled(2)
-def test_and_so_it_does_in_any_nesting(seed):
+def test_without_a_schedule_any_i_gives_the_same_steps_in_any_nesting(seed):
     rng = random.Random(seed)
     opt = RULES[rng.choice(list(RULES))](0.1)
     names = rng.sample([name for name in WRAPPERS if name not in SCHEDULED], 3)
@@ -247,13 +247,41 @@ def test_the_count_survives_what_changes_no_moment():
     assert counters(minopt.set_slot(fresh, "m", 0.0))["update_count"] == 0
     for state in (
         minopt.set_slot(begun, "m", 0.0),
-        minopt.OptimizerState(*begun),
+        begun._replace(tree_def=begun.tree_def),
         begun._replace(packed_state=[list(row) for row in begun.packed_state]),
         minopt.pack_optimizer_state(
             pickle.loads(pickle.dumps(minopt.unpack_optimizer_state(begun)))
         ),
     ):
         assert counters(state)["update_count"] == 3
+
+
+def test_a_state_that_is_built_from_its_fields_takes_its_count_from_i():
+    begun = run(ADAM, range(3))[0]
+    rebuilt = minopt.OptimizerState(*begun)
+    assert counters(rebuilt)["update_count"] == -1 and rebuilt == begun
+    assert_close(run(ADAM, [3, 0], rebuilt)[1], [1.0] * 2, 1e-4)
+    assert_close(run(ADAM, [None], set_step(rebuilt, 3))[1], [1.0], 1e-4)
+
+
+@pytest.mark.parametrize("opt", [ADAM, minopt.monitored(ADAM)], ids=["plain", "wrapped"])
+def test_states_with_different_counts_are_unequal(opt):
+    state = run(opt, [0])[0]
+    assert state != set_step(state, 1000) and state == set_step(state, 1)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize(
+    "opt",
+    [guarded(ADAM), accumulate(ADAM, 2), guarded(accumulate(ADAM, 2))],
+    ids=["guarded", "accumulate", "both"],
+)
+def test_without_i_moments_from_elsewhere_are_a_long_runs_inside_a_fresh_clock(opt, compiled):
+    state = opt.init_fn(0.0)
+    for name in "mv":
+        state = minopt.set_slot(state, name, 1.0)
+    opt = opt._replace(update_fn=jax.jit(opt.update_fn)) if compiled else opt
+    assert_close(list(filter(None, run(opt, [None] * 4, state)[1]))[:2], [1.0] * 2, 1e-4)
 
 
 def test_a_loop_that_keeps_only_the_packed_arrays_reads_no_stale_count():
@@ -287,20 +315,93 @@ def test_set_step_sets_the_count_of_a_rule_that_is_not_fresh():
     ("opt", "steps", "sizes"),
     [
         (guarded(RAMP), [500], [1]),
-        (guarded(RAMP), [50, 0, None], [0.5, 0.51, 0.52]),
+        (guarded(RAMP), [50, 0, None, 99], [0.5, 0, 0.52, 0.53]),
         (accumulate(RAMP, 1), [50, 51], [0.5, 0.51]),
         (accumulate(RAMP, 2), range(100, 104), [0, 0.5, 0, 0.51]),
         (accumulate(RAMP, jnp.array(2)), range(100, 102), [0, 0.5]),
         (accumulate(RAMP, lambda n: 1), [50, 51], [0, 0.01]),
         (guarded(accumulate(guarded(RAMP), 2)), range(100, 102), [0, 0.5]),
         (guarded(RAMP), [None] * 3, [0, 0.01, 0.02]),
-        (guarded(RAMP), [0] * 3, [0, 0.01, 0.02]),
+        (guarded(RAMP), [0, 0, 0.5, 1.5], [0, 0, 0.005, 0.015]),
+        (accumulate(RAMP, 1), [0] * 3, [0, 0.01, 0.02]),
     ],
 )
 def test_a_fresh_clock_starts_from_the_first_i(opt, steps, sizes, compiled):
     opt = opt._replace(update_fn=jax.jit(opt.update_fn)) if compiled else opt
     assert counters(opt.init_fn(0.0))["gradient_step"] == 0
     assert_close(run(opt, steps)[1], sizes)
+
+
+def test_a_guard_reads_the_epoch_that_it_is_passed():
+    opt = guarded(minopt.sgd(minopt.piecewise_constant([2], [1, 0.1])))
+    state, sizes = run(opt, [0] * 50)
+    assert sum(sizes) == 50 and counters(state)["gradient_step"] == 50
+
+
+def test_a_skip_holds_schedules_back_and_its_test_gets_the_count_of_updates():
+    opt = guarded(RAMP, lambda g, step, x: (jnp.isnan(g), {"seen": step}))
+    state = run(opt, [3], run(opt, range(3))[0], np.nan)[0]
+    state, sizes = run(opt, [4, 5, 1], state)
+    assert_close(sizes, [0.03, 0.04, 0.01])
+    assert counters(state)["seen"] == 5
+
+
+def test_a_guards_clock_that_is_set_beyond_i_needs_i_to_move_too():
+    opt = guarded(RAMP)
+    state = set_step(opt.init_fn(0.0), 50)
+    assert_close([run(opt, [i], state)[1][0] for i in (0, 50, None)], [0, 0.5, 0.5])
+
+
+def test_an_i_that_runs_ahead_is_read_by_a_step_size_that_is_given():
+    ramp, opt = minopt.warmup(1.0, 100), guarded(minopt.sgd(minopt.given("rate")))
+    assert_close(run(guarded(RAMP), [0, 5, 10])[1], [0, 0.01, 0.02])
+    state = opt.init_fn(0.0)
+    for i in (0, 5, 10):
+        state = opt.update_fn(i, 1.0, state, rate=ramp(i))
+    assert_close(opt.params_fn(state), -0.15)
+
+
+@minopt.optimizer
+def by_its_own_schedule():
+    return lambda x: x, lambda i, g, x: x - g / (1 + i), lambda x: x
+
+
+IDLE = {
+    "guarded": guarded,
+    "clipped": lambda opt: minopt.clipped(opt, value=1e3, leaf_norm=1e3, global_norm=1e3),
+    "monitored": minopt.monitored,
+    "average_params": minopt.average_params,
+    "unfused": minopt.unfused,
+    "partition": lambda opt: minopt.partition({"all": opt}, "all"),
+}
+DECAY = minopt.inverse_time_decay(0.1, 1, 1.0)
+READING_I = {
+    "adam": minopt.adam(DECAY),
+    "accumulate": accumulate(minopt.sgd(DECAY), 2),
+    "lookahead": minopt.lookahead(minopt.adam(DECAY), 3, reset_state=True),
+    "seed": wandering(),
+    "bare": by_its_own_schedule(),
+}
+
+
+@pytest.mark.parametrize("inner", READING_I)
+@pytest.mark.parametrize("name", IDLE)
+@pytest.mark.sampled(10)
+def test_a_wrapper_with_nothing_to_do_changes_no_step(name, inner):
+    rng, opt = random.Random(name + inner), READING_I[inner]
+    wrapped = IDLE[name](IDLE[rng.choice(list(IDLE))](opt))
+    for _ in range(5):
+        # Any sequence that never runs ahead of the calls.
+        steps = [rng.choice([0, n // 3, n % 4, n, rng.randint(0, n)]) for n in range(10)]
+        assert_close(run(wrapped, steps)[1], run(opt, steps)[1])
+
+
+@pytest.mark.parametrize("opt", [SGD, guarded(SGD)], ids=["plain", "guarded"])
+def test_a_schedule_may_use_the_methods_of_an_array(opt):
+    rule = minopt.sgd(minopt.warmup(lambda step: 1 + step.astype("float32"), 0))
+    tx = to_optax(rule if opt is SGD else guarded(rule))
+    first, opt_state = tx.update(1.0, tx.init(0.0), 0.0)
+    assert (first, tx.update(1.0, opt_state, 0.0)[0]) == (-1, -2)
 
 
 @kit.wrapper(clock="calls")
@@ -431,12 +532,12 @@ def test_copies_follow_weights_that_are_loaded_before_the_first_update(name, dty
 
 
 @pytest.mark.parametrize("name", ["lookahead", "average_params", "nested"])
-def test_those_of_a_run_that_has_begun_never_do(name):
+def test_copies_stay_when_weights_are_loaded_into_a_run_that_has_begun(name):
     opt = EVALUATED[name]
     assert minopt.eval_params(set_params(run(opt, [0])[0], 5.0)) == 0
 
 
-def test_not_even_around_a_rule_that_has_just_started_or_after_set_slot():
+def test_copies_stay_around_a_rule_that_has_just_started_and_after_set_slot():
     before, after = minopt.average_params(STILL), minopt.average_params(ADAM)
     assert minopt.eval_params(set_params(moved(run(before, [0])[0], before, after), 5.0)) == 0
     loaded = minopt.set_slot(after.init_fn([0.0, 0.0]), "average", [0.0, 1.0])

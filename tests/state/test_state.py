@@ -38,7 +38,7 @@ def test_unpacks_as_jaxs_does():
     assert (tree_def, subtree_defs) == (theirs.tree_def, theirs.subtree_defs)
     assert_close(tuple(map(list, packed)), tuple(theirs.packed_state))
     doubled = ours._replace(packed_state=jax.tree.map(lambda x: 2 * x, packed))
-    assert doubled == jax.tree.map(lambda x: 2 * x, ours) != ours
+    assert doubled == minopt.set_step(jax.tree.map(lambda x: 2 * x, ours), 2) != ours
     assert ADAM.init_fn(PARAMS) == minopt.unfused(ADAM).init_fn(PARAMS)
     assert ADAM.init_fn(PARAMS) != minopt.adagrad(0.1).init_fn(PARAMS)
 
