@@ -71,27 +71,18 @@ def for_flax(opt, model):
     return nnx.Optimizer(model, to_optax(opt), wrt=nnx.Param)
 
 
-def state_of(opt, model, optimizer):
-    """`(state, step)`, in the form that minopt's functions take."""
-    return get_state(opt, optimizer.opt_state, nnx.state(model, nnx.Param))
-
-
 def switch(old_opt, new_opt, model, optimizer):
     """An `nnx.Optimizer` for `new_opt`, with the moments, averages and step of `optimizer`."""
+    state, i = get_state(old_opt, optimizer, model)
     new = for_flax(new_opt, model)
-    (old, step), like = (
-        state_of(old_opt, model, optimizer),
-        new_opt.init_fn(nnx.state(model, nnx.Param)),
-    )
-    new.opt_state = set_state(new.opt_state, minopt.carry_over(old, like), step)
-    new.step = optimizer.step
-    return new
+    like, _ = get_state(new_opt, new, model)
+    return set_state(new, minopt.carry_over(state, like), i, model)
 
 
 @nnx.jit(static_argnums=0)
 def evaluate(opt, model, optimizer, images, labels):
     """The loss and the accuracy of the live weights, and of the averaged ones."""
-    state, _ = state_of(opt, model, optimizer)
+    state, _ = get_state(opt, optimizer, model)
     averaged = nnx.merge(nnx.graphdef(model), minopt.eval_params(state))
     return {
         name: (loss(x, images, labels), (x(images).argmax(-1) == labels).mean())
@@ -111,7 +102,7 @@ def fine_tune(model, training, held_out, steps, folder):
         if i == steps // 2:
             old_opt, opt = opt, make_optimizer(body="late")
             optimizer = switch(old_opt, opt, model, optimizer)
-            state, step = state_of(opt, model, optimizer)
+            state, step = get_state(opt, optimizer, model)
             print(minopt.summary(opt, step, state))
         if i == steps * 3 // 4:
             with ocp.StandardCheckpointer() as checkpointer:

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import scipy.optimize
-from catalog import ROOT, assert_close
+from catalog import ROOT, assert_close, assert_same_bits
 from clients import client
 
 import minopt
@@ -280,6 +280,81 @@ def test_muon_on_a_fused_matrix_takes_the_steps_of_three_matrices():
         after_minopt(minopt.muon(0.02), apart(fused), map(apart, grads)),
         1e-4,
     )
+
+
+def test_muon_gives_each_head_and_expert_the_steps_of_a_matrix_of_its_own():
+    page = recipe("Muon for each head or expert")
+    grads = random_gradients(page.block, range(2))
+
+    def apart(tree):
+        return {k: list(jnp.moveaxis(x, int(k == "query"), 0)) for k, x in tree.items()}
+
+    want = after_minopt(minopt.muon(0.02, axes="io"), apart(page.block), map(apart, grads))
+    assert_close(apart(after_minopt(page.opt, page.block, grads)), want, 1e-4)
+
+
+def test_a_rare_head_takes_the_steps_of_an_adamw_that_passes_over_it():
+    rule = minopt.adamw(minopt.given("step_size"), weight_decay=0.1)
+    opt = recipe("A head that only some steps use").with_rare_head(rule)
+    want = {"body": np.ones(2), "head": np.ones(3)}
+    state, moments = opt.init_fn(want), dict.fromkeys(want, (0, 0, 0))
+    for i, grads in enumerate(random_gradients(want, range(6))):
+        step_size, used = 0.1 / (1 + i), ["body", "head"] if i % 3 == 1 else ["body"]
+        grads = {k: g * (k in used) for k, g in grads.items()}
+        state = opt.update_fn(i, grads, state, step_size=step_size)
+        for k in used:
+            t, m, v = moments[k]
+            t, m, v = moments[k] = (
+                t + 1,
+                0.9 * m + 0.1 * grads[k],
+                0.999 * v + 0.001 * grads[k] ** 2,
+            )
+            direction = m / (1 - 0.9**t) / (np.sqrt(v / (1 - 0.999**t)) + 1e-8)
+            want[k] = want[k] - step_size * (direction + 0.1 * want[k])
+        assert_close(opt.params_fn(state), want)
+
+
+@pytest.mark.parametrize("ways", [("save_run", "load_run"), ("pickle_run", "unpickle_run")])
+def test_a_whole_run_resumes_bit_for_bit(ways, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    page = recipe("One checkpoint of a whole run")
+    save, load = (getattr(page, name) for name in ways)
+
+    @jax.jit
+    def step(run):
+        key, noise = jax.random.split(run["key"])
+        mean = run["batch_stats"]["mean"] + jax.random.normal(noise, (3,))
+        new = {"key": key, "batch_stats": {"mean": mean}, "step": run["step"] + 1}
+        for name in ("generator", "critic"):
+            new[name] = getattr(page, name).update_fn(run["step"], {"w": mean, "b": 1.0}, run[name])
+        return new
+
+    run = step(step(page.new_run()))
+    save("checkpoint", run)
+    assert_same_bits(step(step(load("checkpoint"))), step(step(run)))
+
+
+def test_a_whole_run_of_flax_comes_back_from_a_pickle(tmp_path, monkeypatch):
+    nnx, serialization = client("flax.nnx"), client("flax.serialization")
+    monkeypatch.chdir(tmp_path)
+    page, tx = recipe("One checkpoint of a whole run"), minopt.interop.to_optax(minopt.adam(0.1))
+
+    def new_objects(seed):
+        rngs = nnx.Rngs(seed)
+        model = nnx.Sequential(nnx.BatchNorm(3, rngs=rngs), nnx.Dropout(0.5, rngs=rngs))
+        return model, nnx.Optimizer(model, tx, wrt=nnx.Param)
+
+    (model, optimizer), resumed = new_objects(0), new_objects(1)
+    optimizer.update(model, nnx.grad(lambda model: model(page.inputs).sum())(model))
+    linen = client("flax.training.train_state").TrainState.create(
+        apply_fn=None, params=page.params, tx=tx
+    )
+    stepped = linen.apply_gradients(grads=page.params)
+    page.pickle_run("run", [nnx.state((model, optimizer)), serialization.to_state_dict(stepped)])
+    first, second = page.unpickle_run("run")
+    nnx.update(resumed, first)
+    assert_same_bits(nnx.state(resumed), nnx.state((model, optimizer)))
+    assert_same_bits(serialization.from_state_dict(linen, second), stepped)
 
 
 def test_frozen_slices_stay_and_the_others_follow_adamw():
