@@ -119,8 +119,8 @@ def require_same_arrays(stored: dict[Any, Any], wanted: dict[Any, Any]) -> None:
 def mismatch(cause: str, place: str) -> TypeError:
     """Returns the error for a state of `to_optax` that does not fit an optimizer or a model."""
     return TypeError(
-        f"the state of to_optax was made {cause}: it differs at {place}. To change either during "
-        "a run, get_state with the old ones, and set_state what minopt.carry_over makes of that"
+        f"the state of to_optax was made {cause}: it differs at {place}. Pass those that made it. "
+        "To go on with others, give set_state the result of minopt.carry_over(state, like)"
     )
 
 

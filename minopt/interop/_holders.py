@@ -44,7 +44,8 @@ def find_state(value: Any) -> Any:
     if not found or re.search(r"\bopt_state\b", found[0][0]):
         raise TypeError(
             "expected an nnx.Optimizer, a TrainState, or the opt_state of a transformation with "
-            f"to_optax(opt) in it, got {describe(value)}"
+            f"to_optax(opt) in it, got {describe(value)}. It is the second argument of get_state, "
+            "and the first of set_state"
         )
     return found[0][1]
 
