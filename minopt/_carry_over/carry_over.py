@@ -10,8 +10,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from .._inspect.slots_and_params import eval_params, match_shardings
-from .._numerics.arrays import cast, is_key, is_narrow, shapes_and_dtypes
+from .._inspect.slots_and_params import evaluated_buffers, evaluated_keys, match_shardings
+from .._numerics.arrays import cast, is_key, is_narrow
 from .._numerics.coding import decode_tree, encode, is_coded
 from .._numerics.paths import leaf_name, simple_paths
 from .._numerics.rounding import NEAREST
@@ -19,50 +19,27 @@ from .._numerics.types import Buffers
 from .._state import counts
 from .._state.node import Node, map_nodes, read_params, require_findable_weights
 from .._state.state import OptimizerState, layout_and_root, make_state
-from . import node_views
-from .counters import continued_clock, continued_counters, refuse_jump_of_schedules
-from .matching import checked_ids, rename_paths, starts_fresh, take_per_leaf
+from . import counters, node_views
+from .matching import checked_ids, rename_paths, starts_fresh, take_by_path
 from .node_views import NodeView
 from .slots import LeafPair, embed
 
 
 def _leaf_pairs(
-    old: OptimizerState, old_paths: list[Any], like: OptimizerState
+    old: OptimizerState, old_paths: list[Any], like: OptimizerState, take: dict[str, Any]
 ) -> dict[str, LeafPair]:
-    """Returns each of the new leaves beside the old one that has its path, by that path."""
+    """Returns each new leaf beside the old one that has its path, and with its ids from `take`."""
 
     def weights_and_leaves(state: OptimizerState) -> list[Any]:
         layout, root = layout_and_root(state)
         return list(zip(layout.split(read_params(root)), layout.leaves, strict=True))
 
-    old_sides = dict(zip(old_paths, weights_and_leaves(old), strict=True))
-    new_sides = zip(layout_and_root(like)[0].paths, weights_and_leaves(like), strict=True)
-    return {path: LeafPair(*new_side, *old_sides.get(path, ())) for path, new_side in new_sides}
-
-
-def _entries_of_take(take: Any, like: OptimizerState) -> list[Any]:
-    """Returns the entry of `take` for each leaf of `like`."""
-    layout, root = layout_and_root(like)
-    if take is None:
-        return [None] * len(layout.leaves)
-    require_findable_weights(root)
-    return take_per_leaf(take, layout.tree(shapes_and_dtypes(read_params(root))))
-
-
-def _with_ids(pairs: dict[str, LeafPair], entries: list[Any]) -> dict[str, LeafPair]:
-    """Returns the pairs with the ids that `take` has for each leaf which both states have."""
-    with_ids = dict(pairs)
-    for (path, pair), entry in zip(pairs.items(), entries, strict=True):
+    old_sides, pairs = dict(zip(old_paths, weights_and_leaves(old), strict=True)), {}
+    for (path, entry), new_side in zip(take.items(), weights_and_leaves(like), strict=True):
+        pairs[path] = pair = LeafPair(*new_side, *old_sides.get(path, ()))
         if pair.old_weights is not None and entry is not None:
-            old_shape, shape = jnp.shape(pair.old_weights), jnp.shape(pair.new_weights)
-            if ids := checked_ids(leaf_name(path), entry, old_shape, shape):
-                # A bare rule's layout has no shapes.
-                old_leaf, new_leaf = (
-                    pair.old_leaf._replace(shape=old_shape),
-                    pair.new_leaf._replace(shape=shape),
-                )
-                with_ids[path] = pair._replace(ids=ids, old_leaf=old_leaf, new_leaf=new_leaf)
-    return with_ids
+            pairs[path] = pair._replace(ids=checked_ids(leaf_name(path), entry, *pair.shapes))
+    return pairs
 
 
 def _has_other_axes(path: str, view: NodeView, old: NodeView, pair: LeafPair) -> bool:
@@ -109,11 +86,6 @@ def _continue_slots(
     return view.slots.keys() & sources.keys()
 
 
-def _evaluated_keys(root: Node) -> set[str]:
-    """Returns the buffers for which some rule or wrapper keeps slow or averaged weights."""
-    return {key for node in root.walk() for name in node.evaluate for key in node.slots[name]}
-
-
 def _evaluated_of_frozen_leaves(
     old: OptimizerState, old_paths: list[Any], like: OptimizerState, pairs: dict[str, LeafPair]
 ) -> Buffers:
@@ -122,9 +94,9 @@ def _evaluated_of_frozen_leaves(
     No rule keeps those any more, so the root does, in order that `eval_params` still gives them.
     """
     (old_layout, old_root), (layout, root) = layout_and_root(old), layout_and_root(like)
-    old_keys = _evaluated_keys(old_root) | old_root.slots.get("evaluated", {}).keys()
+    old_keys = evaluated_keys(old_root) | old_root.slots.get("evaluated", {}).keys()
     paths = {old_paths[n] for key in old_keys for n in old_layout.leaf_indices[key]}
-    still_kept = _evaluated_keys(root)
+    still_kept = evaluated_keys(root)
     frozen = {
         key: x
         for key, x in root.slots["params"].items()
@@ -134,7 +106,8 @@ def _evaluated_of_frozen_leaves(
     }
     if not frozen:
         return {}
-    old_values = dict(zip(old_paths, jax.tree.leaves(eval_params(old)), strict=True))
+    old_weights = old_layout.split(evaluated_buffers(old_layout, old_root))
+    old_values = dict(zip(old_paths, old_weights, strict=True))
 
     def evaluated(path: str, x: Any) -> Any:
         if x is None or path not in paths:
@@ -177,7 +150,8 @@ def carry_over(
 
     Args:
         rename: maps old paths, or their beginnings, to new ones: `{"fc": "head/out"}`. They
-            are spelled as `by_path` spells them, or as a checkpoint does: `"['fc']"`.
+            are spelled as `by_path` spells them, or as a checkpoint does: `"['fc']"`. A pair that
+            carries no leaf is refused.
         take: for leaves whose rows were pruned, cloned, reordered or reset. It is a tree like the
             parameters of `like`, a prefix of one, or a function that gives one. An entry is None,
             a vector of integers for axis 0, or a tuple with None or a vector for each axis. Row `j`
@@ -205,30 +179,32 @@ def carry_over(
             f"the states have no path in common: the old ones are like {old_path!r}, and the new "
             f"ones like {path!r}. Map them, or their beginnings, with rename={{old: new}}"
         )
-    entries = _entries_of_take(take, like)
-    fresh = {path for path, x in zip(layout.paths, entries, strict=True) if starts_fresh(x)}
-    old_paths = [None if path in fresh else path for path in old_paths]
-    pairs = _with_ids(_leaf_pairs(old, old_paths, like), entries)
+    entries = take_by_path(take, layout, like_root)
+    old_paths = [None if starts_fresh(entries.get(path)) else path for path in old_paths]
+    pairs = _leaf_pairs(old, old_paths, like, entries)
     with_ids = {path for path, pair in pairs.items() if pair.ids}
+    moved = with_ids | {path for path, x in pairs.items() if x.old_leaf.shape != x.new_leaf.shape}
+    moved |= {path for path, own in zip(old_paths, old_layout.paths, strict=True) if path != own}
     old_views = list(node_views.views_of(old_root.inner, old_layout, old_paths))
     views = list(node_views.views_of(root.inner, layout, layout.paths))
     kept = zip(old_paths, old_layout.split(old_root.slots.get("evaluated", {})), strict=True)
     evaluated = {path: x for path, x in kept if path and x is not None}
 
-    refuse_jump_of_schedules(views, old_views)
+    counters.refuse_jump_of_schedules(views, old_views)
     new_nodes: dict[int, Node] = {}  # By the id of the node in `like` that each replaces.
     for view in views:
-        corresponding = [old_view for old_view in old_views if old_view.identity == view.identity]
-        continued = _continue_slots(view, corresponding, pairs, evaluated)
+        namesakes = [old_view for old_view in old_views if old_view.identity == view.identity]
+        counters.refuse_misfit_of_optax_counters(view, namesakes, moved)
+        continued = _continue_slots(view, namesakes, pairs, evaluated)
         buffers = {
             name: layout.join([view.slots.get(path, {}).get(name) for path in layout.paths])
             for name in view.node.slots
         }
-        counters = continued_counters(view, old_views, continued, with_ids)
-        counters |= continued_clock(view, views, old_views, counters)
+        values = counters.continued_counters(view, old_views, continued, with_ids)
+        values |= counters.continued_clock(view, views, old_views, values)
         if view.node.evaluate and evaluated.keys() & view.slots.keys():  # Its average has begun.
-            counters.setdefault(counts.CALLS, jnp.float32(counts.UNKNOWN))
-        new_nodes[id(view.node)] = view.node.with_slots(buffers).with_counters(counters)
+            values.setdefault(counts.CALLS, jnp.float32(counts.UNKNOWN))
+        new_nodes[id(view.node)] = view.node.with_slots(buffers).with_counters(values)
 
     adjustables = {n: embed(old_root.counters.get(n, x), x) for n, x in root.counters.items()}
     inner = map_nodes(lambda node: new_nodes[id(node)], root.inner)

@@ -13,6 +13,7 @@ import numpy as np
 
 from .._numerics.arrays import is_traced
 from .._numerics.paths import leaf_name, leaf_paths
+from .._stages.optax_states import FROM_OPTAX
 from .._state import counts
 from .._state.host import to_numpy
 from .._state.roles import GATHERED, SUM, UPDATES, WINDOW
@@ -80,6 +81,43 @@ def _rules(views: list[NodeView]) -> list[NodeView]:
     return [view for view in views if not view.node.children]
 
 
+def refuse_misfit_of_optax_counters(
+    view: NodeView, namesakes: list[NodeView], moved: set[Any]
+) -> None:
+    """Raises if a node is `from_optax`'s, and its old counters may be wrong for its new slots.
+
+    Only their names are known, so any of them may be the count of a bias correction. One that is no
+    scalar may hold the moments of all leaves, as under `optax.flatten`. `moved` has the paths of
+    the leaves that have another name, shape or order of rows.
+    """
+    node, old = view.node, closest(namesakes, view.trains)
+    going_on = node.counters.keys() & old.node.counters.keys() if old else set()
+    if node.maker_name != FROM_OPTAX or not old or not going_on:
+        return
+    old_slots = {path: slots for other in namesakes for path, slots in other.slots.items()}
+    vectors = [name for name, x in node.counters.items() if x.ndim]
+    fresh = [repr(name) for name in vectors if name not in going_on]
+    for path, slots in view.slots.items():
+        new_names = slots.keys() - old_slots.get(path, {}).keys() - {"params"}
+        fresh += [f"{name!r} of {leaf_name(path)}" for name in new_names]
+    if fresh:
+        raise ValueError(
+            f"{min(fresh)} would start fresh in from_optax while its counter {min(going_on)!r} "
+            "goes on, so the first steps may have the wrong size. Give what is fresh -1 in take=, "
+            'and a group of its own if other leaves go on: partition({"old": from_optax(tx), '
+            '"new": from_optax(tx)}, labels)'
+        )
+    has_same_leaves = list(view.slots) == list(old.slots) and len(old.slots) == old.leaf_count
+    for name in vectors:
+        is_resized = node.counters[name].shape != old.node.counters[name].shape
+        if is_resized or not has_same_leaves or moved & view.trains:
+            raise ValueError(
+                f"the counter {name!r} of from_optax is no scalar, so it may hold values for the "
+                "leaves, and cannot follow a change of them or of their rows: start it anew, by "
+                "giving all its leaves -1 in take="
+            )
+
+
 def continued_counters(
     view: NodeView, old_views: list[NodeView], continued: set[str], with_ids: set[str]
 ) -> dict[str, Any]:
@@ -92,7 +130,8 @@ def continued_counters(
     if not (old := closest(namesakes, view.serves if node.children else continued)):
         return {}
     for name in node.counters:
-        if name == counts.COUNT or node.role(name) == UPDATES:
+        may_be_count = node.maker_name == FROM_OPTAX and node.counters[name].dtype == "int32"
+        if name == counts.COUNT or node.role(name) == UPDATES or may_be_count:
             _require_one_count(view, name, namesakes, continued & old_views[0].trains)
         if node.role(name) == SUM and old.leaf_count != len(view.trains & old.trains - with_ids):
             raise ValueError(

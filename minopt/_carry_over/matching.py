@@ -1,18 +1,17 @@
 """Decides which old leaf, which of its rows, and which of its slots belong to a new leaf."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._numerics.arrays import is_traced
+from .._numerics.arrays import is_traced, shapes_and_dtypes
 from .._numerics.checks import describe
 from .._numerics.paths import is_box, is_function, simple_paths
-from .._numerics.types import Params
 from .._state.layout import Layout
-from .._state.node import Node
+from .._state.node import Node, read_params, require_findable_weights
 
 Shape = tuple[int, ...]
 
@@ -23,64 +22,50 @@ def _beginnings(path: str, separators: str) -> Iterator[str]:
     yield from (path[:end] for end in reversed(range(len(path))) if path[end] in separators)
 
 
-class _Spelling:
-    """The paths of the old and the new tree, in one of the two spellings of `rename`."""
+def _renamed_leaves(old: Layout, new: Layout, rename: Mapping[str, str]) -> dict[int, str | None]:
+    """Returns the new path of each old leaf that `rename` covers, or None if there is no such leaf.
 
-    def __init__(self, old: Sequence[str], new: Sequence[str], separators: str) -> None:
-        self.old, self.new, self._separators = old, new, separators
-        self.old_starts, self.new_starts = (
-            {start for path in paths for start in _beginnings(path, separators)}
-            for paths in (old, new)
+    Each pair may be spelled as `by_path` spells a path, or as a checkpoint does.
+    """
+    simple_old, simple_new = simple_paths(old.tree_def), simple_paths(new.tree_def)
+    spellings = (simple_old, simple_new, "/"), (old.paths, new.paths, "[.")
+    targets: dict[int, str | None] = {}
+    carrying = set()
+    for old_names, new_names, separators in spellings:
+        new_paths = dict(zip(new_names, new.paths, strict=True))
+        for n, name in enumerate(old_names):
+            start = next((x for x in _beginnings(name, separators) if x in rename), None)
+            if start is not None:
+                targets.setdefault(n, None)
+                if target := new_paths.get(f"{rename[start]}{name[len(start) :]}"):
+                    targets[n] = target
+                    carrying.add(start)
+    for start in (start for start in rename if start not in carrying):
+        raise ValueError(
+            f"rename takes {start!r} to {rename[start]!r}, which carries no leaf: the old paths "
+            f"are like {simple_old[:3]} or {old.paths[:3]}, and the new paths like "
+            f"{simple_new[:3]} or {new.paths[:3]}. Both sides of a pair must be spelled alike"
         )
-
-    def renamed(self, rename: Mapping[str, str]) -> Iterator[tuple[int, str]]:
-        """Yields the index and the new path of each old leaf that is renamed in this spelling."""
-        for n, path in enumerate(self.old):
-            starts = _beginnings(path, self._separators)
-            start = next((start for start in starts if start in rename), None)
-            if start is not None and rename[start] in self.new_starts:
-                yield n, rename[start] + path[len(start) :]
+    return targets
 
 
 def rename_paths(old: Layout, new: Layout, rename: Any) -> list[str | None]:
-    """Returns each old leaf's path in the new tree, or None if a renamed leaf has taken that.
-
-    Each pair of `rename` may be spelled as in a checkpoint, or as `by_path` spells a path.
-    """
+    """Returns each old leaf's path in the new tree, or None if a renamed leaf has taken that."""
     if not isinstance(rename, Mapping):
         raise TypeError(f"rename must map old paths to new ones, got {describe(rename)}")
     if not rename and old.paths == new.paths:
         return list(old.paths)
-    stored = _Spelling(old.paths, new.paths, "[.")
-    simple = _Spelling(simple_paths(old.tree_def), simple_paths(new.tree_def), "/")
-    for start, target in rename.items():
-        spelling = stored if start in stored.old_starts or str(start)[:1] in "[." else simple
-        if start not in spelling.old_starts:
-            raise ValueError(
-                f"rename has {start!r}, but the old paths are like {simple.old[:3]}, or in the "
-                f"other spelling {stored.old[:3]}"
-            )
-        if not isinstance(target, str) or target not in spelling.new_starts:
-            raise ValueError(
-                f"rename takes {start!r} to {target!r}, but the new paths are like "
-                f"{simple.new[:3]}, or in the other spelling {stored.new[:3]}. Both sides of a "
-                "pair must be spelled alike"
-            )
-    as_stored = dict(zip(simple.new, new.paths, strict=True))
-    targets = {n: as_stored.get(path, path) for n, path in simple.renamed(rename)}
-    targets |= stored.renamed(rename)
+    targets = _renamed_leaves(old, new, rename)
     # A key may have become a string, or a Flax box may have come or gone.
-    unclaimed = set(new.paths) - set(old.paths) - set(targets.values())
-    for n, path in enumerate(simple.old):
-        if (
-            n not in targets
-            and old.paths[n] not in stored.new_starts
-            and as_stored.get(path) in unclaimed
-        ):
-            targets[n] = as_stored[path]
+    as_stored = dict(zip(simple_paths(new.tree_def), new.paths, strict=True))
+    only_old, only_new = set(old.paths) - set(new.paths), set(new.paths) - set(old.paths)
+    unclaimed = only_new - set(targets.values())
+    for n, name in enumerate(simple_paths(old.tree_def)):
+        if old.paths[n] in only_old and as_stored.get(name) in unclaimed:
+            targets.setdefault(n, as_stored[name])
     sources: dict[str, int] = {}
     for n, target in targets.items():
-        if (other := sources.setdefault(target, n)) != n:
+        if target and (other := sources.setdefault(target, n)) != n:
             raise ValueError(f"rename takes both {old.paths[other]} and {old.paths[n]} to {target}")
     return [targets.get(n, None if path in sources else path) for n, path in enumerate(old.paths)]
 
@@ -128,12 +113,13 @@ def _grew_with_weights(
 
 
 def slots_are_compatible(
-    old: dict[str, Any], new: dict[str, Any], node: Node, old_shape: Shape, new_shape: Shape
+    old: dict[str, Any], new: dict[str, Any], node: Node, shapes: tuple[Shape, Shape]
 ) -> bool:
     """Returns whether one leaf's old slots may go on as its new ones, which `node` keeps.
 
     A leaf's slots belong together, so all go on or none does: a first moment without its second
-    would take huge steps. Only a rule's sole moment may be added or removed by itself.
+    would take huge steps. Only a rule's sole moment may be added or removed by itself. `shapes` are
+    those of the old and the new weights.
     """
     in_both, in_one = old.keys() & new.keys(), old.keys() ^ new.keys()
     moments = {name for name in node.slots if node.role(name) == "moment"}
@@ -141,9 +127,7 @@ def slots_are_compatible(
         return False
     return all(
         fits_inside(old[name], new[name])
-        and _grew_with_weights(
-            old[name], new[name], old_shape, new_shape, node.role(name) == "exact"
-        )
+        and _grew_with_weights(old[name], new[name], *shapes, node.role(name) == "exact")
         for name in in_both
     )
 
@@ -164,7 +148,7 @@ def starts_fresh(entry: Any) -> bool:
     return type(entry) is int and entry == -1
 
 
-def _entries(take: Any, params: Any) -> Iterator[Any]:
+def _entries_of_take(take: Any, params: Any) -> Iterator[Any]:
     """Yields the entry of `take` that covers each leaf of `params`.
 
     A tuple is an entry at a leaf, but a subtree above one. So both trees are walked together.
@@ -179,12 +163,17 @@ def _entries(take: Any, params: Any) -> Iterator[Any]:
     except ValueError as error:
         raise ValueError(f"take does not fit the parameters of like: {error}") from None
     for subtree, child in zip(subtrees, children, strict=True):
-        yield from _entries(subtree, child)
+        yield from _entries_of_take(subtree, child)
 
 
-def take_per_leaf(take: Any, params: Params) -> list[Any]:
-    """Returns an entry for each of the abstract `params`, from a tree, a prefix or a function."""
-    return list(_entries(take(params) if is_function(take) else take, params))
+def take_by_path(take: Any, layout: Layout, root: Node) -> dict[str, Any]:
+    """Returns the entry for each leaf of a state, from a tree, a prefix or a function."""
+    if take is None:
+        return dict.fromkeys(layout.paths)
+    require_findable_weights(root)
+    params = layout.tree(shapes_and_dtypes(read_params(root)))
+    entries = _entries_of_take(take(params) if is_function(take) else take, params)
+    return dict(zip(layout.paths, entries, strict=True))
 
 
 def _checked_vector(what: str, ids: Any, old_length: int, length: int) -> Any:

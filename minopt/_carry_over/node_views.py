@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from .._inspect.hyperparams import trained_leaves
 from .._state.layout import Layout
 from .._state.node import Node
 
@@ -16,7 +17,7 @@ class NodeView(NamedTuple):
     # The maker's name, and how many wrappers of that name are around this one. The nodes of two
     # states correspond if these are equal, whatever other wrappers and labels there are.
     identity: tuple[str | None, int]
-    slots: dict[str, dict[str, Any]]  # By the parameter's path, and then by the slot's name.
+    slots: dict[str, dict[str, Any]]  # By path, in the leaves' order, and then by the slot's name.
     trains: set[str]  # The paths of the leaves that it trains, or that the rules inside it do.
     serves: set[str]  # The paths of the leaves that its counters count for.
     clocks: tuple[Node, ...]  # The wrappers around it that have a clock, outermost first.
@@ -37,11 +38,9 @@ def views_of(
         for child in node.children.values()
         for view in views_of(child, layout, paths, (*around, node))
     ]
-    slots: dict[str, dict[str, Any]] = {}
-    for name, buffers in node.slots.items():
-        for path, value in zip(paths, layout.split(buffers), strict=True):
-            if value is not None and path is not None:
-                slots.setdefault(path, {})[name] = value
+    columns = {name: layout.split(buffers) for name, buffers in node.slots.items()}
+    rows = ({k: x[n] for k, x in columns.items() if x[n] is not None} for n in range(len(paths)))
+    slots = {path: row for path, row in zip(paths, rows, strict=True) if row and path is not None}
     trains = set().union(*(view.trains for view in inner_views)) if node.children else set(slots)
     is_outside_groups = all(len(outer.children) == 1 for outer in around)
     serves = set(paths) if node.children and is_outside_groups else trains | slots.keys()
@@ -54,8 +53,7 @@ def views_of(
         for path, own in zip(paths, layout.paths, strict=True)
         if path in slots
     }
-    keys = {key for part in node.walk() if not part.children for key in part.buffer_keys}
-    leaf_count = sum(len(layout.leaf_indices[key]) for key in keys)
+    leaf_count = len(trained_leaves(layout, node))
     clocks = tuple(outer for outer in around if outer.clock)
     yield NodeView(node, identity, slots, trains, serves, clocks, axes, leaf_count)
     yield from inner_views

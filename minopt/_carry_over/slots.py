@@ -1,6 +1,5 @@
 """How one parameter's old arrays continue in a new state, whose leaf may have another shape."""
 
-import functools
 import itertools
 from typing import Any, NamedTuple
 
@@ -44,20 +43,23 @@ class LeafPair(NamedTuple):
     old_leaf: Leaf = Leaf()
     ids: Ids = ()  # From `take`. Without any, each old element stays where it was.
 
+    @property
+    def shapes(self) -> tuple[Any, Any]:
+        """Returns the shapes of the old and the new weights. A bare rule's leaves have none."""
+        return jnp.shape(self.old_weights), jnp.shape(self.new_weights)
+
     def _has_source(self, shape: tuple[int, ...]) -> Any:
         """Returns, for an array of the new shape, where the ids name an element of the old leaf."""
-        masks = [
-            jnp.expand_dims(
-                (ids >= 0) & (ids < length), [n for n in range(len(shape)) if n != axis]
-            )
-            for axis, (ids, length) in enumerate(zip(self.ids, self.old_leaf.shape, strict=False))
-            if ids is not None
-        ]
-        return jnp.broadcast_to(functools.reduce(jnp.logical_and, masks), shape)
+        has_source = jnp.ones(shape, bool)
+        for axis, (ids, length) in enumerate(zip(self.ids, self.shapes[0], strict=False)):
+            if ids is not None:
+                other_axes = [n for n in range(len(shape)) if n != axis]
+                has_source &= jnp.expand_dims((ids >= 0) & (ids < length), other_axes)
+        return has_source
 
     def _taken_shape(self) -> tuple[int, ...]:
         """Returns the shape that the old leaf has after its rows are taken."""
-        pairs = itertools.zip_longest(self.ids, self.old_leaf.shape)
+        pairs = itertools.zip_longest(self.ids, self.shapes[0])
         return tuple(length if ids is None else len(ids) for ids, length in pairs)
 
     def continued(self, old: Array, new: Array) -> Array:
@@ -79,8 +81,8 @@ class LeafPair(NamedTuple):
 
         The Gram matrix of square weights has their shape too, so a slot that may be one does not.
         """
-        old_shape, shape = self.old_leaf.shape, self.new_leaf.shape
-        are_square = all(len(x) >= 2 and x[-1] == x[-2] for x in (old_shape, shape))
+        old_shape, shape = self.shapes
+        are_square = all(len(x) >= 2 and x[-1] == x[-2] for x in self.shapes)
         return (
             jax.tree.structure(old) == jax.tree.structure(new)
             and all(jnp.shape(x) == old_shape for x in jax.tree.leaves(old))
@@ -102,8 +104,10 @@ class LeafPair(NamedTuple):
             may_be_gram = node.role(name) == "exact" and not is_elementwise
             if not self._follows_ids(old_slots[name], slots[name], may_be_gram):
                 return False
-        shapes = self._taken_shape() if self.ids else self.old_leaf.shape, self.new_leaf.shape
-        return slots_are_compatible(self._after_take(old_slots), slots, node, *shapes)
+        shapes = self.old_leaf.shape, self.new_leaf.shape
+        if self.ids:
+            shapes = self._taken_shape(), self.shapes[1]
+        return slots_are_compatible(self._after_take(old_slots), slots, node, shapes)
 
     def is_unchanged(self) -> Any:
         """Returns where a new weight is the old one, as far as the dtype of either can show.

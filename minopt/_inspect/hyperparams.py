@@ -13,6 +13,7 @@ from .._numerics.checks import as_step, check_number, describe
 from .._numerics.types import Scalar, Step
 from .._stages.context import StageContext
 from .._stages.maker_arguments import MakerArguments
+from .._state.layout import Layout
 from .._state.node import Node, named_entries
 from .._state.state import OptimizerState, layout_and_root, make_state
 from .._triple.boundary import root_context
@@ -62,11 +63,20 @@ def reported_names(template: Recipe, unknown_adjustables: Container[str] = ()) -
     return names
 
 
-def check_made_by(template: Recipe, node: Node) -> None:
-    """Raises unless the maker of this template made the node, with the same groups."""
+def trained_leaves(layout: Layout, node: Node) -> list[int]:
+    """Returns the indices of the leaves that the rules in this nest train."""
+    rules = [part for part in node.walk() if not part.children]
+    return [n for rule in rules for key in rule.buffer_keys for n in layout.leaf_indices[key]]
+
+
+def template_of(node: Node, template: Recipe) -> Recipe:
+    """Returns the outermost part of a template that has a node. It must be what made this one."""
+    while not template.maker.has_node:
+        template = template.inner[""]
     is_same_maker = node.maker_name in (None, template.maker.name)
     if not is_same_maker or node.children.keys() != template.inner.keys():
         raise TypeError(f"{template.maker.name} was given a state made by another optimizer")
+    return template
 
 
 def _reported_values(template: Recipe, context: StageContext, node: Node) -> dict[str, Any]:
@@ -87,13 +97,8 @@ def _nodes_of_hyperparams(template: Recipe, context: StageContext, node: Node) -
 
     `named_entries` then gives those the same kind of name that it gives to real counters.
     """
-    if not template.maker.has_node:
-        return _nodes_of_hyperparams(template.inner[""], context, node)
-    check_made_by(template, node)
-    inner = {
-        label: _nodes_of_hyperparams(x, context, node.children[label])
-        for label, x in template.inner.items()
-    }
+    template, children = template_of(node, template), node.children
+    inner = {k: _nodes_of_hyperparams(x, context, children[k]) for k, x in template.inner.items()}
     values = _reported_values(template, context, node)
     return Node(inner, counters=values, form=tuple(values))
 

@@ -13,6 +13,7 @@ from .._numerics.coding import decode_tree
 from .._numerics.leaves import as_arrays
 from .._numerics.paths import flatten_like_params, leaf_name
 from .._numerics.types import Buffers, Params
+from .._stages.optax_states import FROM_OPTAX
 from .._state import counts
 from .._state.layout import Layout
 from .._state.node import (
@@ -41,14 +42,6 @@ def _named_slots(root: Node) -> Iterator[tuple[str, Node, str]]:
         yield "params", root, "params"
 
 
-def _slots_by_name(root: Node) -> dict[str, Buffers]:
-    """Returns each slot's buffers by its public name, merged across parameter groups."""
-    slots: dict[str, Buffers] = {}
-    for public_name, node, name in _named_slots(root):
-        slots[public_name] = slots.get(public_name, {}) | node.slots[name]
-    return slots
-
-
 def _copy_as_tree(layout: Layout, buffers: Buffers, root: Node) -> Params:
     """Returns the buffers as a pytree like the parameters, which shares no array with `root`.
 
@@ -63,16 +56,17 @@ def slot_names(state: OptimizerState) -> tuple[str, ...]:
     >>> minopt.slot_names(minopt.adam(0.1).init_fn(jnp.ones(2)))
     ('params', 'm', 'v')
     """
-    return tuple(_slots_by_name(layout_and_root(state)[1]))
+    return tuple(dict.fromkeys(name for name, _, _ in _named_slots(layout_and_root(state)[1])))
 
 
-def _require_slot(root: Node, name: str) -> Buffers:
-    """Returns the buffers of the slot with this public name, or raises if there is none."""
-    slots = _slots_by_name(root)
-    if name not in slots:
+def _slot_buffers(state: OptimizerState, name: str) -> Buffers:
+    """Returns the buffers of the slot with this public name, from all parameter groups."""
+    _, root = layout_and_root(state)
+    parts = [node.slots[own] for public, node, own in _named_slots(root) if public == name]
+    if not parts:
         require_findable_weights(root)
-        raise ValueError(f"no slot is named {name!r}; this state has {tuple(slots)}")
-    return slots[name]
+        raise ValueError(f"no slot is named {name!r}; this state has {slot_names(state)}")
+    return {key: x for buffers in parts for key, x in buffers.items()}
 
 
 def get_slot(state: OptimizerState, name: str) -> Params:
@@ -82,7 +76,7 @@ def get_slot(state: OptimizerState, name: str) -> Params:
     {'w': Array([0., 0.], dtype=float32)}
     """
     layout, root = layout_and_root(state)
-    return _copy_as_tree(layout, decode_tree(_require_slot(root, name)), root)
+    return _copy_as_tree(layout, decode_tree(_slot_buffers(state, name)), root)
 
 
 def match_shardings(tree: Any, like: Any, given: Any) -> Any:
@@ -92,9 +86,8 @@ def match_shardings(tree: Any, like: Any, given: Any) -> Any:
     """
 
     def put_like(x: Any, old: Any) -> Any:
-        if x is old or arrays.is_traced(x) or arrays.is_traced(old):
-            return x
-        if not getattr(old, "committed", False):
+        is_traced = arrays.is_traced(x) or arrays.is_traced(old)
+        if x is old or is_traced or not getattr(old, "committed", False):
             return x
         return workarounds.device_put_without_gathering(x, old.sharding, may_alias=False)
 
@@ -121,7 +114,7 @@ def set_slot(state: OptimizerState, name: str, tree: Params) -> OptimizerState:
     4.0
     """
     layout, root = layout_and_root(state)
-    old = _require_slot(root, name)
+    old = _slot_buffers(state, name)
     if name == "params":
         return set_params(state, tree)
     try:
@@ -139,11 +132,7 @@ def set_slot(state: OptimizerState, name: str, tree: Params) -> OptimizerState:
         for path, *pair in zip(layout.names, given, expected, strict=True)
     ]
     new = layout.join(values)
-    changes = {
-        (id(node), node_slot): new
-        for public_name, node, node_slot in _named_slots(root)
-        if public_name == name
-    }
+    changes = {(id(node), own): new for public, node, own in _named_slots(root) if public == name}
     written = map_nodes(_with_unknown_counts_if_changed, write_slots(root, changes), root)
     return make_state(layout, match_shardings(written, root, given))
 
@@ -177,13 +166,27 @@ def _conform_slot_value(what: str, value: Any, like: Any) -> Any:
             raise ValueError(f"the slot {what} must have shape {like.shape}, got {x.shape}")
         if jnp.iscomplexobj(x) and not jnp.issubdtype(like.dtype, jnp.complexfloating):
             raise TypeError(f"the slot {what} must be real, got {x.dtype}")
-        return (
-            x
-            if arrays.is_key(x) or x.dtype == like.dtype
-            else x.astype(arrays.compute_dtype(like.dtype))
-        )
+        is_kept = arrays.is_key(x) or x.dtype == like.dtype
+        return x if is_kept else x.astype(arrays.compute_dtype(like.dtype))
 
     return None if like is None else jax.tree.map(conform_array, like, value)
+
+
+def evaluated_keys(root: Node) -> set[str]:
+    """Returns the buffers for which some rule or wrapper keeps slow or averaged weights."""
+    return {key for node in root.walk() for name in node.evaluate for key in node.slots[name]}
+
+
+def evaluated_buffers(layout: Layout, root: Node) -> Buffers:
+    """Returns the outermost slow or averaged weights, or else the live ones, as users get them."""
+    require_findable_weights(root)
+    weights = read_params(root) | root.slots.get("evaluated", {})
+    for node in reversed(list(root.walk())):
+        terms = [decode_tree(node.slots[name]) for name in node.evaluate]
+        for key in terms[0] if terms else ():
+            summands = (term[key].astype(weights[key].dtype) for term in terms)
+            weights[key] = functools.reduce(operator.add, summands)
+    return layout.to_user_dtypes(weights)
 
 
 def eval_params(state: OptimizerState) -> Params:
@@ -196,23 +199,26 @@ def eval_params(state: OptimizerState) -> Params:
     5.0
     """
     layout, root = layout_and_root(state)
-    require_findable_weights(root)
-    weights = read_params(root) | root.slots.get("evaluated", {})
-    for node in reversed(list(root.walk())):
-        if node.evaluate:
-            terms = [decode_tree(node.slots[name]) for name in node.evaluate]
-            for key in terms[0]:
-                summands = (term[key].astype(weights[key].dtype) for term in terms)
-                weights[key] = functools.reduce(operator.add, summands)
-    return _copy_as_tree(layout, layout.to_user_dtypes(weights), root)
+    for node in (node for node in root.walk() if node.maker_name == FROM_OPTAX):
+        is_schedule_free = {"weight_sum", "max_lr"} <= node.entries.keys()
+        if is_schedule_free and node.slots["params"].keys() - evaluated_keys(root):
+            raise TypeError(
+                "eval_params cannot compute the average of optax's Schedule-Free. Use "
+                "minopt.schedule_free_adamw, or with your b1: jax.tree.map(lambda y, z: "
+                '(y - (1 - b1) * z) / b1, get_params(state), minopt.get_slot(state, "z"))'
+            )
+    return _copy_as_tree(layout, evaluated_buffers(layout, root), root)
 
 
 def set_params(state: OptimizerState, params: Params) -> OptimizerState:
-    """`state` with `params` as its live weights. Moments, and slow or averaged weights, stay.
+    """`state` with `params` as its live weights. Moments stay as they are.
 
-    Before their first update, slow and averaged weights are replaced too, so you may load a model
-    after `opt_init`. Where a half-precision weight is unchanged, its float32 master copy is kept.
-    For a constraint that `eval_params` must meet as well, use `projected`.
+    So do the slow weights of `lookahead` and the average of `average_params`, except before their
+    first update, so that you may load a model after `opt_init`. Schedule-Free keeps its average as
+    an offset from the weights, so that moves by as much as they do. For a constraint that
+    `eval_params` must meet as well, use `projected`.
+
+    Where a half-precision weight is unchanged, its float32 master copy is kept.
 
     >>> opt_init, _, get_params = minopt.adam(0.1)
     >>> state = opt_init(jnp.array([-2.0, 3.0]))

@@ -24,8 +24,8 @@ from .._state.state import OptimizerState, layout_and_root
 from .._triple.boundary import root_context
 from .._triple.triple import Optimizer, triple_of
 from .counters import counters
-from .hyperparams import check_made_by, reported_names
-from .summary_table import FROZEN, Summary
+from .hyperparams import reported_names, template_of, trained_leaves
+from .summary_table import FROZEN, Rows, Summary
 
 _UNKNOWN = math.nan  # Stands for an adjustable value of an abstract state.
 
@@ -57,27 +57,15 @@ def _arguments_by_leaf(
     return by_leaf
 
 
-def _trained_leaves(layout: Layout, node: Node) -> list[int]:
-    """Returns the indices of the leaves that the rules in this nest train."""
-    rules = [part for part in node.walk() if not part.children]
-    return [n for rule in rules for key in rule.buffer_keys for n in layout.leaf_indices[key]]
-
-
 def _add_rules_and_arguments(
-    rows: list[dict[str, Any]],
-    template: Recipe,
-    context: StageContext,
-    node: Node,
-    outer_steps: tuple[str, ...] = (),
+    rows: Rows, template: Recipe, context: StageContext, node: Node, outer_steps: tuple[str, ...]
 ) -> None:
     """Fills in "rule" and "arguments" for the leaves that this node trains, from the outside in.
 
     `outer_steps` names the wrappers around the node, each with the label of the group, if any.
     """
-    if not template.maker.has_node:
-        return _add_rules_and_arguments(rows, template.inner[""], context, node, outer_steps)
-    check_made_by(template, node)
-    name, leaves = template.maker.name, _trained_leaves(context.layout, node)
+    template = template_of(node, template)
+    name, leaves = template.maker.name, trained_leaves(context.layout, node)
     repeats = Counter(step.partition("[")[0] for step in outer_steps)[name]
     prefix = "" if not node.children else f"{name}_{repeats + 1}/" if repeats else f"{name}/"
     for n, arguments in _arguments_by_leaf(template, context, leaves).items():
@@ -87,13 +75,10 @@ def _add_rules_and_arguments(
         _add_rules_and_arguments(rows, template.inner[label], context, child, (*outer_steps, step))
     if not node.children:
         rule = template.built
-        variants = (
-            rule.elementwise_per_leaf(context)
-            if isinstance(rule, ArrayRule) and callable(rule.elementwise)
-            else None
-        )
+        has_variants = isinstance(rule, ArrayRule) and callable(rule.elementwise)
+        variants = rule.elementwise_per_leaf(context) if has_variants else [None] * len(rows)
         for n in leaves:
-            variant = f" ({variants[n]})" if variants and isinstance(variants[n], str) else ""
+            variant = f" ({variants[n]})" if isinstance(variants[n], str) else ""
             rows[n]["rule"] = " > ".join((*outer_steps, name + variant))
 
 
@@ -129,9 +114,7 @@ def _not_finite_by_leaf(slot: Any, starts: Array, ends: Array) -> Array:
     return before[ends] > before[starts]
 
 
-def _add_not_finite(
-    rows: list[dict[str, Any]], layout: Layout, by_buffer: dict[str, dict[str, Any]]
-) -> None:
+def _add_not_finite(rows: Rows, layout: Layout, by_buffer: dict[str, dict[str, Any]]) -> None:
     """Fills in "not_finite". Only flags come to the host, and never the slots themselves."""
     flags = jax.device_get({key: _any_not_finite(slots) for key, slots in by_buffer.items()})
     for key, slots in by_buffer.items():
@@ -145,9 +128,7 @@ def _add_not_finite(
                 rows[n]["not_finite"].append(name)
 
 
-def _add_bytes(
-    rows: list[dict[str, Any]], layout: Layout, by_buffer: dict[str, dict[str, Any]]
-) -> None:
+def _add_bytes(rows: Rows, layout: Layout, by_buffer: dict[str, dict[str, Any]]) -> None:
     """Sets `row["bytes"][slot]` for each slot of each leaf.
 
     The bytes of a shared buffer are divided among its leaves in proportion to their sizes.
@@ -169,7 +150,7 @@ def _partition_spec(weights: Any, is_shared: bool) -> Any:
     return None if is_shared and any(sharding.spec) else sharding.spec
 
 
-def _first_rows(opt: Optimizer, state: OptimizerState, is_abstract: bool) -> list[dict[str, Any]]:
+def _rows_as_if_frozen(opt: Optimizer, state: OptimizerState, is_abstract: bool) -> Rows:
     """Returns a row for each leaf, with what the layout knows of it, as if it were frozen."""
     layout, root = layout_and_root(state)
     weights, types = read_params(root), [(leaf.shape, leaf.dtype) for leaf in layout.leaves]
@@ -224,7 +205,7 @@ def summary(opt: Optimizer, i: Step, state: OptimizerState) -> Summary:
             "summary reads values, so call it outside jit, or on jax.eval_shape's result"
         )
     is_abstract = any(isinstance(x, jax.ShapeDtypeStruct) for x in arrays)
-    rows = _first_rows(opt, state, is_abstract)
+    rows = _rows_as_if_frozen(opt, state, is_abstract)
 
     nest, adjustables = root.inner, dict.fromkeys(root.counters, _UNKNOWN)
     if is_abstract:
@@ -233,11 +214,10 @@ def summary(opt: Optimizer, i: Step, state: OptimizerState) -> Summary:
         adjustables = jax.tree.map(as_python_scalar, root.counters)
     # With Python numbers, a value for each leaf takes no call to the device.
     inputs = [as_python_scalar(x) for x in triple.split_recipe.inputs(i, nest)]
-    context = root_context(
-        triple.split_recipe.template, layout, root.replace(counters=adjustables), inputs
-    )
+    template = triple.split_recipe.template
+    context = root_context(template, layout, root.replace(counters=adjustables), inputs)
     with jax.numpy_dtype_promotion("standard"):
-        _add_rules_and_arguments(rows, triple.split_recipe.template, context, nest)
+        _add_rules_and_arguments(rows, template, context, nest, ())
         by_buffer = _slots_by_buffer(root)
         _add_bytes(rows, layout, by_buffer)
         if not is_abstract:

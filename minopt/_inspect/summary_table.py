@@ -9,18 +9,20 @@ from typing import Any
 import jax
 import numpy as np
 
+from .._numerics.arrays import is_key
 from .._numerics.checks import as_python_scalar
 
 FROZEN = "frozen"  # The rule of a leaf that nothing trains.
 WIDTH = 120  # Lines of running text are wrapped to this.
 
+Rows = list[dict[str, Any]]  # A dict for each leaf, as `summary` describes it.
 Cells = dict[str, str]  # The text of one row, by the columns' titles.
 _NUMBER = re.compile(r"(\d+)")
 
 
 def _format_value(value: Any) -> str:
     """Returns a short text for an argument or a counter. An array is shown by its shape."""
-    value = as_python_scalar(value)
+    value = value if is_key(value) else as_python_scalar(value)
     if isinstance(value, float):
         # Enough digits to tell it from its neighbours, without those that are rounding noise.
         with np.errstate(over="ignore"):
@@ -55,9 +57,7 @@ def _properties(row: dict[str, Any]) -> Cells:
 
 def _in_common(rows: list[Cells]) -> Cells:
     """Returns the properties that have the same text in all these rows."""
-    return (
-        {k: x for k, x in rows[0].items() if all(row.get(k) == x for row in rows)} if rows else {}
-    )
+    return {k: x for k, x in rows[0].items() if all(row.get(k) == x for row in rows)}
 
 
 def _fold_numbers(texts: set[str]) -> str:
@@ -71,7 +71,7 @@ def _fold_numbers(texts: set[str]) -> str:
     return "{" + ",".join(run[0] if len(run) == 1 else f"{run[0]}..{run[-1]}" for run in runs) + "}"
 
 
-def _folded(rows: list[dict[str, Any]]) -> Iterator[tuple[str, list[dict[str, Any]]]]:
+def _folded(rows: Rows) -> Iterator[tuple[str, Rows]]:
     """Yields paths such as `layers/{0..11}`, each with exactly the rows that it spells out.
 
     The paths of `rows` differ only in their numbers.
@@ -83,14 +83,14 @@ def _folded(rows: list[dict[str, Any]]) -> Iterator[tuple[str, list[dict[str, An
         yield _printable("".join(parts)) or "params", rows
         return
     first = next(n for n, texts in enumerate(columns) if len(texts) > 1)
-    groups: dict[str, list[dict[str, Any]]] = {}
+    groups: dict[str, Rows] = {}
     for row, path in zip(rows, paths, strict=True):
         groups.setdefault(path[first], []).append(row)
     for group in groups.values():
         yield from _folded(group)
 
 
-def _table(rows: list[dict[str, Any]], varying: list[Cells]) -> list[str]:
+def _table(rows: Rows, varying: list[Cells]) -> list[str]:
     """Returns the lines of one section's table, with a column for each property that varies."""
     folded: dict[Any, tuple[Cells, list[Any]]] = {}
     for n, (row, cells) in enumerate(zip(rows, varying, strict=True)):
@@ -123,7 +123,7 @@ def _wrapped(title: str, cells: Cells) -> list[str]:
     )
 
 
-class Summary(list[dict[str, Any]]):
+class Summary(Rows):
     """What `summary` returns: a list with a dict for each leaf, which prints as a table."""
 
     def __init__(self, rows: Any = (), counters: dict[str, Any] | None = None) -> None:
@@ -138,7 +138,7 @@ class Summary(list[dict[str, Any]]):
         return f"Total: {trained:,} trained weights, {frozen:,} frozen weights, {size}"
 
     def __repr__(self) -> str:
-        sections: dict[str, list[dict[str, Any]]] = {}
+        sections: dict[str, Rows] = {}
         for row in self:
             sections.setdefault(row["rule"], []).append(row)
         properties = {rule: list(map(_properties, rows)) for rule, rows in sections.items()}

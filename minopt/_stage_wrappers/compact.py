@@ -1,7 +1,7 @@
 """The wrapper that stores a state in fewer bits."""
 
 import functools
-from collections.abc import Callable, Container
+from collections.abc import Callable
 from typing import Annotated, Any
 
 import jax
@@ -12,12 +12,13 @@ from jax import lax
 from .._arguments.recipe import Kind, Recipe
 from .._numerics import workarounds
 from .._numerics.arrays import is_narrow, is_traced, widen
-from .._numerics.checks import describe
+from .._numerics.checks import as_count, as_seed
 from .._numerics.coding import Coded, decode_tree, encode, is_coded
 from .._numerics.rounding import element_noise, noise_key, round_to
 from .._numerics.types import Array, Buffers
 from .._stages.array_rule import ArrayRule
 from .._stages.context import StageContext
+from .._stages.optax_states import refuse_rounding_of_optax
 from .._stages.stage import Stage
 from .._state.layout import SHARE_LIMIT, Layout
 from .._state.node import Node, map_nodes
@@ -26,26 +27,27 @@ from .._triple.decorators import OneTriple, stage_maker
 from ..kit.ops import increment
 
 
-def _whole_number_kind(expected: str, allowed: Container[int]) -> Kind:
-    """Returns the kind of an argument that must be a whole number in `allowed`.
-
-    `expected` describes those numbers in the error.
-    """
+def _bits_kind(*allowed: int) -> Kind:
+    """Returns the kind of an argument that must be one of these numbers of bits."""
 
     def check(**argument: Any) -> int:
-        [(name, value)] = argument.items()
-        if type(value) not in (int, float) or value % 1 or int(value) not in allowed:
-            raise ValueError(f"{name} must be {expected}, got {describe(value)}")
-        return int(value)
+        if (bits := as_count(**argument)) not in allowed:
+            raise ValueError(f"{min(argument)} must be one of {allowed}, got {bits}")
+        return bits
 
     return Kind(check=check)
 
 
+def _as_fixed_seed(**argument: Any) -> int:
+    """Returns the seed as an `int`. A tracer is refused, since the seed is hashed while tracing."""
+    return int(as_seed(**argument))
+
+
 @functools.partial(jax.jit, static_argnums=(4, 5))  # Traced once for each shape.
-def _round_array(
+def _round_stochastically(
     x: Array, for_scales: Array, count: Array, key: Array, bits: int, is_params: bool
 ) -> Any:
-    """Returns `x` rounded stochastically: as a bfloat16 array if `is_params`, else as a `Coded`.
+    """Returns `x` in fewer bits, without bias: in bfloat16 if `is_params`, else as a `Coded`.
 
     The noise is drawn from `count`, the number of updates so far, and from `key`. An 8-bit code
     takes its scales from `for_scales`, which has the same values as `x`.
@@ -54,23 +56,16 @@ def _round_array(
     return round_to(x, jnp.bfloat16, noise) if is_params else encode(x, bits, noise, for_scales)
 
 
-def _compress(
-    moment_bits: int,
-    weight_bits: int,
-    seed: int,
-    layout: Layout,
-    count: Array,
-    root: Node,
-    for_scales: Node,
-) -> Node:
+def _compress(template: Recipe, layout: Layout, count: Array, root: Node, for_scales: Node) -> Node:
     """Returns a tree of decoded nodes with its large arrays rounded to fewer bits.
 
     Large means a leaf of more than `SHARE_LIMIT` elements, in a buffer of its own. The weights and
-    points of bfloat16 leaves get `weight_bits`. Another slot that has its parameter's shape gets
-    `moment_bits`, unless its role is "exact", or it is a rule's slot with several arrays and no
-    role. `for_scales` has the same values as `root`, perhaps computed separately, and gives the
-    scales of 8-bit codes.
+    points of bfloat16 leaves get the template's `weights` bits. Another slot that has its
+    parameter's shape gets `moments` bits, unless its role is "exact", or it is a rule's slot with
+    several arrays and no role. `for_scales` has the same values as `root`, perhaps computed
+    separately, and gives the scales of 8-bit codes.
     """
+    moment_bits, weight_bits, seed = (template.arguments[x] for x in ("moments", "weights", "seed"))
 
     def compress_array(node: Node, name: str, key: str, x: Any, for_scales: Any) -> Any:
         leaf = layout.first_leaf(key)
@@ -81,8 +76,8 @@ def _compress(
             return x
         if x.dtype != jnp.float32 and not is_narrow(x.dtype):
             return x
-        noise_label = f"{seed} {layout.leaf_indices[key]} {node.maker_name} {name}"
-        return _round_array(x, for_scales, count, noise_key(noise_label), bits, name == "params")
+        noise = noise_key(f"{seed} {layout.leaf_indices[key]} {node.maker_name} {name}")
+        return _round_stochastically(x, for_scales, count, noise, bits, name == "params")
 
     def compress_slot(node: Node, name: str, key: str, value: Any, for_scales: Any) -> Any:
         if node.role(name) == "exact":
@@ -177,34 +172,27 @@ def _require_roles_of_square_slots(template: Recipe, root: Node) -> None:
                 )
 
 
-def _only_decides(node: Node) -> bool:
-    """Returns whether this is a wrapper that only decides whether to update, as `guarded` is."""
-    can_read_weights = not any(part.is_opaque for part in node.walk())
-    return (
-        bool(node.counters_with(VERDICT))
-        and node.roles.sparse
-        and not node.slots
-        and can_read_weights
-    )
+def _passes_on_or_skips(node: Node) -> bool:
+    """Returns whether this wrapper keeps no slots, and either runs its inner update or skips it.
+
+    `guarded` is one. Such a wrapper can work on a rounded state, if it can find the weights in it.
+    """
+    if node.slots or any(part.is_opaque for part in node.walk()):
+        return False
+    return node.roles.sparse and bool(node.counters_with(VERDICT))
 
 
 class _Compact(Stage):
     """Decodes the inner node before each update, and rounds it again afterwards."""
 
-    def _compress(self, layout: Layout, count: Array, root: Node, for_scales: Node) -> Node:
-        options = self.template.arguments
-        return _compress(
-            options["moments"], options["weights"], options["seed"], layout, count, root, for_scales
-        )
-
     def start(self, context: StageContext, params: Buffers) -> Node:
         count, wide = jnp.int32(0), self.inner.init(context, params)
-        return Node(
-            self._compress(context.layout, count, wide, wide), counters={"roundings": count}
-        )
+        rounded = _compress(self.template, context.layout, count, wide, wide)
+        return Node(rounded, counters={"roundings": count})
 
     def step(self, context: StageContext, grads: Buffers, node: Node) -> Node:
         _require_roles_of_square_slots(self.template, node.inner)
+        refuse_rounding_of_optax(self.template, context, node)
         count = increment(node.counters["roundings"])
         new = self._update_rounded(count, self.inner, context, grads, node.inner)
         return node.replace(inner=new, counters={"roundings": count})
@@ -213,7 +201,8 @@ class _Compact(Stage):
         self, count: Array, stage: Stage, context: StageContext, grads: Buffers, old: Node
     ) -> Node:
         """Returns a stage's node after an update, which begins and ends in fewer bits."""
-        if _only_decides(old):  # Rounding inside its branch keeps wide arrays from crossing that.
+        # Rounding inside such a wrapper's branch keeps wide arrays from crossing that.
+        if _passes_on_or_skips(old):
             update_inner = functools.partial(self._update_rounded, count)
             return stage.update(context._replace(update_inner=update_inner), grads, old)
         context = context._replace(update_inner=None)
@@ -224,7 +213,7 @@ class _Compact(Stage):
             for_scales = wide
             if run_twice:
                 for_scales = stage.update(context, grads, _decompress(_force_recomputation(old)))
-            new = self._compress(context.layout, count, wide, for_scales)
+            new = _compress(self.template, context.layout, count, wide, for_scales)
             if _structure_and_dtypes(new) != _structure_and_dtypes(old):
                 raise TypeError("compact was given a state of other widths: use carry_over")
             return new
@@ -249,9 +238,9 @@ class _Compact(Stage):
 def compact(
     inner: OneTriple,
     *,
-    moments: Annotated[int, _whole_number_kind("32, 16 or 8", (32, 16, 8))] = 16,
-    weights: Annotated[int, _whole_number_kind("32 or 16", (32, 16))] = 32,
-    seed: Annotated[int, _whole_number_kind("a whole number in [0, 2³²)", range(2**32))] = 0,
+    moments: Annotated[int, _bits_kind(32, 16, 8)] = 16,
+    weights: Annotated[int, _bits_kind(32, 16)] = 32,
+    seed: Annotated[int, Kind(check=_as_fixed_seed)] = 0,
 ) -> None:
     """Stores the state of `inner` in fewer bits. Arithmetic stays in float32.
 

@@ -1,8 +1,6 @@
 """`from_optax`: an optax transformation as a rule on the whole tree."""
 
-import itertools
-from collections.abc import Iterator, Mapping
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any
 
 import jax
 import jax.numpy as jnp
@@ -12,61 +10,11 @@ from minopt import kit
 
 from .._arguments.hyperparams import given
 from .._numerics.paths import by_keys
+from .._stages.optax_states import Path, Place, places
 
-Path = tuple[str, ...]
 State = tuple[dict[str, Any], dict[str, Any]]  # The slots and the counters.
-# optax's names for statistics of the gradients, which `compact` may round.
+# The fields that `compact` rounds. It refuses them in a class where that is not known to be safe.
 _MOMENTS = ("mu", "nu", "nu_max", "m", "v", "m1", "m2", "trace", "sum_of_squares")
-_RESERVED = ("params", "state", "master", "evaluated", "update_count", "call_count")
-
-
-class Place(NamedTuple):
-    """Where an array of optax's state is kept: in a slot for one leaf, or else as a counter."""
-
-    name: str
-    leaf: Path | None = None
-    position: Path = ()  # Its index, if the slot holds a list for each leaf.
-
-
-def _splits(path: Path, x: Any, params: Mapping[Path, Any]) -> Iterator[tuple[Path, Path, Path]]:
-    """Yields each way to read a path as `(field, leaf of the parameters, index in a list)`."""
-    if () in params:  # Any field could be like a single array, so there its shape must fit too.
-        shape = np.shape(params[()])
-        if jnp.issubdtype(x.dtype, jnp.inexact) and x.shape[x.ndim - len(shape) :] == shape:
-            yield path, (), ()
-        return
-    for start in (n for n in range(len(path)) if n == 0 or not path[n - 1].isdigit()):
-        if path[start:] in params:
-            yield path[:start], path[start:], ()
-        elif path[start:-1] in params and path[-1].isdigit():
-            yield path[:start], path[start:-1], path[-1:]
-
-
-def places(arrays: Mapping[Path, Any], params: Mapping[Path, Any]) -> dict[Path, Place]:
-    """Returns the place of each array of optax's state. Its name is that of its field.
-
-    A name that is taken gets a number. Fields that serve different leaves may share one.
-    """
-    found: dict[Path, Place] = {}
-    owners: dict[tuple[str, Path | None], Path] = {}
-    is_slot: dict[str, bool] = {}
-    splits = {path: next(_splits(path, x, params), (path, None, ())) for path, x in arrays.items()}
-    with_slots = {field[:-1] for field, leaf, _ in splits.values() if leaf is not None}
-    # Orbax and Flax do not keep the order of the fields. A count beside moments comes first, so
-    # that it has the same name in any chain, and goes with them in `carry_over`.
-    for path in sorted(arrays, key=lambda path: (splits[path][0][:-1] not in with_slots, path)):
-        field, leaf, index = splits[path]
-        word = next((key for key in reversed(field) if not key.isdigit()), "state")
-        names = itertools.chain([word], (f"{word}_{n}" for n in itertools.count(2)))
-        name = next(
-            name
-            for name in names
-            if name not in _RESERVED
-            and is_slot.setdefault(name, leaf is not None) == (leaf is not None)
-            and owners.setdefault((name, leaf), field) == field
-        )
-        found[path] = Place(name, leaf, index)
-    return found
 
 
 def _to_entries(params: kit.Params, optax_state: Any) -> State:
@@ -136,10 +84,11 @@ def _with_loss_if_needed(arguments: dict[str, Any]) -> dict[str, Any]:
 def from_optax(
     tx: Annotated[Any, kit.Argument(check=_check_transformation)], value: kit.Number | None = None
 ) -> kit.ArrayTriple:
-    """The optax transformation `tx` as a rule, which every wrapper and tool takes.
+    """The optax transformation `tx` as a rule, for minopt's wrappers and tools.
 
     Each part of optax's state that is shaped like the parameters is a slot with its field's name,
     such as `mu`, and each other array is a counter. optax's schedules read its own counts, not `i`.
+    A tool refuses what it could do right only if it knew more of `tx`.
 
     Args:
         value: what the update of `tx` gets as its keyword `value`. If it needs one, that is

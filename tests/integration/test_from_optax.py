@@ -1,6 +1,7 @@
 """`from_optax` takes optax's own steps, and is a rule like any other."""
 
 import inspect
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -157,3 +158,151 @@ def test_a_stored_pair_may_hold_a_key_and_a_leaf_named_value():
     old, opt = train(by_hand(tx), params, 1), from_optax(tx)
     resumed = train(opt, params, 2, minopt.migrate(opt.init_fn(params), old), 1)
     assert_close(opt.params_fn(resumed), train(by_hand(tx), params, 2)[0])
+
+
+LARGE = {"w": jnp.ones(8448)}  # `compact` leaves smaller leaves alone.
+WARMUP = optax.linear_schedule(0.0, 0.1, 100)
+CONTRIB = "acprop ademamix adopt cocob dadapt_adamw dog dowg muon prodigy simplified_ademamix"
+RULES = {
+    name: lambda name=name: make(name) for name in NAMES if name not in ("lbfgs", "polyak_sgd")
+}
+RULES |= {name: lambda name=name: getattr(optax.contrib, name)(0.1) for name in CONTRIB.split()}
+
+
+class OwnState(NamedTuple):
+    mu: Any
+    time: Any
+
+
+OWN = optax.GradientTransformation(
+    lambda params: OwnState(params, jnp.zeros(())), lambda grads, state, params: (grads, state)
+)
+
+
+def trace_update(opt, params):
+    state = jax.eval_shape(opt.init_fn, params)
+    return jax.eval_shape(opt.update_fn, 0, params, state)
+
+
+@pytest.mark.parametrize("name", RULES)
+@pytest.mark.sampled(6)
+def test_compact_takes_optaxs_rules(name):
+    trace_update(minopt.compact(from_optax(RULES[name]())), LARGE)
+
+
+@pytest.mark.parametrize(
+    "tx",
+    [
+        optax.rmsprop(0.1, centered=True),
+        optax.inject_hyperparams(optax.scale_by_stddev)(bias_correction=True),
+        optax.masked(OWN, True),
+    ],
+)
+def test_compact_refuses_at_update_to_round_what_may_be_needed_exactly(tx):
+    inner = minopt.unfused(minopt.partition({"all": minopt.guarded(from_optax(tx))}, "all"))
+    state = jax.eval_shape(minopt.compact(inner).init_fn, LARGE)
+    with pytest.raises(TypeError, match=r"cannot round 'mu'.*moments=32"):
+        jax.eval_shape(minopt.compact(inner).update_fn, 0, LARGE, state)
+
+
+def test_centered_rmsprop_runs_in_compact_where_it_is_not_rounded():
+    tx = optax.rmsprop(0.1, centered=True)
+    old, exact = (minopt.compact(from_optax(tx), moments=bits) for bits in (16, 32))
+    state = minopt.carry_over(old.init_fn(LARGE), exact.init_fn(LARGE))
+    got = exact.params_fn(train(exact, LARGE, 2, state))
+    assert_close(got, train(by_hand(tx), LARGE, 2)[0])
+    groups = optax.partition({"w": optax.adam(0.1), "b": tx}, {"w": "w", "b": "b"})
+    trace_update(minopt.compact(from_optax(groups)), LARGE | {"b": jnp.ones(3)})
+
+
+def unfreezing(label):
+    rules = {"train": optax.adam(0.1), "new": optax.adam(0.1), "freeze": optax.set_to_zero()}
+    return optax.partition(rules, {"w": "train", "b": label})
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        (unfreezing("freeze"), unfreezing("train")),
+        (unfreezing("freeze"), unfreezing("new")),
+        (optax.sgd(WARMUP), optax.adam(0.1)),
+        (optax.adam(0.1), optax.flatten(optax.adam(0.1))),
+    ],
+)
+def test_carry_over_refuses_fresh_moments_beside_an_old_count(old, new):
+    state, like = from_optax(old).init_fn(PARAMS), from_optax(new).init_fn(PARAMS)
+    with pytest.raises(ValueError, match=r"start fresh in from_optax.*'count'.*-1 in take="):
+        minopt.carry_over(state, like)
+    assert minopt.carry_over(state, like, take=-1) == like
+
+
+def test_an_unfrozen_leaf_in_a_group_of_its_own_takes_the_steps_of_a_fresh_adam():
+    tx = optax.partition({"w": optax.adam(0.1), "b": optax.set_to_zero()}, {"w": "w", "b": "b"})
+    old = train(from_optax(tx), PARAMS, 3)
+    opt = minopt.partition({"old": ADAM, "new": ADAM}, {"w": "old", "b": "new"})
+    like = opt.init_fn(minopt.eval_params(old))
+    state = minopt.carry_over(old, like, take={"w": None, "b": -1})
+    got = opt.params_fn(opt.update_fn(3, GRADS[3], state))
+    assert_close(got["w"], train(by_hand(optax.adam(0.1)), PARAMS, 4)[0]["w"])
+    assert_close(got["b"], path(by_hand(optax.adam(0.1)), PARAMS, GRADS[3:])[0]["b"])
+
+
+@pytest.mark.parametrize("wrap", [optax.flatten, optax.contrib.split_real_and_imaginary])
+def test_carry_over_refuses_to_move_leaves_whose_moments_became_counters(wrap):
+    opt, x = from_optax(wrap(optax.sgd(0.1, 0.9))), jnp.arange(2.0) + 1j
+    params = {"b": x, "c": x}
+    old = opt.update_fn(0, params, opt.init_fn(params))
+    for new, options in [
+        (params | {"a": x}, {}),
+        ({"c": x}, {}),
+        (params | {"b": jnp.tile(x, 2)}, {}),
+        (params, {"take": np.array([1, 0])}),
+        (params, {"rename": {"b": "c", "c": "b"}}),
+    ]:
+        like = opt.init_fn(new)
+        with pytest.raises(ValueError, match="from_optax.*-1 in take="):
+            minopt.carry_over(old, like, **options)
+        assert minopt.carry_over(old, like, take=-1) == like
+    guarded = minopt.carry_over(old, minopt.guarded(opt).init_fn(opt.params_fn(old)))
+    assert minopt.carry_over(guarded, opt.init_fn(opt.params_fn(old))) == old
+
+
+def test_carry_over_refuses_to_unfreeze_a_leaf_into_flattened_moments():
+    old, like = (
+        from_optax(optax.masked(optax.flatten(optax.trace(0.9)), {"w": True, "b": b}))
+        for b in (False, True)
+    )
+    with pytest.raises(ValueError, match="'trace' of from_optax is no scalar"):
+        minopt.carry_over(old.init_fn(PARAMS), like.init_fn(PARAMS))
+
+
+def test_carry_over_keeps_apart_groups_whose_count_has_another_name():
+    adan = from_optax(optax.adan(0.1))
+    groups = minopt.partition({"old": adan, "new": adan}, {"w": "old", "b": "new"})
+    old = minopt.carry_over(
+        train(adan, PARAMS, 1), groups.init_fn(PARAMS), take={"w": None, "b": -1}
+    )
+    with pytest.raises(ValueError, match="keep the groups apart"):
+        minopt.carry_over(old, adan.init_fn(PARAMS))
+
+
+def test_a_momentum_without_a_counter_may_be_added():
+    like = from_optax(optax.sgd(0.1, 0.9)).init_fn(PARAMS)
+    assert minopt.carry_over(from_optax(optax.sgd(0.1)).init_fn(PARAMS), like) == like
+
+
+def test_eval_params_refuses_schedule_free_with_a_line_that_gives_its_average():
+    tx = optax.contrib.schedule_free_adamw(0.5)
+    opt, state = from_optax(tx), train(from_optax(tx), PARAMS, 3)
+    with pytest.raises(TypeError, match="Schedule-Free") as caught:
+        minopt.eval_params(state)
+    names = {"b1": 0.9, "get_params": opt.params_fn, "state": state}
+    got = eval(str(caught.value).partition("your b1: ")[2], globals() | names)
+    weights, theirs = train(by_hand(tx), PARAMS, 3)
+    assert_close(got, optax.contrib.schedule_free_eval_params(theirs, weights))
+    assert_close(minopt.eval_params(minopt.lookahead(opt).init_fn(PARAMS)), PARAMS)
+
+
+def test_summary_prints_a_key():
+    opt = from_optax(make("noisy_sgd"))
+    assert "rng_key=key<fry>[]" in repr(minopt.summary(opt, 0, opt.init_fn(PARAMS)))

@@ -170,6 +170,24 @@ def test_a_rename_wins_over_an_old_path_and_must_have_a_target():
         velocity({"a": 0.0}, {"['head']": "['a']", "['z']": "['a']"})
 
 
+@pytest.mark.parametrize(
+    "rename", [{"fc": "head"}, {"['fc']": "['head']"}, {"fc": "head", "fc/w": "head/out/w"}]
+)
+def test_a_rename_that_carries_nothing_is_refused(rename):
+    old = train(ADAM, {"body": 1.0, "fc": {"w": 1.0}}, 1)
+    like = ADAM.init_fn({"body": 1.0, "head": {"out": {"w": 1.0}}})
+    with pytest.raises(ValueError, match=r"fc.*head.*carries no leaf.*head/out/w"):
+        minopt.carry_over(old, like, rename)
+    assert minopt.get_slot(minopt.carry_over(old, like, {"fc": "head/out"}), "v")["head"]["out"][
+        "w"
+    ]
+
+
+def test_a_renamed_branch_may_lose_some_of_its_leaves():
+    old, like = train(ADAM, {"fc": {"b": 1.0, "w": 1.0}}, 1), ADAM.init_fn({"head": {"w": 1.0}})
+    assert minopt.get_slot(minopt.carry_over(old, like, {"fc": "head"}), "v")["head"]["w"]
+
+
 def test_renaming_each_leaf_reads_the_mapping_a_few_times_for_each():
     class Counting(dict):
         reads = 0
