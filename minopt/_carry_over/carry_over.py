@@ -20,13 +20,13 @@ from .._state import counts
 from .._state.node import Node, map_nodes, read_params, require_findable_weights
 from .._state.state import OptimizerState, layout_and_root, make_state
 from . import counters, node_views
-from .matching import checked_ids, rename_paths, starts_fresh, take_by_path
+from .matching import checked_ids, dropped, rename_paths, starts_fresh, take_by_path
 from .node_views import NodeView
 from .slots import LeafPair, embed
 
 
 def _leaf_pairs(
-    old: OptimizerState, old_paths: list[Any], like: OptimizerState, take: dict[str, Any]
+    old: OptimizerState, old_paths: list[str], like: OptimizerState, take: dict[str, Any]
 ) -> dict[str, LeafPair]:
     """Returns each new leaf beside the old one that has its path, and with its ids from `take`."""
 
@@ -87,7 +87,7 @@ def _continue_slots(
 
 
 def _evaluated_of_frozen_leaves(
-    old: OptimizerState, old_paths: list[Any], like: OptimizerState, pairs: dict[str, LeafPair]
+    old: OptimizerState, old_paths: list[str], like: OptimizerState, pairs: dict[str, LeafPair]
 ) -> Buffers:
     """Returns the slow or averaged weights that the old state had for leaves that are now frozen.
 
@@ -96,25 +96,20 @@ def _evaluated_of_frozen_leaves(
     (old_layout, old_root), (layout, root) = layout_and_root(old), layout_and_root(like)
     old_keys = evaluated_keys(old_root) | old_root.slots.get("evaluated", {}).keys()
     paths = {old_paths[n] for key in old_keys for n in old_layout.leaf_indices[key]}
-    still_kept = evaluated_keys(root)
     frozen = {
-        key: x
-        for key, x in root.slots["params"].items()
+        key: root.slots["params"][key]
+        for key in sorted(root.slots["params"].keys() - evaluated_keys(root))
         if layout.first_leaf(key).dtype
-        and key not in still_kept
         and any(layout.paths[n] in paths for n in layout.leaf_indices[key])
     }
     if not frozen:
         return {}
-    old_weights = old_layout.split(evaluated_buffers(old_layout, old_root))
-    old_values = dict(zip(old_paths, old_weights, strict=True))
-
-    def evaluated(path: str, x: Any) -> Any:
-        if x is None or path not in paths:
-            return x
-        return pairs[path].continued_if_unchanged(old_values[path], x)
-
-    return layout.join(list(map(evaluated, layout.paths, layout.split(frozen))))
+    old_values = old_layout.split(evaluated_buffers(old_layout, old_root))
+    values = dict(zip(layout.paths, layout.split(frozen), strict=True))
+    for path, x in zip(old_paths, old_values, strict=True):
+        if path in paths and values.get(path) is not None:
+            values[path] = pairs[path].continued_if_unchanged(x, values[path])
+    return layout.join(list(values.values()))
 
 
 def _encode_to_nearest(tree: Any, like: Any) -> Any:
@@ -180,7 +175,7 @@ def carry_over(
             f"ones like {path!r}. Map them, or their beginnings, with rename={{old: new}}"
         )
     entries = take_by_path(take, layout, like_root)
-    old_paths = [None if starts_fresh(entries.get(path)) else path for path in old_paths]
+    old_paths = [dropped(path) if starts_fresh(entries.get(path)) else path for path in old_paths]
     pairs = _leaf_pairs(old, old_paths, like, entries)
     with_ids = {path for path, pair in pairs.items() if pair.ids}
     moved = with_ids | {path for path, x in pairs.items() if x.old_leaf.shape != x.new_leaf.shape}
@@ -188,7 +183,7 @@ def carry_over(
     old_views = list(node_views.views_of(old_root.inner, old_layout, old_paths))
     views = list(node_views.views_of(root.inner, layout, layout.paths))
     kept = zip(old_paths, old_layout.split(old_root.slots.get("evaluated", {})), strict=True)
-    evaluated = {path: x for path, x in kept if path and x is not None}
+    evaluated = {path: x for path, x in kept if x is not None}
 
     counters.refuse_jump_of_schedules(views, old_views)
     new_nodes: dict[int, Node] = {}  # By the id of the node in `like` that each replaces.

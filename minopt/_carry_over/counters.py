@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._numerics.arrays import is_traced
-from .._numerics.paths import leaf_name, leaf_paths
+from .._numerics.paths import leaf_name
 from .._stages.optax_states import FROM_OPTAX
 from .._state import counts
 from .._state.host import to_numpy
@@ -35,11 +35,10 @@ def _may_differ(a: Any, b: Any) -> bool:
 
 def _continued_counter(old: Any, new: Any) -> Any:
     """Returns the counter `new`, which may be a pytree, with each old array that fits in it."""
-    old_arrays, old_structure = jax.tree.flatten(old)
-    old_by_path = dict(zip(leaf_paths(old_structure), old_arrays, strict=True))
-    new_arrays, structure = jax.tree.flatten(new)
-    pairs = zip(map(old_by_path.get, leaf_paths(structure)), new_arrays, strict=True)
-    return structure.unflatten(embed(a, b) if fits_inside(a, b) else b for a, b in pairs)
+    old_arrays = dict(jax.tree.leaves_with_path(old))
+    pairs = ((old_arrays.get(path), x) for path, x in jax.tree.leaves_with_path(new))
+    arrays = (embed(a, b) if fits_inside(a, b) else b for a, b in pairs)
+    return jax.tree.structure(new).unflatten(arrays)
 
 
 def _require_one_count(
@@ -82,7 +81,7 @@ def _rules(views: list[NodeView]) -> list[NodeView]:
 
 
 def refuse_misfit_of_optax_counters(
-    view: NodeView, namesakes: list[NodeView], moved: set[Any]
+    view: NodeView, namesakes: list[NodeView], moved: set[str]
 ) -> None:
     """Raises if a node is `from_optax`'s, and its old counters may be wrong for its new slots.
 
@@ -107,10 +106,9 @@ def refuse_misfit_of_optax_counters(
             'and a group of its own if other leaves go on: partition({"old": from_optax(tx), '
             '"new": from_optax(tx)}, labels)'
         )
-    has_same_leaves = list(view.slots) == list(old.slots) and len(old.slots) == old.leaf_count
     for name in vectors:
         is_resized = node.counters[name].shape != old.node.counters[name].shape
-        if is_resized or not has_same_leaves or moved & view.trains:
+        if is_resized or list(view.slots) != list(old.slots) or moved & view.trains:
             raise ValueError(
                 f"the counter {name!r} of from_optax is no scalar, so it may hold values for the "
                 "leaves, and cannot follow a change of them or of their rows: start it anew, by "
@@ -133,7 +131,7 @@ def continued_counters(
         may_be_count = node.maker_name == FROM_OPTAX and node.counters[name].dtype == "int32"
         if name == counts.COUNT or node.role(name) == UPDATES or may_be_count:
             _require_one_count(view, name, namesakes, continued & old_views[0].trains)
-        if node.role(name) == SUM and old.leaf_count != len(view.trains & old.trains - with_ids):
+        if node.role(name) == SUM and not old.trains <= view.trains - with_ids:
             raise ValueError(
                 f"{name} of {node.maker_name} is a sum over leaves or rows that are now gone or "
                 "frozen, so it cannot go on: start it anew, by giving its leaves -1 in take="

@@ -13,8 +13,6 @@ from .._numerics.paths import is_box, is_function, simple_paths
 from .._state.layout import Layout
 from .._state.node import Node, read_params, require_findable_weights
 
-Shape = tuple[int, ...]
-
 
 def _beginnings(path: str, separators: str) -> Iterator[str]:
     """Yields the path, and then each shorter one that leads to it and ends before a separator."""
@@ -22,21 +20,26 @@ def _beginnings(path: str, separators: str) -> Iterator[str]:
     yield from (path[:end] for end in reversed(range(len(path))) if path[end] in separators)
 
 
-def _renamed_leaves(old: Layout, new: Layout, rename: Mapping[str, str]) -> dict[int, str | None]:
-    """Returns the new path of each old leaf that `rename` covers, or None if there is no such leaf.
+def dropped(path: str) -> str:
+    """Returns a path that no new leaf has, for an old leaf that does not go on."""
+    return f"the old {path}"
+
+
+def _renamed_leaves(old: Layout, new: Layout, rename: Mapping[str, str]) -> dict[int, str]:
+    """Returns the new path of each old leaf that `rename` covers, by that leaf's index.
 
     Each pair may be spelled as `by_path` spells a path, or as a checkpoint does.
     """
     simple_old, simple_new = simple_paths(old.tree_def), simple_paths(new.tree_def)
     spellings = (simple_old, simple_new, "/"), (old.paths, new.paths, "[.")
-    targets: dict[int, str | None] = {}
+    targets: dict[int, str] = {}
     carrying = set()
     for old_names, new_names, separators in spellings:
         new_paths = dict(zip(new_names, new.paths, strict=True))
         for n, name in enumerate(old_names):
             start = next((x for x in _beginnings(name, separators) if x in rename), None)
             if start is not None:
-                targets.setdefault(n, None)
+                targets.setdefault(n, dropped(old.paths[n]))
                 if target := new_paths.get(f"{rename[start]}{name[len(start) :]}"):
                     targets[n] = target
                     carrying.add(start)
@@ -49,8 +52,8 @@ def _renamed_leaves(old: Layout, new: Layout, rename: Mapping[str, str]) -> dict
     return targets
 
 
-def rename_paths(old: Layout, new: Layout, rename: Any) -> list[str | None]:
-    """Returns each old leaf's path in the new tree, or None if a renamed leaf has taken that."""
+def rename_paths(old: Layout, new: Layout, rename: Any) -> list[str]:
+    """Returns each old leaf's path in the new tree. It is dropped if a renamed leaf takes that."""
     if not isinstance(rename, Mapping):
         raise TypeError(f"rename must map old paths to new ones, got {describe(rename)}")
     if not rename and old.paths == new.paths:
@@ -65,9 +68,9 @@ def rename_paths(old: Layout, new: Layout, rename: Any) -> list[str | None]:
             targets.setdefault(n, as_stored[name])
     sources: dict[str, int] = {}
     for n, target in targets.items():
-        if target and (other := sources.setdefault(target, n)) != n:
+        if (other := sources.setdefault(target, n)) != n:
             raise ValueError(f"rename takes both {old.paths[other]} and {old.paths[n]} to {target}")
-    return [targets.get(n, None if path in sources else path) for n, path in enumerate(old.paths)]
+    return [targets.get(n, dropped(x) if x in sources else x) for n, x in enumerate(old.paths)]
 
 
 def _is_complex(x: Any) -> bool:
@@ -82,53 +85,6 @@ def fits_inside(old: Any, new: Any) -> bool:
         and all(m <= n for m, n in zip(np.shape(a), np.shape(b), strict=True))
         and _is_complex(a) <= _is_complex(b)
         for a, b in zip(jax.tree.leaves(old), jax.tree.leaves(new), strict=True)
-    )
-
-
-def _axes_by_length(shape: Shape) -> list[int]:
-    """Returns the axes of a shape, from the shortest to the longest."""
-    return sorted(range(len(shape)), key=shape.__getitem__)
-
-
-def _grew_with_weights(
-    old: Any, new: Any, old_shape: Shape, new_shape: Shape, is_exact: bool
-) -> bool:
-    """Returns whether a slot's axes grew as those of its weights did, and stand for the same ones.
-
-    `old_shape` and `new_shape` are the weights'. A rule may choose axes by their length, as
-    Adafactor does. So a slot with fewer axes than the weights changes its meaning when another
-    axis becomes the longest, unless its role is "exact".
-    """
-    if old_shape == new_shape or None in (old_shape, new_shape):
-        return True
-    growth = set(zip(old_shape, new_shape, strict=False))
-    is_reordered = _axes_by_length(old_shape) != _axes_by_length(new_shape)
-    for a, b in zip(jax.tree.leaves(old), jax.tree.leaves(new), strict=True):
-        lengths = set(zip(np.shape(a), np.shape(b), strict=True))
-        if any(m != n for m, n in lengths - growth):
-            return False
-        if is_reordered and not is_exact and 0 < np.ndim(b) < len(new_shape):
-            return False
-    return True
-
-
-def slots_are_compatible(
-    old: dict[str, Any], new: dict[str, Any], node: Node, shapes: tuple[Shape, Shape]
-) -> bool:
-    """Returns whether one leaf's old slots may go on as its new ones, which `node` keeps.
-
-    A leaf's slots belong together, so all go on or none does: a first moment without its second
-    would take huge steps. Only a rule's sole moment may be added or removed by itself. `shapes` are
-    those of the old and the new weights.
-    """
-    in_both, in_one = old.keys() & new.keys(), old.keys() ^ new.keys()
-    moments = {name for name in node.slots if node.role(name) == "moment"}
-    if in_one and (in_one - moments or in_both & moments):
-        return False
-    return all(
-        fits_inside(old[name], new[name])
-        and _grew_with_weights(old[name], new[name], *shapes, node.role(name) == "exact")
-        for name in in_both
     )
 
 

@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from .._inspect.hyperparams import trained_leaves
 from .._state.layout import Layout
 from .._state.node import Node
 
@@ -22,16 +21,14 @@ class NodeView(NamedTuple):
     serves: set[str]  # The paths of the leaves that its counters count for.
     clocks: tuple[Node, ...]  # The wrappers around it that have a clock, outermost first.
     axes: dict[str, str]  # The letters that it or `per_matrix` was told, by path.
-    leaf_count: int  # How many leaves it trains, with those that `paths` leaves out.
 
 
 def views_of(
-    node: Node, layout: Layout, paths: list[Any], around: tuple[Node, ...] = ()
+    node: Node, layout: Layout, paths: list[str], around: tuple[Node, ...] = ()
 ) -> Iterator[NodeView]:
     """Yields a view of this node and of each node inside it, outermost first.
 
-    `paths` has the path under which to list each leaf, or None to leave that leaf out. `around`
-    holds the wrappers around the node.
+    `paths` has the path under which to list each leaf. `around` holds the node's wrappers.
     """
     inner_views = [
         view
@@ -40,7 +37,7 @@ def views_of(
     ]
     columns = {name: layout.split(buffers) for name, buffers in node.slots.items()}
     rows = ({k: x[n] for k, x in columns.items() if x[n] is not None} for n in range(len(paths)))
-    slots = {path: row for path, row in zip(paths, rows, strict=True) if row and path is not None}
+    slots = {path: row for path, row in zip(paths, rows, strict=True) if row}
     trains = set().union(*(view.trains for view in inner_views)) if node.children else set(slots)
     is_outside_groups = all(len(outer.children) == 1 for outer in around)
     serves = set(paths) if node.children and is_outside_groups else trains | slots.keys()
@@ -48,14 +45,9 @@ def views_of(
     told = {path: x for part in (*around, node) for path, x in (part.roles.axes or {}).items()}
     # An old pickle has no record, and is taken to agree with any axes.
     unknown = UNRECORDED if node.roles.axes is None else ""
-    axes = {
-        path: told.get(own, unknown)
-        for path, own in zip(paths, layout.paths, strict=True)
-        if path in slots
-    }
-    leaf_count = len(trained_leaves(layout, node))
+    axes = {path: told.get(own, unknown) for path, own in zip(paths, layout.paths, strict=True)}
     clocks = tuple(outer for outer in around if outer.clock)
-    yield NodeView(node, identity, slots, trains, serves, clocks, axes, leaf_count)
+    yield NodeView(node, identity, slots, trains, serves, clocks, axes)
     yield from inner_views
 
 

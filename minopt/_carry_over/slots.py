@@ -5,12 +5,13 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from .._numerics import arrays
 from .._numerics.types import Array
 from .._state.layout import Leaf
 from .._state.node import Node
-from .matching import Ids, fits_inside, slots_are_compatible
+from .matching import Ids, fits_inside
 
 
 def _replicated_on_mesh_of(x: Any) -> Any:
@@ -57,11 +58,6 @@ class LeafPair(NamedTuple):
                 has_source &= jnp.expand_dims((ids >= 0) & (ids < length), other_axes)
         return has_source
 
-    def _taken_shape(self) -> tuple[int, ...]:
-        """Returns the shape that the old leaf has after its rows are taken."""
-        pairs = itertools.zip_longest(self.ids, self.shapes[0])
-        return tuple(length if ids is None else len(ids) for ids, length in pairs)
-
     def continued(self, old: Array, new: Array) -> Array:
         """Returns one of the new state's arrays for this leaf, with the old values that it has."""
         if not self.ids:
@@ -76,38 +72,64 @@ class LeafPair(NamedTuple):
             has_source = arrays.with_sharding(has_source, arrays.known_sharding(new))
         return jnp.where(has_source, embed(old, new), new)
 
-    def _follows_ids(self, old: Any, new: Any, may_be_gram: bool) -> bool:
-        """Returns whether a slot holds one value for each weight, in both states.
-
-        The Gram matrix of square weights has their shape too, so a slot that may be one does not.
-        """
-        old_shape, shape = self.shapes
-        are_square = all(len(x) >= 2 and x[-1] == x[-2] for x in self.shapes)
-        return (
-            jax.tree.structure(old) == jax.tree.structure(new)
-            and all(jnp.shape(x) == old_shape for x in jax.tree.leaves(old))
-            and all(jnp.shape(x) == shape for x in jax.tree.leaves(new))
-            and not (may_be_gram and are_square)
-        )
-
     def _after_take(self, tree: Any) -> Any:
         """Returns the types that old arrays of the leaf's shape have after their rows are taken."""
         if not self.ids:
             return tree
-        return jax.tree.map(lambda x: jax.ShapeDtypeStruct(self._taken_shape(), x.dtype), tree)
+        pairs = itertools.zip_longest(self.ids, self.shapes[0])
+        shape = tuple(length if ids is None else len(ids) for ids, length in pairs)
+        return jax.tree.map(lambda x: jax.ShapeDtypeStruct(shape, x.dtype), tree)
+
+    def _follows_ids(self, old: Any, new: Any, node: Node, is_exact: bool) -> bool:
+        """Returns whether a slot holds one value for each weight, in both states.
+
+        The Gram matrix of square weights has their shape too, so a slot that may be one does not.
+        """
+        is_elementwise = node.children or (node.roles.sparse and isinstance(new, jax.Array))
+        are_square = all(len(x) >= 2 and x[-1] == x[-2] for x in self.shapes)
+        if is_exact and are_square and not is_elementwise:
+            return False
+        pairs = zip((old, new), self.shapes, strict=True)
+        return all(jnp.shape(x) == shape for slot, shape in pairs for x in jax.tree.leaves(slot))
+
+    def _grew_with_weights(self, old: Any, new: Any, is_exact: bool) -> bool:
+        """Returns whether a slot's axes grew as the weights' did, and stand for the same ones.
+
+        A rule may choose axes by their length, as Adafactor does. So a slot with fewer axes than
+        the weights changes its meaning when another axis becomes the longest, unless it is "exact".
+        """
+        old_shape, shape = self.old_leaf.shape, self.new_leaf.shape
+        if old_shape == shape or None in (old_shape, shape):
+            return True
+        growth = set(zip(old_shape, shape, strict=False))
+        old_order, order = (np.argsort(x, kind="stable").tolist() for x in (old_shape, shape))
+        for a, b in zip(jax.tree.leaves(old), jax.tree.leaves(new), strict=True):
+            lengths = set(zip(np.shape(a), np.shape(b), strict=True))
+            if any(m != n for m, n in lengths - growth):
+                return False
+            if old_order != order and not is_exact and 0 < np.ndim(b) < len(shape):
+                return False
+        return True
 
     def can_continue(self, old_slots: dict[str, Any], slots: dict[str, Any], node: Node) -> bool:
-        """Returns whether the slots that `node` keeps for this leaf still mean what they did."""
-        for name in old_slots.keys() & slots.keys() - {"params"} if self.ids else ():
-            is_one_array = isinstance(slots[name], jax.Array)
-            is_elementwise = node.children or (node.roles.sparse and is_one_array)
-            may_be_gram = node.role(name) == "exact" and not is_elementwise
-            if not self._follows_ids(old_slots[name], slots[name], may_be_gram):
+        """Returns whether the slots that `node` keeps for this leaf still mean what they did.
+
+        They belong together, so all go on or none does: a first moment without its second would
+        take huge steps. Only a rule's sole moment may be added or removed by itself.
+        """
+        in_both, in_one = old_slots.keys() & slots.keys(), old_slots.keys() ^ slots.keys()
+        moments = {name for name in node.slots if node.role(name) == "moment"}
+        if in_one and (in_one - moments or in_both & moments):
+            return False
+        for name in in_both:
+            old, new, is_exact = old_slots[name], slots[name], node.role(name) == "exact"
+            if self.ids and name != "params" and not self._follows_ids(old, new, node, is_exact):
                 return False
-        shapes = self.old_leaf.shape, self.new_leaf.shape
-        if self.ids:
-            shapes = self._taken_shape(), self.shapes[1]
-        return slots_are_compatible(self._after_take(old_slots), slots, node, shapes)
+            if not fits_inside(self._after_take(old), new):
+                return False
+            if not self.ids and not self._grew_with_weights(old, new, is_exact):
+                return False
+        return True
 
     def is_unchanged(self) -> Any:
         """Returns where a new weight is the old one, as far as the dtype of either can show.

@@ -13,7 +13,6 @@ from .._numerics.checks import as_step, check_number, describe
 from .._numerics.types import Scalar, Step
 from .._stages.context import StageContext
 from .._stages.maker_arguments import MakerArguments
-from .._state.layout import Layout
 from .._state.node import Node, named_entries
 from .._state.state import OptimizerState, layout_and_root, make_state
 from .._triple.boundary import root_context
@@ -61,12 +60,6 @@ def reported_names(template: Recipe, unknown_adjustables: Container[str] = ()) -
         if is_known and getattr(kind, "reported", True):
             names.append(name)
     return names
-
-
-def trained_leaves(layout: Layout, node: Node) -> list[int]:
-    """Returns the indices of the leaves that the rules in this nest train."""
-    rules = [part for part in node.walk() if not part.children]
-    return [n for rule in rules for key in rule.buffer_keys for n in layout.leaf_indices[key]]
 
 
 def template_of(node: Node, template: Recipe) -> Recipe:

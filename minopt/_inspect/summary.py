@@ -24,7 +24,7 @@ from .._state.state import OptimizerState, layout_and_root
 from .._triple.boundary import root_context
 from .._triple.triple import Optimizer, triple_of
 from .counters import counters
-from .hyperparams import reported_names, template_of, trained_leaves
+from .hyperparams import reported_names, template_of
 from .summary_table import FROZEN, Rows, Summary
 
 _UNKNOWN = math.nan  # Stands for an adjustable value of an abstract state.
@@ -65,7 +65,8 @@ def _add_rules_and_arguments(
     `outer_steps` names the wrappers around the node, each with the label of the group, if any.
     """
     template = template_of(node, template)
-    name, leaves = template.maker.name, trained_leaves(context.layout, node)
+    keys = [key for rule in node.walk() if not rule.children for key in rule.buffer_keys]
+    name, leaves = template.maker.name, [n for k in keys for n in context.layout.leaf_indices[k]]
     repeats = Counter(step.partition("[")[0] for step in outer_steps)[name]
     prefix = "" if not node.children else f"{name}_{repeats + 1}/" if repeats else f"{name}/"
     for n, arguments in _arguments_by_leaf(template, context, leaves).items():
@@ -106,24 +107,17 @@ def _any_not_finite(slots: dict[str, Any]) -> dict[str, Any]:
     return {name: sum(x.any() for x in _not_finite(slot)) > 0 for name, slot in slots.items()}
 
 
-@jax.jit
-def _not_finite_by_leaf(slot: Any, starts: Array, ends: Array) -> Array:
-    """Returns the same for each leaf of a shared buffer, which lies between these offsets."""
-    counts = sum(x.reshape(-1, x.shape[-1]).sum(0) for x in _not_finite(slot))
-    before = jnp.cumulative_sum(counts, include_initial=True)
-    return before[ends] > before[starts]
-
-
 def _add_not_finite(rows: Rows, layout: Layout, by_buffer: dict[str, dict[str, Any]]) -> None:
     """Fills in "not_finite". Only flags come to the host, and never the slots themselves."""
     flags = jax.device_get({key: _any_not_finite(slots) for key, slots in by_buffer.items()})
     for key, slots in by_buffer.items():
         indices = layout.leaf_indices[key]
         for name in (name for name in slots if flags[key][name]):
-            is_bad = [True]
+            is_bad: Any = [True]
             if len(indices) > 1:
-                offsets = np.cumsum([0, *layout.sizes(key)])
-                is_bad = _not_finite_by_leaf(slots[name], offsets[:-1], offsets[1:]).tolist()
+                masks = jax.device_get(_not_finite(slots[name]))  # A shared buffer is small.
+                by_element = sum(x.reshape(-1, x.shape[-1]).sum(0) for x in masks)
+                is_bad = np.add.reduceat(by_element, np.cumsum([0, *layout.sizes(key)[:-1]]))
             for n in np.compress(is_bad, indices):
                 rows[n]["not_finite"].append(name)
 

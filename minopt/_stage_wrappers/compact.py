@@ -79,24 +79,21 @@ def _compress(template: Recipe, layout: Layout, count: Array, root: Node, for_sc
         noise = noise_key(f"{seed} {layout.leaf_indices[key]} {node.maker_name} {name}")
         return _round_stochastically(x, for_scales, count, noise, bits, name == "params")
 
-    def compress_slot(node: Node, name: str, key: str, value: Any, for_scales: Any) -> Any:
-        if node.role(name) == "exact":
-            return value
+    def compress_slot(node: Node, name: str, key: str, for_scales: Node) -> Any:
         compress = functools.partial(compress_array, node, name, key)
+        values = node.slots[name][key], for_scales.slots[name][key]
         # A rule's slot with several arrays is no moment, unless its role says so.
         if node.slot_order and not node.role(name):
-            return compress(value, for_scales)
-        return jax.tree.map(compress, value, for_scales)
+            return compress(*values)
+        return jax.tree.map(compress, *values)
 
     def compress_node(node: Node, for_scales: Node) -> Node:
         slots = {
-            name: {
-                key: compress_slot(node, name, key, x, for_scales.slots[name][key])
-                for key, x in buffers.items()
-            }
+            name: {key: compress_slot(node, name, key, for_scales) for key in buffers}
             for name, buffers in node.slots.items()
+            if node.role(name) != "exact"
         }
-        return node.replace(slots=slots)
+        return node.with_slots(slots)
 
     return map_nodes(compress_node, root, for_scales)
 
