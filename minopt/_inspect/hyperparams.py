@@ -32,7 +32,10 @@ def adjust(state: OptimizerState, /, **values: Scalar) -> OptimizerState:
     held = dict(root.counters)
     for name, value in values.items():
         if name not in held:
-            raise ValueError(f"no adjustable is named {name!r}; this state has {tuple(held)}")
+            raise ValueError(
+                f"no adjustable is named {name!r}; this state has {tuple(held)}. To make one, give "
+                f"the optimizer minopt.adjustable({name!r}, value) in place of a number"
+            )
         check_entry(check_number, name, value)
         if jnp.shape(value) not in ((), held[name].shape):
             raise TypeError(

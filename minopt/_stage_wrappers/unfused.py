@@ -9,7 +9,7 @@ from .._state.node import Node
 from .._triple.decorators import OneTriple, stage_maker
 
 
-class _Unfused(Stage):
+class Unfused(Stage):
     """Changes only the layout, so it has no node of its own."""
 
     def init(self, context: StageContext, params: Buffers) -> Node:
@@ -25,7 +25,7 @@ class _Unfused(Stage):
         return [None] * len(context.layout.leaves)
 
 
-@stage_maker(_Unfused, has_node=False)
+@stage_maker(Unfused, has_node=False)
 def unfused(opt: OneTriple) -> None:
     """The optimizer `opt`, with an `opt_init` that gives each leaf buffers of its own.
 

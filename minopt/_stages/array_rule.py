@@ -119,7 +119,7 @@ class ArrayRule(Stage):
         states = node.array_states()
         if self.template.maker.bare:
             return node.with_array_states(self._update_bare(context, grads, states))
-        run = functools.partial(self._update_array_states, node)
+        run: Callable[..., Buffers] = functools.partial(self._update_array_states, node)
         if self.elementwise is not True:  # Elementwise arithmetic needs no help on a mesh.
             run = meshes.on_shards(node, run, spreads_matrices=bool(self.together))
         return node.with_array_states(run(context, {key: grads[key] for key in states}, states))

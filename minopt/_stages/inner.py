@@ -13,15 +13,26 @@ import jax.numpy as jnp
 
 from .._arguments.recipe import Recipe
 from .._arguments.template import given_names
-from .._numerics.arrays import add, cast, compute_dtype, is_inexact, is_narrow, widen, widen_tree
+from .._numerics.arrays import (
+    add,
+    cast,
+    compute_dtype,
+    is_inexact,
+    is_narrow,
+    is_traced,
+    widen,
+    widen_tree,
+)
 from .._numerics.checks import describe
 from .._numerics.coding import decode_tree
 from .._numerics.norms import l2_norm, l2_norms
 from .._numerics.types import Array, Buffers, State, Step
+from .._numerics.when import when
 from .._state import node as nodes
 from .._state.node import Node
 from .._state.points import map_points, move_params
 from . import meshes
+from .optax_states import refuse_reset_of_optax
 from .rows import norms_of_other_rows
 from .stage import latest_call
 from .tree_view import TreeView
@@ -102,6 +113,50 @@ class Inner:
         new = state if self._is_idle else update(self._stage, context, buffers, state)
         self._last_update = {self._stand_ins.setdefault(x, object()) for x in (state, new)}
         return new
+
+    def _update_if(
+        self, condition: Any, i: Step, grads: Buffers, state: State, given: Any, *, clear: bool
+    ) -> tuple[State, Buffers]:
+        """Returns the state after an update if `condition` holds, for `guarded` and `accumulate`.
+
+        With `clear`, `grads` is an accumulator, and the second result is what it holds afterwards.
+
+        A branch overwrites its arrays. If the caller still needs the old weights, as optax's
+        protocol does, XLA would copy them all first. So then the branch only reads them, and leaves
+        the new weights where their gradient was, from where a select takes them.
+        """
+        spared = self._weights_to_spare(grads, state) if is_traced(condition) else {}
+        blanks = dict.fromkeys(spared)
+
+        def update(carry: tuple[Node, Buffers]) -> tuple[Node, Buffers]:
+            old, carried = carry
+            new = self.update(i, grads | carried, nodes.write_params(old, spared), **given)
+            weights = nodes.read_params(new)
+            return nodes.write_params(new, blanks), carried | {key: weights[key] for key in spared}
+
+        def clear_the_rest(carry: tuple[Node, Buffers]) -> tuple[Node, Buffers]:
+            new, carried = carry
+            return new, {k: x if k in spared else jnp.zeros_like(x) for k, x in carried.items()}
+
+        carry = nodes.write_params(state, blanks), grads if clear else {k: grads[k] for k in spared}
+        then = clear_the_rest if clear and grads.keys() - spared.keys() else None
+        state, carried = when(condition, update, carry, then, likely=not clear)
+        weights = {key: jnp.where(condition, carried[key], x) for key, x in spared.items()}
+        cleared = {key: jnp.where(condition, 0, carried[key]) for key in spared if clear}
+        return nodes.write_params(state, weights), carried | cleared
+
+    def _weights_to_spare(self, grads: Buffers, state: Node) -> Buffers:
+        """Returns the weights that the caller goes on using, and that fit into their gradients."""
+        context = self._context
+        if not (context.keeps_old_weights and self._stage.needs_gradients):
+            return {}
+        return {
+            key: x
+            for key, x in nodes.read_params(state).items()
+            if key not in context.rows
+            and x.dtype == context.layout.first_leaf(key).dtype  # A master copy is the state's own.
+            and jax.typeof(x) == jax.typeof(grads[key])
+        }
 
     def _zero_outside_rows(self, key: str, gradient: Array) -> Array:
         """Returns a gradient that the wrapper computed, with 0 in the rows that were not named.
@@ -209,6 +264,7 @@ class Inner:
 
     def reset(self, state: State) -> State:
         """Returns a fresh state that keeps the weights, and the entries declared as `lasting`."""
+        refuse_reset_of_optax(self._template, self._context, state)
         return nodes.map_nodes(_keep_lasting, self.init(self.params(state)), state)
 
     def get_params(self, state: State) -> Any:

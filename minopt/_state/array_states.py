@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 
 import jax
 
+from .._numerics.leaves import is_none
 from .._numerics.types import Slots
 
 # The three forms that an array state can have.
@@ -16,10 +17,6 @@ SlotNames: TypeAlias = tuple[str, ...]  # A tuple, with a name for each entry.
 WeightsPosition: TypeAlias = int  # Any pytree, whose leaf at this index is the weights.
 Opaque: TypeAlias = None  # Any pytree, from which only the rule can compute the weights.
 Form: TypeAlias = SlotNames | WeightsPosition | Opaque
-
-
-def _is_none(value: Any) -> bool:
-    return value is None
 
 
 def slot_names_of(form: Form) -> SlotNames:
@@ -38,7 +35,7 @@ def to_entries(form: Form, array_state: Slots) -> dict[str, Any]:
     if form is None:
         return {"state": array_state}
     if isinstance(form, int):
-        leaves, structure = jax.tree.flatten(array_state, is_leaf=_is_none)
+        leaves, structure = jax.tree.flatten(array_state, is_leaf=is_none)
         params, leaves[form] = leaves[form], None
         return {"params": params, "state": structure.unflatten(leaves)}
     values = array_state if isinstance(array_state, tuple | list) else (array_state,)
@@ -56,7 +53,7 @@ def to_array_state(form: Form, entries: dict[str, Any], like: Slots = None) -> S
     if form is None:
         return entries["state"]
     if isinstance(form, int):
-        leaves, structure = jax.tree.flatten(entries["state"], is_leaf=_is_none)
+        leaves, structure = jax.tree.flatten(entries["state"], is_leaf=is_none)
         leaves[form] = entries["params"]
         return structure.unflatten(leaves)
     values = tuple(entries[name] for name in form)
@@ -74,7 +71,7 @@ def find_form(
     None if `get_params` computes the weights, or if the index differs between the states.
     """
     positions = set()
-    structures = {jax.tree.structure(state, is_leaf=_is_none) for state in array_states}
+    structures = {jax.tree.structure(state, is_leaf=is_none) for state in array_states}
     for structure in structures:
         markers = [object() for _ in range(structure.num_leaves)]
         try:

@@ -83,6 +83,8 @@ def move_fresh_points(root: Node) -> Node:
     weights = widen_tree(read_params(root))
 
     def follow(calls: Array, key: str, point: Array) -> Array:
+        if not is_traced(calls) and not calls.any():  # Then no array is copied.
+            return jnp.broadcast_to(weights[key], point.shape)
         # A stack of runs has a count for each.
         is_fresh = jnp.expand_dims(calls == 0, range(calls.ndim, point.ndim))
         return jnp.where(is_fresh, jnp.broadcast_to(weights[key], point.shape), point)

@@ -176,12 +176,16 @@ def layout_and_root(state: Any) -> tuple[Layout, Node]:
         return layout_and_root(OptimizerState(*state))
     if isinstance(state, Node):
         raise TypeError("inside a wrapper, a state is read with the methods of inner, such as slot")
-    if any(map(is_optax_state, [state, *(state if isinstance(state, tuple) else ())])):
+    parts = jax.tree.leaves(getattr(state, "opt_state", state), is_optax_state)
+    if any(map(is_optax_state, parts)):
         raise TypeError(
-            "this is the state of to_optax: convert it with "
-            "minopt.interop.get_state(opt, opt_state, params)"
+            "this is a run of to_optax, so read its state first: state, i = "
+            "minopt.interop.get_state(opt, optimizer, model) with NNX, get_state(opt, train_state) "
+            "with linen, or get_state(opt, opt_state, params). set_state writes a changed one back"
         )
     is_pair = type(state) is tuple and len(state) == 2
+    if is_pair and isinstance(state[0], OptimizerState):
+        raise TypeError("got a pair, such as get_state and load return: write state, i = ...")
     advice = ". If from_optax stored it, convert it with minopt.migrate(opt_init(params), state)"
     raise TypeError(
         f"expected the OptimizerState that opt_init or opt_update returned, got {describe(state)}"

@@ -215,7 +215,9 @@ def accepted_keywords(update: UpdateFn, /, **offered: Any) -> dict[str, Any]:
 def triple_of(opt: Any) -> Triple:
     """Returns the `Triple` behind the argument `opt`, or raises if minopt did not make that."""
     if recipe_of(opt) is None:
-        raise TypeError(f"expected a triple made by minopt, got {describe(opt)}")
+        raise TypeError(
+            f"expected a triple made by minopt, as the opt of to_optax(opt), got {describe(opt)}"
+        )
     return opt[0].__self__
 
 

@@ -11,14 +11,6 @@ from minopt.kit import ops
 from .guarded import initial_skip_counters, run_skip_test
 
 
-def _clear_accumulator(
-    state_and_total: tuple[kit.State, kit.Params],
-) -> tuple[kit.State, kit.Params]:
-    """Returns the inner state as it is, and zeros in place of the accumulated gradients."""
-    state, total = state_and_total
-    return state, jax.tree.map(jnp.zeros_like, total)
-
-
 def refuse_summed_rates(wrapper_name: str, inner: kit.Inner) -> None:
     """Raises if a wrapper that sums `given` values would sum a step size."""
     for name in inner.given_rates:
@@ -104,17 +96,11 @@ def accumulate(
 
         given = jax.tree.map(add_given, own.get("given", {}), inner.given)
 
-        def apply_total(
-            state_and_total: tuple[kit.State, kit.Params],
-        ) -> tuple[kit.State, kit.Params]:
-            state, total = state_and_total
-            return inner.update(i, total, state, **given), total
-
         # A branch that is always taken would wait for the device, and skip nothing.
         always_applies = isinstance(every, int) and every == 1 and skip is None
         should_apply = always_applies or (mini_step + 1 >= every) & jnp.logical_not(skipped)
         total = jax.tree.map(add_gradient, own["accumulator"], grads)
-        state, total = ops.when(should_apply, apply_total, (state, total), then=_clear_accumulator)
+        state, total = inner._update_if(should_apply, i, total, state, given, clear=True)
         if given:
             entries["given"] = jax.tree.map(lambda x: jnp.where(should_apply, 0, x), given)
         return state, entries | {

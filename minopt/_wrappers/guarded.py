@@ -148,9 +148,7 @@ def guarded(inner: kit.Inner, skip: kit.Function = skip_not_finite) -> kit.Wrapp
         step = own["gradient_step"]
         entries = run_skip_test(skip, inner, grads, step, state, own)
         should_skip = entries["should_skip"]
-        state = ops.when(
-            ~should_skip, functools.partial(inner.update, i, grads), state, likely=True
-        )
+        state, _ = inner._update_if(~should_skip, i, grads, state, {}, clear=False)
         return state, entries | {"gradient_step": jnp.where(should_skip, step, ops.increment(step))}
 
     return init, update

@@ -16,9 +16,11 @@ from .._numerics.leaves import is_none, is_rows, read_references
 from .._numerics.paths import by_keys, is_box, is_variable, keys_where, unboxed
 from .._numerics.types import Array, Buffers, Params, Step, Updates
 from .._numerics.workarounds import depends_on
-from .._stage_wrappers.unfused import unfused
+from .._stage_wrappers.unfused import Unfused, unfused
+from .._stages.context import StageContext
 from .._state.node import Node, read_params, write_params
 from .._state.state import OptimizerState, is_optax_state, layout_and_root, make_state
+from .._triple.decorators import OneTriple, stage_maker
 from .._triple.triple import Optimizer, accepted_keywords, triple_of
 from ._dicts import arrays_by_path, from_optax_dicts, in_structure_of, to_optax_dicts
 from ._states import filtered_like, with_boxes_of
@@ -67,12 +69,13 @@ def _fresh_state(opt: Optimizer, params: Params) -> OptimizerState:
     return make_state(layout, write_params(root, jax.tree.map(unknown, read_params(root))))
 
 
+@jax.jit  # Traced once for each shape.
 def _difference(new: Array, old: Array) -> Array:
     """Returns the update that `optax.apply_updates` must add to the weights `old`, to get `new`."""
     # `apply_updates` adds something to every leaf, and a leaf may be an integer.
     if not is_inexact(new.dtype):
         return jnp.zeros_like(new)
-    dtype, new, old = jnp.result_type(new, old), widen(new), widen(jnp.asarray(old))
+    dtype, new, old = jnp.result_type(new, old), widen(new), widen(old)
     # A frozen mask, say, may be infinite.
     return jnp.where(jnp.isinf(old) & (new == old), 0, new - old).astype(dtype)
 
@@ -146,6 +149,18 @@ class _WithOwnState:
         return _changes(opt, state, params), _OptaxState(self._increment(step), state)
 
 
+class _BesideOldWeights(Unfused):
+    """Tells the stages inside that the old weights are needed again, to compute the changes."""
+
+    def update(self, context: StageContext, grads: Buffers, node: Node) -> Node:
+        return super().update(context._replace(keeps_old_weights=True), grads, node)
+
+
+@stage_maker(_BesideOldWeights, has_node=False)
+def _beside_old_weights(opt: OneTriple) -> None:
+    """The optimizer `opt`, with the layout of `unfused(opt)`."""
+
+
 class _LikeParams:
     """optax's `init` and `update`, for a state of dicts of trees like the parameters."""
 
@@ -153,6 +168,7 @@ class _LikeParams:
         if recipe_of(opt) is None:
             raise TypeError("to_optax needs a triple made by minopt, or else like_params=False")
         self._opt, self._increment = unfused(opt), increment
+        self._with_params = _beside_old_weights(opt)
         self._slot_names: list[str] | None = None  # Only `tree_map_params` gets to see them.
 
     def init(self, params: Params) -> dict[str, Any]:
@@ -188,7 +204,7 @@ class _LikeParams:
         else:
             params, like = self._own_params(grads, params)
             state = set_params(from_optax_dicts(old, params, like), params)
-            state = _update(self._opt, old["step"], grads, state, extra)
+            state = _update(self._with_params, old["step"], grads, state, extra)
             updates, new = _changes(self._opt, state, params), to_optax_dicts(state, params)
         return updates, in_structure_of(old, new | {"step": self._increment(old["step"])})
 

@@ -218,6 +218,26 @@ def test_a_round_trip_copies_no_large_array():
     assert large[0] == large[1] == large[2]
 
 
+def test_get_state_copies_no_average_before_the_first_update():
+    run = TrainState.create(apply_fn=None, params={"w": jnp.ones(10_000)}, tx=TX)
+    large = {id(x) for x in jax.tree.leaves(get_state(OPT, run)) if x.size > 1}
+    assert large <= set(map(id, jax.tree.leaves(run)))
+
+
+def test_a_tool_that_gets_the_run_itself_names_get_state(tmp_path):
+    run = linen_run(optax.MultiSteps(TX, 2))
+    for holder in (nnx_run()[1], run, run.opt_state):
+        for tool in (
+            minopt.eval_params,
+            minopt.adjust,
+            lambda x: minopt.save(tmp_path / "a", x, 0),
+        ):
+            with pytest.raises(TypeError, match=r"get_state\(opt, train_state\)"):
+                tool(holder)
+    with pytest.raises(TypeError, match="state, i = "):
+        minopt.eval_params(get_state(OPT, run))
+
+
 def test_of_several_states_the_error_lists_the_places():
     opt_state = optax.chain(TX, optax.MultiSteps(TX, 2)).init(1.0)
     with pytest.raises(TypeError, match=r"opt_state\[0\] or opt_state\[1\].inner_opt_state"):

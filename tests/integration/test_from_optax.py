@@ -167,6 +167,7 @@ RULES = {
     name: lambda name=name: make(name) for name in NAMES if name not in ("lbfgs", "polyak_sgd")
 }
 RULES |= {name: lambda name=name: getattr(optax.contrib, name)(0.1) for name in CONTRIB.split()}
+MAY_HAVE_SCHEDULES = "ademamix dadapt_adamw noisy_sgd prodigy simplified_ademamix"
 
 
 class OwnState(NamedTuple):
@@ -306,3 +307,35 @@ def test_eval_params_refuses_schedule_free_with_a_line_that_gives_its_average():
 def test_summary_prints_a_key():
     opt = from_optax(make("noisy_sgd"))
     assert "rng_key=key<fry>[]" in repr(minopt.summary(opt, 0, opt.init_fn(PARAMS)))
+
+
+@pytest.mark.parametrize(
+    "tx",
+    [
+        optax.adam(WARMUP),
+        optax.inject_hyperparams(optax.adam)(WARMUP),
+        optax.contrib.prodigy(WARMUP),
+        optax.MultiSteps(optax.sgd(0.1), 8).gradient_transformation(),
+        make("noisy_sgd"),
+        optax.apply_if_finite(OWN, 3),
+    ],
+)
+def test_a_reset_that_would_restart_a_schedule_or_noise_is_refused_at_update(tx):
+    inner = minopt.guarded(from_optax(tx))
+    resetting = minopt.lookahead(inner, reset_state=True)
+    state = jax.eval_shape(resetting.init_fn, PARAMS)
+    with pytest.raises(TypeError, match=r"a reset would set back.*reset_state=False"):
+        jax.eval_shape(resetting.update_fn, 0, PARAMS, state)
+    jax.eval_shape(minopt.lookahead(inner, reset_state=False).update_fn, 0, PARAMS, state)
+
+
+@pytest.mark.parametrize("name", sorted(RULES.keys() - {*MAY_HAVE_SCHEDULES.split()}))
+@pytest.mark.sampled(6)
+def test_a_reset_takes_optaxs_rules(name):
+    trace_update(minopt.lookahead(from_optax(RULES[name]()), reset_state=True), PARAMS)
+
+
+def test_a_reset_of_optaxs_adam_takes_the_steps_of_minopts():
+    injected = from_optax(optax.inject_hyperparams(optax.adam)(0.1))
+    opts = (minopt.lookahead(x, 2, reset_state=True) for x in (injected, minopt.adam(0.1)))
+    assert_close(*(path(opt, PARAMS, GRADS) for opt in opts))

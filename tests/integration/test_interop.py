@@ -245,3 +245,43 @@ def test_widths_that_orbax_restored_are_changed_by_carry_over(tmp_path):
         checkpointer.save(tmp_path / "run", eight.update_fn(0, x, eight.init_fn(x)))
         own = checkpointer.restore(tmp_path / "run", eight.init_fn(x))
     assert_close(minopt.get_slot(minopt.carry_over(own, sixteen.init_fn(x)), "m"), x / 10, 0.01)
+
+
+CLIPPED = minopt.clipped(minopt.adamw(0.1), global_norm=1.0)
+GROUPS = minopt.partition({"a": CLIPPED, "b": minopt.frozen()}, {"w": "a", "h": "a", "f": "b"})
+BRANCHING = {
+    "guarded": minopt.guarded(CLIPPED),
+    "accumulate": minopt.accumulate(CLIPPED, 2, skip=minopt.skip_not_finite),
+    "guard_outside": minopt.guarded(minopt.accumulate(CLIPPED, 2)),
+    "guard_inside": minopt.accumulate(minopt.guarded(minopt.lookahead(CLIPPED, 2)), 2),
+    "averaged": minopt.average_params(minopt.guarded(GROUPS), 0.5),
+    "narrow_total": minopt.accumulate(minopt.guarded(GROUPS), 2, accumulator_dtype="bfloat16"),
+}
+
+
+@pytest.mark.parametrize("name", BRANCHING)
+@pytest.mark.sampled(3)
+def test_a_branching_wrapper_takes_the_triples_steps_through_to_optax(name):
+    opt, params = BRANCHING[name], {"w": jnp.ones(3), "h": jnp.ones(2, "bfloat16"), "f": 1.0}
+    tx, state = to_optax(opt), opt.init_fn(params)
+    params, opt_state, update = opt.params_fn(state), tx.init(params), jax.jit(tx.update)
+    for i, size in enumerate([1.0, -3.0, np.nan, 2.0, 0.5, 4.0]):
+        grads = jax.tree.map(lambda x, size=size: size * x, params)
+        state = opt.update_fn(i, grads, state)
+        updates, opt_state = update(grads, opt_state, params)
+        params = optax.apply_updates(params, updates)
+        assert_close(params, opt.params_fn(state))
+    got = minopt.interop.get_state(opt, opt_state, params)[0]
+    for slot in minopt.slot_names(state):
+        assert_close(minopt.get_slot(got, slot), minopt.get_slot(state, slot))
+
+
+def test_accumulate_makes_no_copy_of_the_weights_through_to_optax():
+    tx, params = to_optax(minopt.accumulate(minopt.adamw(0.1), 8)), [jnp.ones((100, 100))] * 8
+
+    def step(params, opt_state, grads):
+        updates, opt_state = tx.update(grads, opt_state, params)
+        return optax.apply_updates(params, updates), opt_state
+
+    lowered = jax.jit(step, donate_argnums=(0, 1)).lower(params, tx.init(params), params)
+    assert lowered.compile().memory_analysis().temp_size_in_bytes < 2 * params[0].nbytes + 4096
