@@ -97,11 +97,12 @@ def set_step(state: OptimizerState, step: Step) -> OptimizerState:
     """`state`, told that it has made `step` updates. It works under `jit`.
 
     This sets the clock of `accumulate`, `guarded` and any wrapper with `clock=`, which the
-    schedules inside them read. It also sets the count of each rule that is not fresh, which bias
-    correction reads. A fresh rule has no moments yet, so its count stays 0.
+    schedules inside them read, though inside `guarded` they read `i` if that is less. It also sets
+    the count of each rule that is not fresh, which bias correction reads. A fresh rule has no
+    moments yet, so its count stays 0.
 
     >>> opt = minopt.guarded(minopt.sgd(minopt.warmup(1.0, 100)))
-    >>> minopt.hyperparams(opt, 0, minopt.set_step(opt.init_fn(0.0), 25))
+    >>> minopt.hyperparams(opt, None, minopt.set_step(opt.init_fn(0.0), 25))
     {'step_size': 0.25}
     """
     layout, root = layout_and_root(state)

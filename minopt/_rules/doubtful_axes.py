@@ -35,8 +35,9 @@ holds separate matrices.
 
 Some libraries store the outputs first, as torch and Equinox do: "oi", "oiii". A transposed
 convolution may be (height, width, out, in): "iioi". None gives a leaf AdamW. Use it for tables of
-tokens or positions, for biases and scales even if they are stacked, and for the model's last layer
-even if it has letters above. To go on with a run that had no axes, pass axes="*"."""
+tokens or positions, for biases and scales even if they are stacked, and for the last layer, which
+may be filled in as "io". Leaves of one axis get AdamW too. To resume a checkpoint that was trained
+without axes, pass axes="*", which takes every leaf of two axes for a matrix."""
 
 
 class Leaf(NamedTuple):
@@ -126,6 +127,7 @@ def refuse_doubt(
     )
     raise ValueError(
         f"{rule} must be told which leaves are matrices, since {doubtful.path or 'the parameter'}, "
-        f"of shape {doubtful.shape}, {doubt(doubtful)}. Fill in any ... here, and pass it:\n\n"
+        f"of shape {doubtful.shape}, {doubt(doubtful)}. Fill in each ... here, give the "
+        "model's last layer None, and pass it:\n\n"
         f"    axes=minopt.by_path({{\n{lines}    }}, default=None)\n\n{_LEGEND}"
     )

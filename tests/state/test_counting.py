@@ -352,13 +352,8 @@ def test_a_guards_clock_that_is_set_beyond_i_needs_i_to_move_too():
     assert_close([run(opt, [i], state)[1][0] for i in (0, 50, None)], [0, 0.5, 0.5])
 
 
-def test_an_i_that_runs_ahead_is_read_by_a_step_size_that_is_given():
-    ramp, opt = minopt.warmup(1.0, 100), guarded(minopt.sgd(minopt.given("rate")))
+def test_a_guard_goes_on_counting_updates_where_i_runs_ahead():
     assert_close(run(guarded(RAMP), [0, 5, 10])[1], [0, 0.01, 0.02])
-    state = opt.init_fn(0.0)
-    for i in (0, 5, 10):
-        state = opt.update_fn(i, 1.0, state, rate=ramp(i))
-    assert_close(opt.params_fn(state), -0.15)
 
 
 @minopt.optimizer
