@@ -146,6 +146,7 @@ def inverse_time_decay(
 
 def _fraction_left(xp: Any, i: Step, steps: Scalar) -> Scalar:
     """Returns the fraction of `steps` that remains at step `i`, from 1 down to exactly 0."""
+    steps = steps + (steps == 0) * 2.0**-30  # A decay of no steps ends just after step 0.
     return xp.maximum(steps - checks.step_as_float(i), 0) / steps
 
 
@@ -159,14 +160,15 @@ def polynomial_decay(
     0.75
     """
     checks.check_finite(step_size=step_size, final_step_size=final_step_size)
-    try:
-        checks.check_at_least_one(decay_steps=decay_steps)
-    except ValueError as error:
+    checks.check_nonnegative(decay_steps=decay_steps, power=power)
+    # In optax's order, the number of steps would be the final value or the power.
+    is_known = not any(map(is_traced, (decay_steps, final_step_size, power)))
+    if is_known and float(decay_steps) < 1 and (float(final_step_size) >= 1 or float(power) >= 10):
         raise ValueError(
-            f"{error}. The order is not optax's: write "
-            "polynomial_decay(step_size, decay_steps, final_step_size, power)"
-        ) from None
-    checks.check_nonnegative(power=power)
+            f"decay_steps is {decay_steps}, which looks like optax's order: write "
+            "polynomial_decay(step_size, decay_steps, final_step_size, power). If you did, pass "
+            "decay_steps=1, which gives the same value at every whole step"
+        )
 
     def formula(xp: Any, i: Step) -> Scalar:
         left = _fraction_left(xp, i, decay_steps)
@@ -188,7 +190,7 @@ def cosine_decay(step_size: Scalar, decay_steps: Scalar, *, final_step_size: Sca
     [1.0, 0.5, 0.0, 0.0]
     """
     checks.check_finite(step_size=step_size, final_step_size=final_step_size)
-    checks.check_positive(decay_steps=decay_steps)
+    checks.check_nonnegative(decay_steps=decay_steps)
 
     def formula(xp: Any, i: Step) -> Scalar:
         share = xp.sin(xp.pi / 2 * _fraction_left(xp, i, decay_steps)) ** 2

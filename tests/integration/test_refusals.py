@@ -93,7 +93,7 @@ def relabelled(before, after):
             "other arguments",
         ),
         (lambda: m.clip_grads(GRADS, -1), ValueError, "max_norm"),
-        (lambda: m.cosine_decay(0.1, 0), ValueError, "decay_steps"),
+        (lambda: m.cosine_decay(0.1, -1), ValueError, "decay_steps"),
         (lambda: m.warmup(0.1, -1), ValueError, "warmup_steps"),
         (lambda: m.piecewise_constant([2, 1], [1, 2, 3]), ValueError, "sorted"),
         (lambda: m.piecewise_constant([1], [1]), ValueError, "need 2 values"),

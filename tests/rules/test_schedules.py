@@ -70,6 +70,36 @@ def test_derivatives_past_the_end_are_finite():
     assert slopes == (0, 0, 1, 0)
 
 
+@pytest.mark.parametrize(
+    "decay",
+    [
+        lambda steps: minopt.cosine_decay(0.5, steps, final_step_size=0.25),
+        lambda steps: minopt.polynomial_decay(0.5, steps, 0.25, 2.0),
+    ],
+)
+def test_a_decay_of_no_steps_gives_its_first_value_and_then_its_final_one(decay):
+    steps, want = [0, 0.5, 1, 7], [0.5, 0.25, 0.25, 0.25]
+    assert [decay(0)(i) for i in steps] == decay(0.0)(np.array(steps)).tolist() == want
+    assert jax.jit(decay(0))(jnp.array(steps)).tolist() == want
+    assert jax.jit(lambda n: decay(n)(jnp.array(steps)))(0).tolist() == want
+    assert jax.grad(lambda n: decay(n)(jnp.array(steps)).sum())(0.0) == 0
+
+
+def test_a_warmup_or_a_decay_may_be_left_out_by_giving_it_no_steps():
+    only_warmup = minopt.warmup(minopt.cosine_decay(0.5, 0), 2)
+    no_warmup = minopt.join_schedules([minopt.polynomial_decay(0.0, 0, 0.5), 0.5], [0])
+    for schedule, want in ((only_warmup, [0, 0.25, 0.5]), (no_warmup, [0.5] * 3)):
+        assert [schedule(i) for i in range(3)] == schedule(jnp.arange(3)).tolist() == want
+
+
+@pytest.mark.parametrize("rest", [(0, 5000), (1e-5, 1), (0, 2, 5000), (0, 0.9, 5000)])
+def test_polynomial_decay_refuses_the_order_of_optax(rest):
+    with pytest.raises(ValueError, match="optax's order.*decay_steps=1"):
+        minopt.polynomial_decay(0.1, *rest)
+    schedule = minopt.polynomial_decay(0.5, 1, *rest[1:])
+    assert [schedule(i) for i in range(3)] == pytest.approx([0.5, rest[1], rest[1]])
+
+
 def test_make_schedule():
     assert minopt.make_schedule(abs) is abs
     assert minopt.make_schedule(np.float32(2))(None) == 2
