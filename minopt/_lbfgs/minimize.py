@@ -1,17 +1,21 @@
 """L-BFGS as one compiled loop."""
 
 import functools
+import hashlib
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.extend.core import Literal
 
 from .._numerics.arrays import is_inexact, is_traced, widen
 from .._numerics.checks import check_callable, check_count, check_nonnegative, describe
+from .._numerics.jaxprs import equations
 from .._numerics.leaves import as_arrays
 from .._numerics.paths import leaf_names
-from .._numerics.types import Array, Params, Scalar
+from .._numerics.types import Array, Buffers, Params, Scalar
+from .._state.host import to_numpy
 from .._state.layout import Layout, plan_layout
 from . import lbfgs
 
@@ -26,8 +30,19 @@ class Minimum(NamedTuple):
     converged: Array
 
 
-def _new_loop(loss_fn: Callable[..., Scalar], layout: Layout, history: int) -> Any:
-    """Returns the jitted loop. Its compiled code is freed along with it."""
+def _problem(
+    loss_fn: Callable[..., Scalar], layout: Layout, leaves: list[Array], args: Any
+) -> tuple[Any, Buffers, Buffers]:
+    """Returns the function that gives loss and gradient, its first argument, and the integers."""
+    buffers = layout.join(leaves)
+    weights = {key: widen(x) for key, x in buffers.items() if is_inexact(x.dtype)}
+    fixed = {key: x for key, x in buffers.items() if key not in weights}
+    value_and_grad = lbfgs.value_and_grad_on_buffers(lambda x: loss_fn(x, *args), layout, fixed)
+    return value_and_grad, weights, fixed
+
+
+def _new_loop(loss_fn: Callable[..., Scalar], layout: Layout, history: int, program: Any) -> Any:
+    """Returns the jitted loop, whose compiled code is freed with it. `program` is a cache's key."""
 
     @jax.jit
     def run(leaves: list[Array], args: Any, max_steps: Scalar, tolerance: Scalar) -> Minimum:
@@ -38,10 +53,7 @@ def _new_loop(loss_fn: Callable[..., Scalar], layout: Layout, history: int) -> A
         def finished(state: lbfgs.LbfgsState) -> Array:
             return converged(state) | (state.steps.astype(float) >= max_steps)
 
-        buffers = layout.join(leaves)
-        weights = {key: widen(x) for key, x in buffers.items() if is_inexact(x.dtype)}
-        fixed = {key: x for key, x in buffers.items() if key not in weights}
-        value_and_grad = lbfgs.value_and_grad_on_buffers(lambda x: loss_fn(x, *args), layout, fixed)
+        value_and_grad, weights, fixed = _problem(loss_fn, layout, leaves, args)
         final = lbfgs.iterate_until(value_and_grad, lbfgs.start(weights, history), finished)
         final_params = layout.tree(layout.to_user_dtypes(fixed | final.params))
         return Minimum(final_params, final.loss, final.steps, final.evaluations, converged(final))
@@ -50,6 +62,27 @@ def _new_loop(loss_fn: Callable[..., Scalar], layout: Layout, history: int) -> A
 
 
 _recent_loop = functools.lru_cache(maxsize=16)(_new_loop)
+
+
+def _program(loss_fn: Callable[..., Scalar], layout: Layout, leaves: list[Array], args: Any) -> Any:
+    """Returns a key for all that the loss and its gradient compute now, or None if there is none.
+
+    A function may read globals and closures, so being the same object says nothing. The text of a
+    jaxpr lacks only the arrays and the callbacks in it.
+    """
+
+    def evaluate(leaves: list[Array], args: Any) -> Any:
+        value_and_grad, weights, _ = _problem(loss_fn, layout, leaves, args)
+        return value_and_grad(weights)
+
+    jaxpr = jax.make_jaxpr(evaluate)(leaves, args)
+    parts = [x for eqn in equations(jaxpr) for x in (*eqn.invars, *jax.tree.leaves(eqn.params))]
+    arrays = [x.val for x in parts if isinstance(x, Literal)]
+    arrays += [array for x in (jaxpr, *parts) for array in getattr(x, "consts", ())]
+    if any(map(is_traced, arrays)):
+        return None
+    digests = [hashlib.sha256(to_numpy(x).tobytes()).digest() for x in arrays]
+    return str(jaxpr), *digests, *(eqn.params.get("callback") for eqn in equations(jaxpr))
 
 
 def minimize(
@@ -63,8 +96,8 @@ def minimize(
 ) -> Minimum:
     """Finds a local minimum of a smooth loss by L-BFGS, in one loop that `jit` and `vmap` take.
 
-    Without `args`, each call outside `jit` compiles anew, so it sees what `loss_fn` closes over
-    now. With them, a later call with the same `loss_fn` compiles nothing, as under `jit`.
+    Without `args`, each call outside `jit` compiles anew. With them, a later call compiles nothing
+    if it has the same `loss_fn`, and nothing else that this reads has changed.
 
     Args:
         loss_fn: Gives one real number for `params`, and always the same one.
@@ -98,5 +131,6 @@ def minimize(
             "does not move: write it as a float, or as an integer array if it is meant to stay"
         )
     layout = plan_layout(tree_def, leaves, [True] * len(leaves))
-    loop = (_recent_loop if args else _new_loop)(loss_fn, layout, int(history))
+    program = _program(loss_fn, layout, leaves, args) if args else None
+    loop = (_recent_loop if program else _new_loop)(loss_fn, layout, int(history), program)
     return loop(leaves, args, jnp.array(max_steps, float), jnp.array(tolerance, float))

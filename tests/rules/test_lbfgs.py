@@ -420,6 +420,40 @@ def test_new_data_for_minimize_compiles_nothing(compilations):
         minopt.minimize(loss, start, args=second)
 
 
+def with_custom_slope(x, target):
+    square = jax.custom_jvp(lambda x: (x - 9) ** 2)
+    square.defjvps(lambda tangent, _, x: tangent * 2 * (x - target.sum()))
+    return square(x)
+
+
+READERS = {
+    "number": lambda x, target: (x - float(target.sum())) ** 2,
+    "array": lambda x, target: (x - jnp.sum(target)) ** 2,
+    "inner_jit": lambda x, target: jax.jit(lambda x: (x - jnp.sum(target)) ** 2)(x),
+    "gradient": with_custom_slope,
+}
+
+
+@pytest.mark.parametrize("reader", READERS)
+@pytest.mark.sampled(2)
+def test_minimize_with_args_sees_a_change_in_what_the_loss_reads(reader):
+    target = np.zeros(2000, "float32")
+
+    def loss(x, scale):
+        return scale * READERS[reader](x, target.copy())
+
+    for target[1000] in (1.0, 2.0):
+        result = minopt.minimize(loss, 0.0, args=(1.0,))
+        assert result.converged and result.params == pytest.approx(target[1000], abs=1e-4)
+
+
+def test_minimize_with_args_takes_a_loss_that_closes_over_a_tracer():
+    def solve(target):
+        return minopt.minimize(lambda x, s: s * (x - target) ** 2, 0.0, args=(2.0,)).params
+
+    assert jax.jit(solve)(3.0) == pytest.approx(3)
+
+
 def test_make_step_refuses_another_loss_than_that_of_lbfgs():
     def loss(x, target=3.0):
         return (x - target) ** 2
