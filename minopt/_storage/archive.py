@@ -4,6 +4,7 @@ The reader checks a member's size and header before it reads any data.
 """
 
 import math
+import types
 import zipfile
 import zlib
 from collections.abc import Iterable
@@ -62,11 +63,28 @@ def _read_header(stream: Any) -> tuple[Any, ...]:
 class Reader:
     """Reads single members of an archive that `write` made, and raises if they are damaged."""
 
-    def __init__(self, file: BinaryIO) -> None:
+    def __init__(self, file: BinaryIO, limit: int) -> None:
+        """`limit` is the most bytes that a member which is read as text may have."""
+
+        def read_directory(size: int = -1) -> bytes:
+            # `zipfile` asks at once for as much as the file claims. An entry of the directory is
+            # less than three times as long as the manifest's.
+            self._check_limit(size // 3)
+            return file.read(size)
+
+        self._limit = limit
+        view: Any = types.SimpleNamespace(
+            read=read_directory, seek=file.seek, tell=file.tell, seekable=file.seekable
+        )
         try:
-            self._archive = zipfile.ZipFile(file)
+            self._archive = zipfile.ZipFile(view)
         except zipfile.BadZipFile as error:
             raise ValueError(f"it is truncated or damaged ({error})") from None
+        view.read = file.read
+
+    def _check_limit(self, size: int) -> None:
+        if size > self._limit:
+            raise ValueError("its list of entries is larger than the limit for `like`")
 
     def __contains__(self, name: str) -> bool:
         return name + ".npy" in self._archive.NameToInfo
@@ -81,25 +99,18 @@ class Reader:
             raise ValueError(f"its {name} is compressed or damaged")
         return member
 
-    def size(self, name: str) -> int:
-        """Returns a lower bound on the bytes in a member's array, without reading the member."""
-        return self._member(name).file_size - _HEADER_LIMIT
-
     def text(self, name: str) -> bytes:
         """Returns the contents of a member that holds one string of bytes."""
+        self._check_limit(self._member(name).file_size - _HEADER_LIMIT)
         with self._archive.open(self._member(name)) as stream:
             _read_header(stream)
             return stream.read()
 
-    def _check_size(self, name: str, dtype: str, shape: tuple[int, ...]) -> None:
-        """Raises unless a member has the size of such an array and a header. It reads no data."""
+    def array(self, name: str, dtype: str, shape: tuple[int, ...]) -> np.ndarray:
+        """Reads a member and returns its array, or raises if that has another dtype or shape."""
         header_size = self._member(name).file_size - math.prod(shape) * np.dtype(dtype).itemsize
         if not 0 < header_size <= _HEADER_LIMIT:
             raise ValueError(f"its {name} does not have the size of {dtype}{list(shape)}")
-
-    def array(self, name: str, dtype: str, shape: tuple[int, ...]) -> np.ndarray:
-        """Reads a member and returns its array, or raises if that has another dtype or shape."""
-        self._check_size(name, dtype, shape)
         storage = _storage_dtype(np.dtype(dtype))
         with self._archive.open(self._member(name)) as stream:
             if _read_header(stream) != (shape, False, storage):

@@ -11,7 +11,7 @@ from typing import BinaryIO
 
 
 def _existing_permissions(path: str) -> int | None:
-    """Returns the permissions of the file at `path`, or None. It raises for anything but a file."""
+    """Returns the permissions of the file at `path`, or None. It raises if it must be kept."""
     if os.path.basename(path) in ("", os.curdir, os.pardir) or os.path.isdir(path):
         example = os.path.join(path, "run.npz")
         raise IsADirectoryError(f"{path!r} names a folder: give a file's name, such as {example!r}")
@@ -19,7 +19,10 @@ def _existing_permissions(path: str) -> int | None:
         return None
     if not os.path.isfile(path):  # The rename would destroy a pipe or a device.
         raise FileExistsError(f"cannot write {path}: it exists and is no regular file")
-    return stat.S_IMODE(os.stat(path).st_mode)
+    mode = stat.S_IMODE(os.stat(path).st_mode)
+    if not mode & stat.S_IWUSR:  # A rename asks only for the folder's permission.
+        raise PermissionError(f"cannot write {path}: it is read-only. Use another name, or chmod")
+    return mode
 
 
 def _sync_folder(folder: Path) -> None:
@@ -44,8 +47,9 @@ def atomic_write(path: str) -> Iterator[BinaryIO]:
     old_mode, target = _existing_permissions(path), Path(path).resolve()  # A link stays one.
     if not target.parent.is_dir():
         raise FileNotFoundError(f"cannot write {path}: there is no folder {target.parent}")
-    draft = target.with_name(f".minopt-{secrets.token_hex(8)}.tmp")
-    mode = 0o666 if old_mode is None else old_mode | 0o600  # A private file's draft is private.
+    name = os.fsencode(target.name)[:230].decode(errors="ignore")  # A name has 255 bytes at most.
+    draft = target.with_name(f"{name.lstrip('.')}.{secrets.token_hex(8)}.tmp")
+    mode = 0o666 if old_mode is None else old_mode  # A private file's draft is private.
     try:
         with open(draft, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
             yield file

@@ -5,7 +5,7 @@ import itertools
 import json
 import os
 from collections.abc import Iterator, Mapping
-from typing import Any, BinaryIO
+from typing import Any
 
 import jax
 import numpy as np
@@ -18,7 +18,7 @@ from .._state.state import OptimizerState, is_optax_state, layout_and_root, make
 from . import archive, atomic, manifest, migrations
 from .entries import checkpoint_entries, entry_types, evaluated_slots, frozen_weights_only
 from .manifest import Manifest
-from .restore import build_state, current_types, describe_differences, expected_entries
+from .restore import restore
 
 Path = str | os.PathLike[str]
 
@@ -34,13 +34,19 @@ def save(path: Path, state: OptimizerState, step: Step, *, frozen: bool = True) 
     """Writes `state` and `step` to one `.npz` file at exactly `path`.
 
     The file is on disk when this returns. If it fails, an earlier file there is unchanged.
-    A `path` that names a folder, a pipe or a device is refused.
+    A `path` that names a folder, a pipe, a device or a read-only file is refused.
 
     With `frozen=False`, it has only a checksum of each leaf that no rule moves: a frozen one,
     an integer or a key. `load` then takes those from its `like`.
 
     >>> minopt.save("run.npz", minopt.adam(0.1).init_fn({"w": jnp.ones(2)}), step=7)
     """
+    parts = jax.tree.leaves(state, lambda x: isinstance(x, OptimizerState) or is_optax_state(x))
+    if any(isinstance(x, OptimizerState) and x is not state for x in parts):
+        raise TypeError(
+            f"save takes one OptimizerState, got {describe(state)} that holds some. To save them "
+            'together, see "One checkpoint of a whole run" in docs/guide/cookbook.md'
+        )
     path, (layout, root) = as_path(path), layout_and_root(state)
     if root.inner.maker_name is None:
         raise TypeError(
@@ -89,23 +95,12 @@ def load(path: Path, like: OptimizerState) -> tuple[OptimizerState, Step]:
     # Checksums and evaluated weights can make a manifest more than twice that of a fresh state.
     room = 3 * len(json.dumps([rule, entry_types(like)]))
     with open_checkpoint(path, room=room) as (reader, contents):
-        like, expected, entries = expected_entries(like, contents.types)
-        problems = describe_differences(expected, current_types(entries, contents.types, expected))
-        if not migrations.is_same_optimizer(contents.optimizer, rule):
-            raise ValueError(f"it holds a state of {contents.optimizer}, not of {rule}{problems}")
-        if problems:
-            raise ValueError(f"its entries differ from those of `like`{problems}")
-        sources = {k: x for k, x in entries.sources.items() if k not in contents.checksums}
-        if contents.version < 3 and migrations.NEVER_WRITTEN not in reader:
-            sources.pop(migrations.NEVER_WRITTEN, None)
-
-        def read(name: str) -> np.ndarray:
-            dtype, shape = expected[name]
-            if source := sources[name]:
-                return reader.array(source, dtype, shape)
-            return entries.count(name, shape, lambda old: reader.array(old, "int32", shape))
-
-        return build_state(like, sources, contents.checksums, read), contents.step
+        is_same = migrations.is_same_optimizer(contents.optimizer, rule)
+        other = "" if is_same else f"it holds a state of {contents.optimizer}, not of {rule}"
+        is_lost = contents.version < 3 and migrations.NEVER_WRITTEN not in reader
+        lost = [migrations.NEVER_WRITTEN] if is_lost else []
+        state = restore(like, contents.types, contents.checksums, reader.array, other, lost)
+        return state, contents.step
 
 
 @contextlib.contextmanager
@@ -118,30 +113,17 @@ def open_checkpoint(path: str, room: int) -> Iterator[tuple[archive.Reader, Mani
     """
     with open(path, "rb") as file:
         try:
+            if (magic := file.read(2)) != b"PK":
+                raise ValueError("it is no minopt checkpoint" if magic else "it is empty")
             # With more room, the error for a somewhat larger model can list the differences.
-            yield _read_manifest(file, min(room + 2**20, manifest.LIMIT))
+            limit = min(room + 2**20, manifest.LIMIT)
+            reader = archive.Reader(migrations.without_comment(file), limit)
+            yield reader, manifest.decode(reader.text(manifest.NAME))
         except (MemoryError, jax.errors.JaxRuntimeError):
             raise  # The machine's fault, not the file's.
         except Exception as error:  # Damage makes zipfile, json and NumPy raise many kinds.
             cause = error if type(error) is ValueError else f"it is damaged ({error!r})"
             raise ValueError(f"cannot load {path}: {cause}") from error
-
-
-def _read_manifest(file: BinaryIO, limit: int) -> tuple[archive.Reader, Manifest]:
-    """Returns a reader for the file and its manifest.
-
-    It raises if the file is no checkpoint, or if its manifest has more than about `limit` bytes.
-    """
-    if not (magic := file.read(2)):
-        raise ValueError("it is empty")
-    if magic != b"PK":
-        raise ValueError("it is no minopt checkpoint")
-    reader = archive.Reader(migrations.without_comment(file))
-    if reader.size(manifest.NAME) > limit:
-        raise ValueError(
-            f"its list of entries is larger than the limit of {limit} bytes for `like`"
-        )
-    return reader, manifest.decode(reader.text(manifest.NAME))
 
 
 def state_dict(state: OptimizerState) -> dict[str, np.ndarray]:
@@ -168,29 +150,18 @@ def load_state_dict(like: OptimizerState, arrays: Mapping[str, Any]) -> Optimize
     if not isinstance(arrays, Mapping):
         raise TypeError(f"arrays must map names to arrays, got {describe(arrays)}")
     given = {name: np.asarray(arrays[name]) for name in arrays if name != manifest.NAME}
-    left_out, checksums = {}, {}
+    types, checksums = {}, {}
     if manifest.NAME in arrays:
         try:
             contents = manifest.decode(np.asarray(arrays[manifest.NAME]).tobytes())
         except (KeyError, TypeError, ValueError) as error:
             raise ValueError(f"cannot read the manifest among the arrays: {error}") from error
         checksums = {name: crc for name, crc in contents.checksums.items() if name not in given}
-        left_out = {name: contents.types[name] for name in checksums}
-    like, expected, entries = expected_entries(like, given | left_out)
-    sources = {name: source for name, source in entries.sources.items() if name not in left_out}
-    for name, source in sources.items():
-        # NumPy's own files keep bfloat16 as raw bytes.
-        raw = name in expected and f"V{np.dtype(expected[name][0]).itemsize}"
-        if source is not None and raw and given[source].dtype == raw:
-            given[source] = given[source].view(expected[name][0])
-    given_types = {name: (x.dtype.name, x.shape) for name, x in given.items()} | left_out
-    if problems := describe_differences(expected, current_types(entries, given_types, expected)):
-        raise ValueError(f"the state dict's entries differ from those of `like`{problems}")
+        types = {name: contents.types[name] for name in checksums}
+    types |= {name: (x.dtype.name, x.shape) for name, x in given.items()}
 
-    def read(name: str) -> np.ndarray:
-        dtype, shape = expected[name]
-        if source := sources[name]:
-            return given[source].astype(dtype)
-        return entries.count(name, shape, given.__getitem__)
+    def read(name: str, dtype: str, shape: tuple[int, ...]) -> np.ndarray:
+        x = given[name]  # Raw bytes are viewed, and another byte order is converted.
+        return x.view(dtype).copy() if x.dtype.name.startswith("void") else x.astype(dtype)
 
-    return build_state(like, sources, checksums, read)
+    return restore(like, types, checksums, read)

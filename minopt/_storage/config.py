@@ -12,7 +12,7 @@ import numpy as np
 
 from .._arguments.recipe import BUILT_IN, Recipe, RecipeValue, recipe_of
 from .._numerics.arrays import is_traced
-from .._numerics.checks import describe, signature_of
+from .._numerics.checks import as_python_scalar, describe, signature_of
 from . import migrations
 
 VERSION = 2
@@ -57,11 +57,6 @@ def _encode_function(function: Any, where: str, custom_seen: dict[str, Any]) -> 
     return {"name": name, "custom": True}
 
 
-def _is_numpy_scalar_type(value: Any) -> bool:
-    """Returns whether `value` is a class such as `np.float32`."""
-    return isinstance(value, type) and issubclass(value, np.generic)
-
-
 def _encode(value: Any, where: str, depth: int, custom_seen: dict[str, Any]) -> Any:
     """Returns `value`, which is a triple, a schedule or an argument of one, as JSON data.
 
@@ -97,7 +92,8 @@ def _encode(value: Any, where: str, depth: int, custom_seen: dict[str, Any]) -> 
         return {"dict": [[encode_item(key), encode_item(x)] for key, x in value.items()]}
     if isinstance(value, np.ndarray | jax.Array) and not is_traced(value):
         return {"array": encode_item(np.asarray(value).tolist()), "dtype": value.dtype.name}
-    if isinstance(value, np.dtype | type(jnp.float32)) or _is_numpy_scalar_type(value):
+    is_numpy_class = isinstance(value, type) and issubclass(value, np.generic)
+    if is_numpy_class or isinstance(value, np.dtype | type(jnp.float32)):
         return {"dtype": np.dtype(value).name}
     if isinstance(value, functools.partial) and not value.args:
         return {
@@ -124,33 +120,10 @@ def from_config(config: Mapping[str, Any], custom_objects: Mapping[str, Any] | N
     """
     if not isinstance(config, Mapping):
         raise TypeError(f"config must be a dict, such as json.loads gives, got {describe(config)}")
-    custom = dict(custom_objects or {})
-    if "version" not in config:  # Written by hand, so nothing need mark the user's names.
-        ambiguous = {name for name, f in custom.items() if BUILT_IN.get(name, f) is not f}
-        _refuse_ambiguous(config, ambiguous)
     try:
-        return _call_maker(config, custom, 1, VERSION)
+        return _call_maker(config, custom_objects or {}, 1, None)
     except OverflowError as error:
         raise ValueError(f"the config holds a number that is too large: {error}") from None
-
-
-def _refuse_ambiguous(config: Any, ambiguous: set[str]) -> None:
-    """Raises if the config uses one of the `ambiguous` names without a "custom" key.
-
-    Those are the names that are both built in and among the user's `custom_objects`.
-    """
-    stack = [config] if ambiguous else []
-    while stack:
-        if isinstance(entry := stack.pop(), list):
-            stack += entry
-        elif isinstance(entry, Mapping):
-            name = entry.get("name")
-            if isinstance(name, str) and name in ambiguous and "custom" not in entry:
-                raise ValueError(
-                    f"{name!r} is ambiguous: it is built in, and in custom_objects. Say which "
-                    'is meant with "custom": true or "custom": false'
-                )
-            stack += entry.values()
 
 
 def _check_keys(what: str, given: Any, valid: Any) -> None:
@@ -162,10 +135,11 @@ def _check_keys(what: str, given: Any, valid: Any) -> None:
             raise ValueError(f"unknown {what} {key!r}; the valid ones are {', '.join(valid)}")
 
 
-def _look_up_function(entry: Any, custom: Mapping[str, Any]) -> Any:
+def _look_up_function(entry: Any, custom: Mapping[str, Any], version: int | None) -> Any:
     """Returns the function that a config's entry names, from the built-in ones or from `custom`.
 
-    A built-in function comes first, unless the entry is marked "custom".
+    A built-in function comes first, unless the entry is marked "custom". A config without a
+    version was written by hand, so there a missing mark says nothing.
     """
     _check_keys("key", entry, ("name", "args", "custom", "version"))
     name = entry.get("name")
@@ -175,60 +149,60 @@ def _look_up_function(entry: Any, custom: Mapping[str, Any]) -> Any:
         raise ValueError(
             f"unknown name {name!r}{choices}. Pass your own functions and rules in custom_objects"
         )
+    if version is None and "custom" not in entry and custom.get(name, known[name]) != known[name]:
+        raise ValueError(
+            f"{name!r} is ambiguous: it is built in, and in custom_objects. Say which is meant "
+            'with "custom": true or "custom": false'
+        )
     return known[name]
 
 
-def _call_maker(
-    entry: Mapping[str, Any], custom: Mapping[str, Any], depth: int, version: int
-) -> Any:
+def _call_maker(entry: Any, custom: Mapping[str, Any], depth: int, version: int | None) -> Any:
     """Returns the triple or schedule from calling an entry's maker with its decoded arguments.
 
     An entry without a version has that of the one around it.
     """
-    if (version := entry.get("version", version)) not in range(1, VERSION + 1):
-        raise ValueError(f"the config has version {version!r}; this minopt reads up to {VERSION}")
+    if (version := entry.get("version", version)) not in (None, *range(1, VERSION + 1)):
+        raise ValueError(f"the config has version {version!r}, not a number from 1 to {VERSION}")
     entry = migrations.without_restarted(entry, custom)
-    function, arguments = _look_up_function(entry, custom), entry.get("args", {})
+    function, arguments = _look_up_function(entry, custom, version), entry.get("args", {})
     if not hasattr(function, "_maker"):
         raise TypeError(f"{entry['name']} is no rule, wrapper or schedule made by minopt")
     signature = function._maker.signature
     _check_keys(f"{entry['name']} argument", arguments, list(signature.parameters))
     decoded: Any = {name: _decode(x, custom, depth + 1, version) for name, x in arguments.items()}
-    bound = inspect.BoundArguments(
-        signature, migrations.arguments_of_today(function, decoded, version)
-    )
+    if version == 1:
+        decoded = migrations.arguments_of_today(function, decoded)
+    bound = inspect.BoundArguments(signature, decoded)
     return function(*bound.args, **bound.kwargs)
 
 
-def _is_numeric_dtype_name(name: str) -> bool:
-    """Returns whether `name` is the plain name of a dtype of numbers or booleans."""
-    return name.isidentifier() and (jnp.issubdtype(np.dtype(name), jnp.number) or name == "bool")
-
-
-def _decode(value: Any, custom: Mapping[str, Any], depth: int, version: int) -> Any:
+def _decode(value: Any, custom: Mapping[str, Any], depth: int, version: int | None) -> Any:
     """Returns the value that this JSON data describes. This is the inverse of `_encode`."""
     _check_depth(depth)
 
     def decode_item(x: Any) -> Any:
         return _decode(x, custom, depth + 1, version)
 
-    match value:
-        case None | int() | float() | str():
+    match value := as_python_scalar(value):
+        case None | int() | float() | str() | np.ndarray() | jax.Array():
             return value
-        case list():
-            return [decode_item(x) for x in value]
+        case tuple():
+            return tuple(map(decode_item, value))
+        case [*items]:
+            return [decode_item(x) for x in items]
         case {"name": _}:
             return _call_maker(value, custom, depth, version)
         case {"float": "inf" | "-inf" | "nan" as text} if len(value) == 1:
             return float(text)
-        case {"tuple": list(items)} if len(value) == 1:
+        case {"tuple": [*items]} if len(value) == 1:
             return tuple(map(decode_item, items))
-        case {"dict": dict(items)} if len(value) == 1:
-            return {key: decode_item(x) for key, x in items.items()}
-        case {"dict": list(pairs)} if len(value) == 1:
+        case {"dict": Mapping() as by_key} if len(value) == 1:
+            return {key: decode_item(x) for key, x in by_key.items()}
+        case {"dict": [*pairs]} if len(value) == 1:
             return {decode_item(key): decode_item(x) for key, x in pairs}
         case {"array": items, "dtype": str(name)} if len(value) == 2:
-            if not _is_numeric_dtype_name(name):
+            if not (name == "bool" or (name.isidentifier() and jnp.issubdtype(name, jnp.number))):
                 raise ValueError(f"an array in a config must have a numeric dtype, got {name!r}")
             return np.array(decode_item(items), name)
         case {"dtype": str(name)} if len(value) == 1:
@@ -236,9 +210,9 @@ def _decode(value: Any, custom: Mapping[str, Any], depth: int, version: int) -> 
                 raise ValueError(f"unknown dtype {name!r} in the config")
             return scalar_type
         case {"function": entry} if len(value) == 1:
-            return _look_up_function(entry, custom)
+            return _look_up_function(entry, custom, version)
         case {"function": entry, "keywords": keywords} if len(value) == 2:
-            function = _look_up_function(entry, custom)
+            function = _look_up_function(entry, custom, version)
             decoded = decode_item({"dict": keywords})
             signature = signature_of(function)
             try:
@@ -246,7 +220,9 @@ def _decode(value: Any, custom: Mapping[str, Any], depth: int, version: int) -> 
             except TypeError as error:
                 raise ValueError(f"{entry['name']}{signature}: {error}") from None
             return functools.partial(function, **decoded)
-    raise ValueError(
-        f"cannot read {str(value)[:80]} in the config: a dict there must have the key name, "
-        "function, dict, tuple, array, dtype or float"
-    )
+        case Mapping():
+            raise ValueError(
+                f"cannot read {str(value)[:80]} in the config: a dict there must have the key "
+                'name, function, tuple, array, dtype or float. Write any other as {"dict": {...}}'
+            )
+    raise TypeError(f"a config cannot hold {describe(value)}: write it as get_config does")

@@ -62,49 +62,26 @@ def _child_path(node_path: str, group: str, child: Node) -> str:
     return f"{node_path}{group_prefix}{child.maker_name or 'unnamed'}/"
 
 
-def stored_arrays(layout: Layout, root: Node) -> list[StoredArray]:
-    """Returns a `StoredArray` for each array of the state, in the order of `jax.tree.leaves`."""
+def _arrays_in(value: Any, prefixes: list[str], shapes: Any = None) -> Iterator[StoredArray]:
+    """Yields the arrays of a counter or of a slot's buffer, either of which may be a pytree."""
+    arrays, structure = jax.tree.flatten(value)
+    for x, path in zip(arrays, leaf_paths(structure), strict=True):
+        suffix = path.removesuffix(".") + (f":{x.dtype}" if is_key(x) else "")
+        yield StoredArray(x, [prefix + suffix for prefix in prefixes], shapes)
 
-    def describe_arrays(value: Any, prefixes: list[str], shapes: Any = None) -> Any:
-        """Returns the pytree `value` with a `StoredArray` in place of each array."""
-        arrays, structure = jax.tree.flatten(value)
-        suffixes = [path.removesuffix(".") for path in leaf_paths(structure)] if arrays else []
-        key_types = [f":{x.dtype}" if is_key(x) else "" for x in arrays]
-        suffixes = [suffix + key_type for suffix, key_type in zip(suffixes, key_types, strict=True)]
-        return structure.unflatten(
-            StoredArray(x, [prefix + suffix for prefix in prefixes], shapes)
-            for x, suffix in zip(arrays, suffixes, strict=True)
-        )
 
-    def describe_slot(buffers: dict[str, Any], slot_path: str) -> dict[str, Any]:
-        described = {}
-        for key, value in buffers.items():
-            group = layout.leaf_indices[key]
+def stored_arrays(layout: Layout, node: Node, node_path: str = "/") -> Iterator[StoredArray]:
+    """Yields a `StoredArray` for each array of the state, in the order of `jax.tree.leaves`."""
+    for group, child in sorted(node.children.items()):
+        yield from stored_arrays(layout, child, _child_path(node_path, group, child))
+    for name, buffers in sorted(node.slots.items()):
+        for key, value in sorted(buffers.items()):
             for array in jax.tree.leaves(value):
                 layout.check_buffer_length(key, array)
-            shapes = layout.shapes(key) if len(group) > 1 else None
-            described[key] = describe_arrays(
-                value, [label(layout, n) + slot_path for n in group], shapes
-            )
-        return described
-
-    def describe_node(node: Node, node_path: str) -> Node:
-        inner = {
-            group: describe_node(child, _child_path(node_path, group, child))
-            for group, child in node.children.items()
-        }
-        return node.with_children(inner).replace(
-            slots={
-                name: describe_slot(buffers, node_path + name)
-                for name, buffers in node.slots.items()
-            },
-            counters={
-                name: describe_arrays(counter, [f"counters{node_path}{name}"])
-                for name, counter in node.counters.items()
-            },
-        )
-
-    return jax.tree.leaves(describe_node(root, "/"))
+            prefixes = [label(layout, n) + node_path + name for n in layout.leaf_indices[key]]
+            yield from _arrays_in(value, prefixes, layout.shapes(key) if prefixes[1:] else None)
+    for name, counter in sorted(node.counters.items()):
+        yield from _arrays_in(counter, [f"counters{node_path}{name}"])
 
 
 def entry_types(state: OptimizerState) -> dict[str, Type]:
@@ -131,20 +108,15 @@ def frozen_weights_only(state: OptimizerState) -> OptimizerState:
     return make_state(layout, Node(slots={"params": root.slots["params"]}))
 
 
-def evaluated_slots(root: Node) -> list[list[str]]:
+def evaluated_slots(node: Node, node_path: str = "/") -> list[list[str]]:
     """Returns lists of slots that tell `load_params` how to compute `eval_params` from a file.
 
     A leaf's result is the sum of the first list whose slots it has, or else its weight. A slot is
     named as an entry is, without the leaf's label.
     """
-
-    def visit(node: Node, node_path: str) -> Iterator[list[str]]:
-        if node.evaluate:
-            yield [node_path + name for name in node.evaluate]
-        for group, child in node.children.items():
-            yield from visit(child, _child_path(node_path, group, child))
-
-    choices = list(visit(root, "/"))
-    if root.slots.get("evaluated"):
+    choices = [[node_path + name for name in node.evaluate]] if node.evaluate else []
+    for group, child in node.children.items():
+        choices += evaluated_slots(child, _child_path(node_path, group, child))
+    if node_path == "/" and node.slots.get("evaluated"):
         choices.append(["/evaluated"])
     return choices

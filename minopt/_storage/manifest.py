@@ -27,16 +27,13 @@ class Manifest(NamedTuple):
 
     def encode(self) -> bytes:
         """Returns the manifest as JSON."""
+        stored = {name: kind for name, kind in self.types.items() if name not in self.checksums}
         fields = {
             "format": FORMAT,
             "version": self.version,
             "step": self.step,
             "optimizer": self.optimizer,
-            "arrays": {
-                name: entry_type
-                for name, entry_type in self.types.items()
-                if name not in self.checksums
-            },
+            "arrays": stored,
             "evaluate": self.evaluate,
         }
         if self.checksums:

@@ -6,14 +6,13 @@ that resets, or else the step: whichever was innermost. The first two become the
 In the other cases the count is left unknown, and the next update takes it from the same source.
 """
 
-import io
 import itertools
 import math
 import os
 import re
 import sys
 import types
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, BinaryIO, NoReturn
 
 import jax
@@ -50,9 +49,8 @@ def _count_from_age(age: Any, is_behind_lookahead: bool) -> np.ndarray:
 
 _OLD_COUNTER = re.compile(r"(.*/)(age|since_restart|steps_since_sync)(?:_(\d+))?")
 _COUNT = re.compile(rf"(?:.*/)?counters/(?:.*/)?({'|'.join(counts.NAMES)})(?:_\d+)?")
-_SKIPS = re.compile(
-    r"(?:.*/)?counters/(?:.*/)?skipped(_in_a_row)?(?:_\d+)?"
-)  # New in `accumulate`.
+_SKIP_NAMES = "skipped", "skipped_in_a_row"  # `accumulate` has gained these.
+_SKIPS = re.compile(r"(?:.*/)?counters/(?:.*/)?skipped(_in_a_row)?(?:_\d+)?")
 
 
 class Entries:
@@ -72,10 +70,9 @@ class Entries:
         self._old_counters: list[tuple[str, str, str, int]] = []
         for old, new in new_names.items():
             counter = _OLD_COUNTER.fullmatch(new) if "counters/" in new else None
-            is_gone = new not in wanted and (counter or _COUNT.fullmatch(new))
-            if counter and counter[2] == "steps_since_sync":
-                is_gone = False
-            if counter and (is_gone or counter[2] == "steps_since_sync"):
+            is_sync = counter and counter[2] == "steps_since_sync"
+            is_gone = new not in wanted and not is_sync and (counter or _COUNT.fullmatch(new))
+            if counter and (is_gone or is_sync):
                 start, number = counter[1].removesuffix("counters/"), int(counter[3] or 1)
                 self._old_counters.append((start, counter[2], old, number))
             if not is_gone:
@@ -138,6 +135,12 @@ def is_same_optimizer(stored: str, expected: str) -> bool:
 
 Keys = tuple[str, ...]
 _SEARCH_LIMIT = 200_000  # The most steps in the search for the leaves of one shared buffer.
+_OWN_STATE_ADVICE = (
+    "\nThis is the form of to_optax(opt, like_params=False), which may not show which group a leaf "
+    "is in. Make `like` with that keyword, and migrate into it. Then go on in that form, or "
+    "convert the result with set_state(tx.init(params), *get_state(opt, opt_state, params)). "
+    'CHANGELOG.md has the lines for Flax, under "Stored states"'
+)
 
 
 def _below(arrays: Mapping[Keys, Any], start: Keys) -> dict[Keys, Any]:
@@ -148,9 +151,7 @@ def _below(arrays: Mapping[Keys, Any], start: Keys) -> dict[Keys, Any]:
 def _from_pair(old: Mapping[Keys, Any], like: OptimizerState) -> dict[Keys, Any]:
     """Returns the arrays of a state of `from_optax`, which was `(params, optax's state)`."""
     layout, root = layout_and_root(like)
-    paths = dict(
-        zip(arrays_by_keys(layout.tree_def.unflatten(layout.paths)), layout.paths, strict=True)
-    )
+    paths = arrays_by_keys(layout.tree_def.unflatten(layout.paths))
     weights, arrays = _below(old, ("0",)), _below(old, ("1",))
     new: dict[Keys, Any] = {}
     found = {("0", *leaf): Place("params", leaf) for leaf in weights}
@@ -163,27 +164,30 @@ def _from_pair(old: Mapping[Keys, Any], like: OptimizerState) -> dict[Keys, Any]
             new["_root", "inner", "slots", name, path, *index] = old[keys]
         elif name == "params":  # optax kept moments for an integer too.
             new["_root", "slots", name, path] = old[keys]
-    dtypes = {keys: x.dtype for keys, x in arrays_by_keys(like).items()}
-    # Half precision now has a master copy, and float32 moments.
-    return {
-        keys: x.astype(dtypes[keys])
-        if keys in dtypes and is_narrow(getattr(x, "dtype", int))
-        else x
-        for keys, x in new.items()
-    }
+    for keys, x in arrays_by_keys(like).items():
+        if is_narrow(getattr(new.get(keys), "dtype", int)):  # It now has float32 in most places.
+            new[keys] = new[keys].astype(x.dtype)
+    return new
 
 
-def _to_node(arrays: Mapping[Keys, Any]) -> Node:
+def _by_first_key(arrays: Mapping[Keys, Any]) -> dict[str, dict[Keys, Any]]:
+    """Returns the arrays by their first key, and then by the rest of their keys."""
+    groups: dict[str, dict[Keys, Any]] = {}
+    for keys, x in arrays.items():
+        groups.setdefault(keys[0], {})[keys[1:]] = x
+    return groups
+
+
+def _to_node(arrays: Mapping[Keys, Any]) -> Any:
     """Returns the node that was stored as these arrays. Each entry holds its own by their keys."""
-    entries: dict[str, Any] = {
-        part: {keys[1]: _below(arrays, keys[:2]) for keys in arrays if keys[0] == part}
-        for part in ("slots", "counters")
-    }
-    inner = _below(arrays, ("inner",))
-    labels = {keys[0] for keys in inner}
-    if labels <= {"inner", "slots", "counters"}:
-        return Node(_to_node(inner) if inner else None, **entries)
-    return Node({label: _to_node(_below(inner, (label,))) for label in labels}, **entries)
+    parts = _by_first_key(arrays)
+    if not parts.keys() <= {"inner", "slots", "counters"}:  # The groups of a partition.
+        return {label: _to_node(group) for label, group in parts.items()}
+    slots, counters = (_by_first_key(parts.get(part, {})) for part in ("slots", "counters"))
+    if {"should_skip", "gradient_step"} <= counters.keys():  # An empty report takes a name too.
+        zeros: Any = {(): np.zeros(np.shape(counters["should_skip"][()]), np.int32)}
+        counters = dict.fromkeys(_SKIP_NAMES, zeros) | {"report": {}} | counters
+    return Node(_to_node(parts["inner"]) if "inner" in parts else None, slots, counters)
 
 
 def _leaves_of_buffer(key: str, size: int, leaves: list[tuple[str, Any]]) -> list[tuple[str, Any]]:
@@ -194,10 +198,11 @@ def _leaves_of_buffer(key: str, size: int, leaves: list[tuple[str, Any]]) -> lis
     """
     sizes = [math.prod(shape) for _, shape in leaves]
     size_from = list(itertools.accumulate(reversed(sizes), initial=0))[::-1]
-    stack: list[tuple[int, int, tuple[int, ...]]] = [(0, size, ())]
-    for n, start in enumerate(size_from):
-        if start - size in size_from:
-            stack.append((len(leaves), 0, tuple(range(n, size_from.index(start - size)))))
+    index_from = {left: n for n, left in enumerate(size_from)}
+    stack: list[tuple[int, int, Sequence[int]]] = [(0, size, ())]
+    for n, left in enumerate(size_from):
+        if left - size in index_from:
+            stack.append((len(leaves), 0, range(n, index_from[left - size])))
     for _ in range(_SEARCH_LIMIT):
         if not stack:
             break
@@ -215,11 +220,9 @@ def _split_buffers(
     """Returns the arrays of each slot, with its shared buffers split into leaves.
 
     `slots` has them by a buffer's key, and `like` has those that are wanted by a leaf's path.
+    A buffer whose leaves are not found stays whole, and `migrate` then reports a difference.
     """
-    split = {
-        name: {keys: x for keys, x in slot.items() if not keys[0].startswith("shared-")}
-        for name, slot in slots.items()
-    }
+    split = {name: dict(slot) for name, slot in slots.items()}
     shared = {keys[0] for slot in slots.values() for keys in slot if keys[0].startswith("shared-")}
     for key in shared:
         buffers = {name: to_numpy(x[key,]) for name, x in slots.items() if (key,) in x}
@@ -234,13 +237,8 @@ def _split_buffers(
                 classes.setdefault(own, []).append((path, x.shape[buffers[name].ndim - 1 :]))
         size = buffers[name].shape[-1]
         leaves = next(filter(None, (_leaves_of_buffer(key, size, x) for x in classes.values())), [])
-        if not leaves and name != "master":
-            raise ValueError(
-                "migrate cannot tell which leaves were in which group. Migrate into the state of "
-                "to_optax(opt, like_params=False), and then use "
-                "set_state(tx.init(params), *get_state(opt, migrated, params))"
-            )
         for name in names if leaves else ():
+            del split[name][key,]
             pieces = flat.split(buffers[name], tuple(shape for _, shape in leaves))
             split[name] |= {(path,): x for (path, _), x in zip(leaves, pieces, strict=True)}
     return split
@@ -309,9 +307,29 @@ def arrays_by_keys(tree: Any) -> dict[Keys, Any]:
     return arrays
 
 
-def arrays_of_today(like: Any, stored: Any) -> dict[Keys, Any]:
-    """Returns the stored arrays, with each state of a bridge to optax in the form of `like`."""
-    arrays, wanted = arrays_by_keys(stored), arrays_by_keys(like)
+def _give_skips_to_guarded(arrays: dict[Keys, Any], wanted: Collection[Keys]) -> None:
+    """Renames the counters of skips in old dicts of `accumulate(guarded(...), skip=)`.
+
+    Those have the same keys as the dicts of `guarded(accumulate(..., skip=))`, in which the name
+    is right. But only inside does `guarded` lag behind the other clock by no more than its skips.
+    """
+    for *start, name in [keys for keys in wanted if "counters" in keys and keys not in arrays]:
+        if found := re.fullmatch(r"(.*)skipped_(\d)", name):
+            old, group = _below(arrays, tuple(start)), found[1]
+            outer, inner = f"_{int(found[2]) - 1}".removesuffix("_1"), f"_{found[2]}"
+            clock, inner_clock = (old.get((f"{group}gradient_step{n}",), 0) for n in (outer, inner))
+            if np.all(clock - inner_clock <= old.get((f"{group}skipped{outer}",), -np.inf)):
+                for counter in (group + skips for skips in _SKIP_NAMES):
+                    arrays[*start, counter + inner] = arrays.pop((*start, counter + outer))
+
+
+def arrays_of_today(like: Any, stored: Any) -> tuple[dict[Keys, Any], str]:
+    """Returns the stored arrays, with each state of a bridge to optax in the form of `like`.
+
+    The second result is advice for the case that they do not fit.
+    """
+    arrays, wanted, advice = arrays_by_keys(stored), arrays_by_keys(like), ""
+    _give_skips_to_guarded(arrays, wanted)
 
     def nests(tree: Mapping[Keys, Any]) -> set[Keys]:
         return {keys[: keys.index("_root")] for keys in tree if "_root" in keys}
@@ -326,9 +344,10 @@ def arrays_of_today(like: Any, stored: Any) -> dict[Keys, Any]:
         if start[-1:] == ("state",) and state is None and (*outer, "step") in arrays:
             like_slots = _subtree(like, (*outer, "slots")) or {}
             replace(outer, _from_own_state(_below(arrays, outer), like_slots))
+            advice = _OWN_STATE_ADVICE
         elif state is not None and layout_and_root(state)[1].inner.maker_name == "from_optax":
             replace(start, _from_pair(_below(arrays, start), state))
-    return arrays
+    return arrays, advice
 
 
 # Files.
@@ -339,40 +358,24 @@ _COMMENT_SIZE = 8
 _END_MARK, _END_SIZE = b"PK\5\6", 22  # Of the record with which a zip ends, before its comment.
 
 
-class _WithoutComment(io.BufferedReader):
-    """A zip file that seems to end before its comment."""
-
-    def __init__(self, file: BinaryIO, size: int) -> None:
-        super().__init__(io.FileIO(file.fileno(), closefd=False))
-        self._size = size
-
-    def seek(self, offset: int, whence: int = os.SEEK_SET, /) -> int:
-        return (
-            super().seek(self._size + offset)
-            if whence == os.SEEK_END
-            else super().seek(offset, whence)
-        )
-
-    def read(self, size: int | None = -1, /) -> bytes:
-        start = self.tell()
-        left = max(self._size - start, 0)
-        data = super().read(left if size is None or size < 0 else min(size, left))
-        # The last two bytes are the comment's length.
-        return data if start + len(data) < self._size else data[:-2] + bytes(min(len(data), 2))
-
-
-def without_comment(file: BinaryIO) -> BinaryIO:
+def without_comment(file: BinaryIO) -> Any:
     """Returns a checkpoint without the checksum that earlier releases put in the zip's comment.
 
     A comment makes `zipfile` search for the last record, and an offset in it may spell its mark.
     """
-    size = file.seek(0, os.SEEK_END) - _COMMENT_SIZE
-    file.seek(max(size - _END_SIZE, 0))
-    record = file.read(_END_SIZE)
-    has_comment = record.startswith(_END_MARK) and record.endswith(
-        _COMMENT_SIZE.to_bytes(2, "little")
-    )
-    return _WithoutComment(file, size) if has_comment else file
+    end = file.seek(0, os.SEEK_END) - _COMMENT_SIZE
+    start = file.seek(max(end - _END_SIZE, 0))
+    record = file.read(_END_SIZE)  # Its last two bytes are the comment's length.
+    if not record.startswith(_END_MARK) or record[-2:] != bytes([_COMMENT_SIZE, 0]):
+        return file
+
+    def seek(offset: int, whence: int = os.SEEK_SET) -> int:
+        return file.seek(offset - _COMMENT_SIZE * (whence == os.SEEK_END), whence)
+
+    def read(size: int = -1) -> bytes:
+        return record[:-2] + bytes(2) if file.tell() == start else file.read(size)
+
+    return types.SimpleNamespace(read=read, seek=seek, tell=file.tell, seekable=file.seekable)
 
 
 # Calls of makers, in configs and pickles.
@@ -386,10 +389,9 @@ def _unchecked(pattern: Any) -> Any:
     return f"{flags}(?:{rest})"
 
 
-def arguments_of_today(maker: Any, arguments: dict[str, Any], version: int) -> dict[str, Any]:
-    """Returns the arguments with which a maker does what these did in a config or a pickle."""
-    name = maker.__name__
-    if version > 1 or BUILT_IN.get(name) is not maker:
+def arguments_of_today(maker: Any, arguments: dict[str, Any]) -> dict[str, Any]:
+    """Returns the arguments with which a maker does what these did in format 1."""
+    if BUILT_IN.get(name := maker.__name__) is not maker:
         return arguments
     match name, arguments:
         case ("muon" | "soap" | "per_matrix", _) if arguments.get("axes") is None:
@@ -403,7 +405,7 @@ def arguments_of_today(maker: Any, arguments: dict[str, Any], version: int) -> d
             return arguments | {"decay_steps": 1}
         case "by_path", {"patterns": dict(patterns)}:
             return arguments | {"patterns": {_unchecked(k): x for k, x in patterns.items()}}
-        case "by_path", {"patterns": list(pairs)}:
+        case "by_path", {"patterns": [*pairs]}:
             return arguments | {"patterns": [[_unchecked(k), *rest] for k, *rest in pairs]}
     return arguments
 
@@ -421,7 +423,7 @@ def load_recipe(version: int, maker: Any, arguments: dict[str, Any]) -> Recipe:
     if maker in (restarted, "restarted"):
         return arguments["inner"]
     maker = BUILT_IN[maker] if isinstance(maker, str) else maker
-    return unpickle_recipe(version, maker, arguments_of_today(maker, arguments, version))
+    return unpickle_recipe(version, maker, arguments_of_today(maker, arguments))
 
 
 def without_restarted(entry: Any, custom: Collection[str]) -> Any:
@@ -477,7 +479,7 @@ def load_node(*fields: Any) -> Node:
         node = unpickle_node(1, list(fields[:6]), roles.with_axes(None).for_pickle(node.entries))
     if roles and roles.clock:
         counters = dict(node.counters)
-        for name in ("skipped", "skipped_in_a_row") if "should_skip" in counters else ():
+        for name in _SKIP_NAMES if "should_skip" in counters else ():
             counters.setdefault(name, np.zeros(np.shape(counters["should_skip"]), np.int32))
         return node.replace(inner=_with_age(node.inner, counters.pop("age")), counters=counters)
     if roles.reads_count if roles else node.maker_name and node.slot_order:
@@ -492,12 +494,9 @@ def load_state(version: int, marked: Any, root: Node | None) -> OptimizerState:
 
     def with_calls(node: Node) -> Node:
         is_kit = node.maker_name and (node.slot_order or node.children)
-        lacking = (
-            {counts.CALLS: jnp.asarray(_UNKNOWN)}
-            if is_kit and has_slots_that_need_calls(node)
-            else {}
-        )
-        return node.with_counts(lacking | node.counts)
+        if is_kit and has_slots_that_need_calls(node) and counts.CALLS not in node.counts:
+            return node.with_counts({counts.CALLS: jnp.asarray(_UNKNOWN)})
+        return node
 
     layout, root = layout_and_root(unpickle_state(version, marked, root))
     return make_state(layout, map_nodes(with_calls, root))
@@ -505,51 +504,64 @@ def load_state(version: int, marked: Any, root: Node | None) -> OptimizerState:
 
 # The modules that pickles name.
 
-# The modules that an earlier release's pickles name, by their folder.
-_OLD_MODULES = {
-    "": ("_hyperparams", "_norms", "_schedules", "_sharding", "_slots", "_training", "interop"),
-    "_base": ("coding", "leaves"),
-    "_core": ("decorators", "host", "lift", "node", "recipe", "state", "triple"),
-    "_lift": ("inner", "triple"),
-    "_recipes": ("annotations", "recipe"),
-    "_rules": ("adam_variants", "lbfgs", "rmsprop"),
-    "_serialization": ("checkpoint", "config", "state_dict"),
-    "_state": ("node", "state"),
-    "_tools": (
-        "carry_over",
-        "hyperparams",
-        "minimize",
-        "sharding",
-        "slots",
-        "summary_table",
-        "training",
-    ),
-    "_wrappers": ("accumulate", "compact", "guarded", "partition", "restarted", "skip", "unfused"),
+# The names that an earlier release's pickles look up in a module which no longer defines them.
+_OLD_NAMES = {
+    "_base.coding": "Coded",
+    "_base.leaves": "Rows",
+    "_core.decorators": "optimizer wrapper",
+    "_core.host": "load_key",
+    "_core.lift": "optimizer",
+    "_core.node": "Node",
+    "_core.recipe": "load_made load_recipe",
+    "_core.state": "JoinPoint OptimizerState load_join_point load_state pack_optimizer_state "
+    "unpack_optimizer_state",
+    "_core.triple": "Optimizer Triple",
+    "_hyperparams": "adjustable per_leaf product",
+    "_lift.inner": "Inner",
+    "_lift.triple": "Optimizer Triple",
+    "_norms": "clip_grads l2_norm",
+    "_recipes.annotations": "Argument",
+    "_recipes.recipe": "load_made load_recipe",
+    "_rules.adam_variants": "ademamix lamb radam",
+    "_rules.lbfgs": "lbfgs",
+    "_rules.rmsprop": "rmsprop rmsprop_momentum",
+    "_schedules": "constant cosine_decay exponential_decay inverse_time_decay join_schedules "
+    "make_schedule piecewise_constant polynomial_decay warmup",
+    "_serialization.checkpoint": "load save",
+    "_serialization.config": "from_config get_config",
+    "_serialization.state_dict": "load_state_dict state_dict",
+    "_sharding": "state_shardings",
+    "_slots": "counters eval_params get_slot set_params slot_names",
+    "_state.node": "load_node",
+    "_state.state": "load_state",
+    "_tools.carry_over": "carry_over",
+    "_tools.hyperparams": "adjust hyperparams",
+    "_tools.minimize": "Minimum minimize",
+    "_tools.sharding": "state_shardings",
+    "_tools.slots": "counters eval_params get_slot set_params set_slot slot_names",
+    "_tools.summary_table": "Summary",
+    "_tools.training": "make_step",
+    "_training": "make_step",
+    "_wrappers.accumulate": "has_updated",
+    "_wrappers.compact": "compact",
+    "_wrappers.guarded": "has_updated",
+    "_wrappers.partition": "frozen partition",
+    "_wrappers.restarted": "restarted",
+    "_wrappers.skip": "skip_large_updates skip_not_finite",
+    "_wrappers.unfused": "unfused",
+    "interop": "_NumPyroTriple _OptaxState",
 }
 
 
-def _resolve_in(name: str, known: Mapping[str, Any]) -> None:
-    """Gives a module a `__getattr__` that finds these names. One that is gone is made anew."""
-    path = f"{_PACKAGE}.{name}"
-
-    def module_getattr(name: str) -> Any:
-        if name not in known:
-            raise AttributeError(f"module {path!r} has no attribute {name!r}")
-        return known[name]
-
-    vars(sys.modules.setdefault(path, types.ModuleType(path)))["__getattr__"] = module_getattr
-
-
 def install_old_modules(public: Mapping[str, Any]) -> None:
-    """Makes every old module path resolve the `public` names, and the private ones in pickles.
+    """Puts each of `_OLD_NAMES` into its module, and makes anew any module or folder that is gone.
 
     A pickle stores a function or a class as a module and a name. Public functions now report a
     public module, but earlier releases stored the private one that defined them.
     """
     loaders = {f.__name__: f for f in (load_node, load_recipe, load_state, restarted)}
     known = {**public, **_pickle_names.BY_NAME, **loaders, "Node": load_node}
-    for folder, names in _OLD_MODULES.items():
-        if folder:
-            _resolve_in(folder, {})
-        for name in names:
-            _resolve_in(f"{folder}.{name}".lstrip("."), known)
+    for module, names in _OLD_NAMES.items():
+        for path in (f"{_PACKAGE}.{x}" for x in (module.partition(".")[0], module)):
+            sys.modules.setdefault(path, types.ModuleType(path))
+        vars(sys.modules[path]).update({name: known[name] for name in names.split()})

@@ -25,8 +25,7 @@ def _by_path(arrays: Mapping[migrations.Keys, Any], count: int = 0) -> dict[str,
 def _type_of(name: str, x: Any) -> Type:
     """Returns the dtype that JAX would give a leaf, and its shape. A key has its data's."""
     stored = StoredArray(x, [name]).stored_type()
-    is_python_number = not hasattr(x, "dtype") or getattr(x, "weak_type", False)
-    return ("" if is_python_number else stored.dtype.name), stored.shape
+    return stored.dtype.name, stored.shape
 
 
 def migrate(like: Any, stored: Any) -> Any:
@@ -45,7 +44,8 @@ def migrate(like: Any, stored: Any) -> Any:
     7 0.5 ['update_count']
     """
     wanted = _by_path(migrations.arrays_by_keys(like), len(jax.tree.leaves(like)))
-    arrays = _by_path(migrations.arrays_of_today(like, stored))
+    by_keys, advice = migrations.arrays_of_today(like, stored)
+    arrays = _by_path(by_keys)
     entries = migrations.entries_of_tree(arrays, wanted)
     values = {
         name: arrays[source]
@@ -56,12 +56,11 @@ def migrate(like: Any, stored: Any) -> Any:
     expected = {name: _type_of(name, x) for name, x in wanted.items()}
     actual = {name: _type_of(name, x) for name, x in values.items()}
     for name in expected.keys() & actual.keys():  # A Python number fits any dtype.
-        dtype = expected[name][0] and actual[name][0]
-        expected[name], actual[name] = (
-            (dtype and own, shape) for own, shape in (expected[name], actual[name])
-        )
+        pair = wanted[name], values[name]
+        if any(getattr(x, "weak_type", not hasattr(x, "dtype")) for x in pair):
+            actual[name] = expected[name][0], actual[name][1]
     if problems := describe_differences(expected, actual):
-        raise ValueError(f"the stored tree differs from `like`{problems}")
+        raise ValueError(f"the stored tree differs from `like`{problems}{advice}")
 
     def put(value: Any, like: Any) -> Any:
         if not hasattr(like, "dtype"):

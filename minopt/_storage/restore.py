@@ -1,7 +1,7 @@
 """Checks stored entries against `like`, and builds a state from them."""
 
 import re
-from collections.abc import Callable, Collection, Container, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import jax
@@ -19,10 +19,10 @@ from .entries import StoredArray, entry_types, frozen_weights_only, label, store
 from .manifest import Type
 
 
-def expected_entries(
+def _expected_entries(
     like: OptimizerState, stored_names: Collection[str]
-) -> tuple[OptimizerState, dict[str, Type], migrations.Entries]:
-    """Returns `like`, extended to match what was stored, its entries' types, and their sources.
+) -> tuple[OptimizerState, dict[str, Type]]:
+    """Returns `like`, extended to match what was stored, and the types of its entries.
 
     The slot "evaluated" holds what `eval_params` gave for leaves that `carry_over` has since
     frozen. No fresh state has it, so it is added to `like` for the buffers that have it among
@@ -39,18 +39,7 @@ def expected_entries(
     slots = {"params": frozen} | ({"evaluated": evaluated} if evaluated else {})
     like = make_state(layout, root.replace(slots=slots))
     types = entry_types(like)
-    types = {name: types[name] for name in types if name in stored_names or name not in optional}
-    return like, types, migrations.entries_of_file(stored_names, types)
-
-
-def current_types(
-    entries: migrations.Entries, stored: Mapping[str, Type], expected: Mapping[str, Type]
-) -> dict[str, Type]:
-    """Returns the types of the stored entries by today's names, with the counts to be made."""
-    return {
-        name: expected[name] if source is None else stored[source]
-        for name, source in entries.sources.items()
-    }
+    return like, {k: x for k, x in types.items() if k in stored_names or k not in optional}
 
 
 def describe_differences(expected: Mapping[str, Type], actual: Mapping[str, Type]) -> str:
@@ -93,19 +82,36 @@ def check_left_out(source: StoredArray, checksums: Mapping[str, int]) -> None:
             raise ValueError(f"{advice} {name} differs")
 
 
-def build_state(
+def restore(
     like: OptimizerState,
-    stored: Container[str],
+    types: Mapping[str, Type],
     checksums: Mapping[str, int],
-    read: Callable[[str], np.ndarray],
+    read: Callable[[str, str, tuple[int, ...]], np.ndarray],
+    mismatch: str = "",
+    lost: Collection[str] = (),
 ) -> OptimizerState:
     """Returns a state with the structure and shardings of `like`, and the stored values.
 
-    `read` returns each entry that is in `stored`, as an array that nothing else holds. Any other
-    entry is copied from `like`, so the caller must first check that none is missing by mistake.
-    The frozen weights that have only `checksums` are checked against those. A missing "evaluated"
-    entry takes the value of its leaf's weights.
+    Args:
+        types: those of the stored entries. It raises unless they fit `like`.
+        checksums: of the frozen weights that are to come from `like`.
+        read: gives an entry by its name, dtype and shape, as an array that nothing else holds.
+        mismatch: a difference from `like` that the caller has found already.
+        lost: the entries that are listed but were never written. They come from `like`.
     """
+    like, expected = _expected_entries(like, types)
+    entries = migrations.entries_of_file(types, expected)
+    actual = {k: expected[k] if old is None else types[old] for k, old in entries.sources.items()}
+    for name in actual.keys() & expected.keys():  # NumPy's own files keep bfloat16 as raw bytes.
+        if actual[name][0] == f"void{8 * np.dtype(expected[name][0]).itemsize}":
+            actual[name] = expected[name][0], actual[name][1]
+    if (problems := describe_differences(expected, actual)) or mismatch:
+        raise ValueError(
+            f"{mismatch or 'the stored entries differ from those of `like`'}{problems}\n"
+            "To go on with another optimizer or model, load into a state like the one that was "
+            "saved, and then use minopt.carry_over(state, like)"
+        )
+    stored = {k: old for k, old in entries.sources.items() if k not in checksums and k not in lost}
     if checksums:
         frozen = frozen_weights_only(like)
         if not_frozen := checksums.keys() - entry_types(frozen).keys():
@@ -113,16 +119,20 @@ def build_state(
         for source in stored_arrays(*layout_and_root(frozen)):
             check_left_out(source, checksums)
 
+    def value_of(name: str) -> np.ndarray:
+        dtype, shape = expected[name]
+        if old_name := stored[name]:
+            return read(old_name, dtype, shape)
+        return entries.count(name, shape, lambda counter: read(counter, "int32", shape))
+
     def restore_array(source: StoredArray) -> Any:
         # An evaluated weight that is not stored is the frozen one.
         names = [
             name if name in stored else re.sub("/evaluated$", "/params", name)
             for name in source.names
         ]
-        like_pieces = [] if all(name in stored for name in names) else source.pieces()
-        pieces = [
-            read(name) if name in stored else like_pieces[n].copy() for n, name in enumerate(names)
-        ]
+        own = [] if all(name in stored for name in names) else source.pieces()
+        pieces = [value_of(k) if k in stored else own[n].copy() for n, k in enumerate(names)]
         value: Any = flat.join_on_host(pieces, source.shapes) if source.shapes else pieces[0]
         if isinstance(source.array, np.ndarray):
             if value.dtype != jax.dtypes.canonicalize_dtype(value.dtype):

@@ -4,6 +4,7 @@ import json
 import os
 import re
 import stat
+import struct
 import sys
 import time
 import tracemalloc
@@ -187,6 +188,20 @@ def test_a_huge_list_of_entries_is_refused_unread(saved):
     assert peak_bytes(load) < 2**20
 
 
+@pytest.mark.parametrize("comment", [b"", b"0123abcd", b"another comment"])
+def test_a_huge_zip_directory_is_refused_unread(saved, comment):
+    like, size = ADAM.init_fn(PARAMS), 3 * 2**30
+    with saved.open("r+b") as file:  # What it passes over takes no room on the disk.
+        file.seek(size)
+        file.write(struct.pack("<4s4H2LH", b"PK\5\6", 0, 0, 1, 1, size, 0, len(comment)) + comment)
+
+    def load():
+        pytest.raises(ValueError, minopt.load, saved, like).match("run: its list of entries")
+        pytest.raises(ValueError, minopt.load_params, saved, ...).match("run: its list of entries")
+
+    assert peak_bytes(load) < 2**20
+
+
 def test_a_member_that_claims_a_huge_array_is_refused_unallocated(saved):
     like, name, header = ADAM.init_fn(PARAMS), "['w']/adam/m.npy", io.BytesIO()
     claim = {"descr": "<f4", "fortran_order": False, "shape": (2**40,)}
@@ -222,22 +237,43 @@ def test_a_failed_save_keeps_the_old_file_and_leaves_no_litter(saved, monkeypatc
     assert saved.read_bytes() == before and os.listdir(saved.parent) == ["run"]
 
 
-def test_on_windows_a_save_over_a_read_only_file_leaves_no_draft(saved, monkeypatch):
-    def as_on_windows(function):
-        def refusing_read_only_files(*paths):
-            if not os.stat(paths[-1]).st_mode & 0o200:
-                raise PermissionError(errno.EACCES, "Access is denied")
-            function(*paths)
+@pytest.mark.parametrize("mode", [0o444, 0o400, 0o555])
+def test_a_read_only_file_is_not_replaced_even_by_root(saved, mode):
+    link, before = saved.with_name("latest"), saved.read_bytes()
+    link.symlink_to(saved)
+    saved.chmod(mode)
+    for path in (saved, link):
+        with pytest.raises(PermissionError, match=f"{path.name}: it is read-only"):
+            minopt.save(path, ADAM.init_fn(PARAMS), 0)
+    assert saved.read_bytes() == before and sorted(os.listdir(saved.parent)) == ["latest", "run"]
+    link.unlink()
+    saved.chmod(mode | 0o200)
+    assert_saves(saved)
 
-        return refusing_read_only_files
 
-    for name in ("replace", "unlink"):
-        monkeypatch.setattr(os, name, as_on_windows(getattr(os, name)))
-    saved.chmod(0o444)
-    before = saved.read_bytes()
-    with pytest.raises(PermissionError):
-        minopt.save(saved, minopt.sgd(0.1).init_fn(1.0), 0)
-    assert list(saved.parent.iterdir()) == [saved] and saved.read_bytes() == before
+@pytest.mark.parametrize("name", ["run.npz", ".run", "€" * 85], ids=["plain", "hidden", "longest"])
+def test_the_draft_is_visible_and_named_after_its_checkpoint(tmp_path, monkeypatch, name):
+    listings = []
+    monkeypatch.setattr(os, "fsync", lambda _: listings.append(os.listdir(tmp_path)))
+    assert_saves(tmp_path / name)
+    [draft] = listings[0]
+    assert draft.startswith(name.lstrip(".")[:70]) and draft.endswith(".tmp")
+
+
+def test_a_tree_of_states_is_refused_with_the_recipe_for_it(saved):
+    state = ADAM.init_fn(PARAMS)
+    for tree in ({"a": state, "key": jax.random.key(0)}, (state, state), [state]):
+        with pytest.raises(TypeError, match="One checkpoint of a whole run"):
+            minopt.save(saved, tree, 0)
+
+
+def test_loading_into_another_recipe_names_carry_over_which_does_it(saved):
+    like = minopt.clipped(ADAM, value=1).init_fn(PARAMS)
+    with pytest.raises(ValueError, match=r"(?s)not of clipped.*carry_over\(state, like\)"):
+        minopt.load(saved, like)
+    state, _ = minopt.load(saved, ADAM.init_fn(PARAMS))
+    carried = minopt.carry_over(state, like)
+    assert_same_bits(minopt.get_slot(carried, "v"), minopt.get_slot(state, "v"))
 
 
 def test_the_file_then_its_folder_reach_the_disk(saved, monkeypatch):

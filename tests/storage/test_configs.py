@@ -1,6 +1,7 @@
 import copy
 import functools
 import json
+import types
 
 import jax
 import jax.numpy as jnp
@@ -71,6 +72,40 @@ def test_your_own_objects_are_found_by_name_alone():
 def test_bad_configs_name_the_cause(config, error, message):
     with pytest.raises(error, match=message):
         minopt.from_config(config)
+
+
+def frozen(config):
+    """The config as libraries of settings hand it on: read-only, with tuples and NumPy's types."""
+    if isinstance(config, dict):
+        return types.MappingProxyType({key: frozen(x) for key, x in config.items()})
+    if isinstance(config, list):
+        return tuple(map(frozen, config))
+    return np.array(config)[()] if isinstance(config, int | float) else config
+
+
+def test_a_config_may_hold_any_mapping_tuples_and_numpy_scalars():
+    mask = minopt.by_path({"bias": False}, default=True)
+    for opt in (
+        minopt.partition({"a": minopt.adamw(0.5, mask=mask), "b": SGD}, {"x": "a", "y": "b"}),
+        minopt.partition({0: minopt.prodigy(betas=(0.5, 0.75))}, 0),
+    ):
+        assert minopt.from_config(frozen(minopt.get_config(opt))) == opt
+    args = {"step_size": np.float32(0.5), "betas": (jnp.float32(0.5), 0.75)}
+    written = {"name": "prodigy", "args": args}
+    assert minopt.from_config(written) == minopt.prodigy(0.5, betas=(0.5, 0.75))
+
+
+@pytest.mark.parametrize(
+    ("mask", "error", "message"),
+    [({"w": True}, ValueError, 'as {"dict"'), ({True}, TypeError, "cannot hold .* type set")],
+)
+def test_a_value_that_a_config_cannot_hold_is_named(mask, error, message):
+    with pytest.raises(error, match=message):
+        minopt.from_config({"name": "adamw", "args": {"step_size": 0.1, "mask": mask}})
+    args = {"step_size": 0.1, "mask": {"dict": {"w": True}}}
+    assert minopt.from_config({"name": "adamw", "args": args}) == minopt.adamw(
+        0.1, mask={"w": True}
+    )
 
 
 def test_nesting_has_a_limit():

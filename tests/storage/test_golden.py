@@ -356,6 +356,11 @@ def test_new_pickles_name_one_private_module():
     }
 
 
+def test_a_module_gets_no_old_name_that_no_pickle_needs():
+    assert not hasattr(minopt.interop, "adam")
+    assert not hasattr(sys.modules["minopt._core.lift"], "adam")
+
+
 def test_a_released_path_resolves_in_a_process_that_has_not_imported_minopt():
     finish(python("-c", r"import pickle; pickle.loads(b'cminopt._core.lift\noptimizer\n.')"))
 
