@@ -1,10 +1,13 @@
 """What a release stored through other libraries opens, and goes on as it would have."""
 
+import itertools
 import json
 import pickle
+import sys
 import zipfile
 from pathlib import Path
 
+import changelog
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -13,7 +16,7 @@ from catalog import ALL, assert_same_bits, each_optimizer, mixed_tree, train
 from golden_trees import CASES, NAMES, final_weights, ocp, run_of, serialization
 
 import minopt
-from minopt.interop import get_state, set_state, to_optax
+from minopt.interop import set_state, to_optax
 
 
 @pytest.fixture(scope="module")
@@ -32,11 +35,8 @@ def golden(releases):
 
 
 def without_a_target(folder):
-    """Restores on the host, since the devices that wrote the arrays may not be here."""
-    with ocp.PyTreeCheckpointer() as checkpointer:
-        tree = checkpointer.metadata(folder).item_metadata.tree
-        on_host = jax.tree.map(lambda _: ocp.RestoreArgs(restore_type=np.ndarray), tree)
-        return checkpointer.restore(folder, restore_args=on_host)
+    with ocp.StandardCheckpointer() as checkpointer:
+        return changelog.functions().restore_as_stored(checkpointer, folder)
 
 
 @pytest.mark.parametrize(("release", "name"), [(x, name) for x in NAMES for name in NAMES[x]])
@@ -158,13 +158,62 @@ def test_any_state_of_that_form_does(name):
     assert_same_bits(minopt.migrate(tx.init(params), old), set_state(tx.init(params), state, 1))
 
 
-def test_groups_that_cannot_be_told_apart_are_refused_with_a_way_out():
-    opt = minopt.partition(dict.fromkeys("ab", minopt.adam(0.1)), ["a", "b"] * 20)
-    params, tx = [jnp.full(2, float(n)) for n in range(40)], to_optax(opt)
-    old = set_state(to_optax(opt, like_params=False).init(params), train(opt, params, 1), 1)
-    with pytest.raises(ValueError, match=r"which group.*set_state\(tx.init"):
-        minopt.migrate(tx.init(params), old)
-    assert set_state(tx.init(params), *get_state(opt, old, params))["slots"]["m"][1].any()
+def test_many_large_leaves_of_the_old_default_take_work_in_proportion():
+    def work(leaves):
+        params, opt = [np.zeros(8193, "float32")] * leaves, minopt.momentum(0.1, 0.9)
+        forms = (to_optax(opt, like_params=flag) for flag in (True, False))
+        like, old = (jax.eval_shape(tx.init, params) for tx in forms)
+        old = jax.tree.map(lambda x: np.zeros(x.shape, x.dtype), old)
+        events = itertools.count()
+
+        def on_line(*_):  # A comprehension may loop without calling anything.
+            next(events)
+            return on_line
+
+        sys.settrace(lambda frame, *_: on_line if "_storage" in frame.f_code.co_filename else None)
+        try:
+            minopt.migrate(like, old)
+        finally:
+            sys.settrace(None)
+        return next(events)
+
+    assert work(100) < 10.5 * work(10)
+
+
+SKIP = minopt.skip_not_finite
+INSIDE = minopt.accumulate(minopt.guarded(minopt.sgd(0.1)), 2, skip=SKIP)
+
+
+@pytest.mark.parametrize(
+    ("opt", "clocks", "old", "new"),
+    [
+        (INSIDE, (9, 7), [2], [0, 2]),
+        (minopt.guarded(minopt.accumulate(minopt.sgd(0.1), 2, skip=SKIP)), (14, 7), [2], [2, 0]),
+        (minopt.guarded(INSIDE), (18, 9, 7), [3, 2], [3, 0, 2]),
+    ],
+    ids=["inside", "outside", "both"],
+)
+def test_the_skips_in_old_dicts_stay_with_guarded(opt, clocks, old, new):
+    def numbered(name, values):
+        return {name + n: np.int32(x) for n, x in zip(("", "_2", "_3"), values, strict=False)}
+
+    def skips(values):
+        return numbered("skipped", values) | numbered("skipped_in_a_row", np.sign(values))
+
+    like = to_optax(opt).init(jnp.ones(2))
+    counters = {k: x for k, x in like["counters"].items() if not k.startswith("skipped")}
+    counters |= numbered("gradient_step", clocks) | skips(old)
+    migrated = minopt.migrate(like, like | {"counters": counters})["counters"]
+    assert {name: migrated[name] for name in skips(new)} == skips(new)
+
+
+def test_the_skips_in_the_old_default_stay_with_guarded():
+    opt = minopt.accumulate(minopt.guarded(minopt.sgd(0.1)), 2, skip=lambda *_: (False, {}))
+    old = jax.tree.map(jnp.ones_like, to_optax(opt, like_params=False).init(jnp.ones(2)))
+    for name in ("skipped", "skipped_in_a_row"):
+        del old.state._root.inner.counters[name]
+    counters = minopt.migrate(to_optax(opt).init(jnp.ones(2)), old)["counters"]
+    assert (counters["skipped"], counters["skipped_2"], counters["skipped_in_a_row_2"]) == (0, 1, 1)
 
 
 @pytest.mark.parametrize("wrap", [minopt.unfused, minopt.guarded])
