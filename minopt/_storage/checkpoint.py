@@ -14,7 +14,7 @@ from .._numerics.checks import as_flag, as_scalar, check_nonnegative, describe
 from .._numerics.types import Step
 from .._state.host import collector_paused, require_addressable
 from .._state.node import optimizer_name
-from .._state.state import OptimizerState, is_optax_state, layout_and_root, make_state
+from .._state.state import OptimizerState, layout_and_root, make_state
 from . import archive, atomic, manifest, migrations
 from .entries import checkpoint_entries, entry_types, evaluated_slots, frozen_weights_only
 from .manifest import Manifest
@@ -41,19 +41,17 @@ def save(path: Path, state: OptimizerState, step: Step, *, frozen: bool = True) 
 
     >>> minopt.save("run.npz", minopt.adam(0.1).init_fn({"w": jnp.ones(2)}), step=7)
     """
-    parts = jax.tree.leaves(state, lambda x: isinstance(x, OptimizerState) or is_optax_state(x))
-    if any(isinstance(x, OptimizerState) and x is not state for x in parts):
-        raise TypeError(
-            f"save takes one OptimizerState, got {describe(state)} that holds some. To save them "
-            'together, see "One checkpoint of a whole run" in docs/guide/cookbook.md'
-        )
-    path, (layout, root) = as_path(path), layout_and_root(state)
+    try:
+        layout, root = layout_and_root(state)
+    except TypeError as error:
+        recipe = '"One checkpoint of a whole run" in docs/guide/cookbook.md'
+        raise TypeError(f"{error}. To save a tree of states, see {recipe}") from None
     if root.inner.maker_name is None:
         raise TypeError(
             "this state does not know its rule, so it could not be loaded: pass "
             "like=opt_init(params) to pack_optimizer_state"
         )
-    step = np.asarray(as_scalar("step", step)).item()
+    path, step = as_path(path), np.asarray(as_scalar("step", step)).item()
     check_nonnegative(step=step)
     for array in jax.tree.leaves(root):
         require_addressable(array)
@@ -87,14 +85,13 @@ def load(path: Path, like: OptimizerState) -> tuple[OptimizerState, Step]:
     >>> minopt.load("run.npz", like=state) == (state, 7)
     True
     """
-    if not hasattr(like, "tree_def") and not is_optax_state(like):
-        raise TypeError(
-            f"like must be an OptimizerState, got {describe(like)}. For weights, use load_params"
-        )
-    path, rule = as_path(path), optimizer_name(layout_and_root(like)[1].inner)
+    try:
+        rule = optimizer_name(layout_and_root(like)[1].inner)
+    except TypeError as error:
+        raise TypeError(f"like must be a state: {error}. For weights, use load_params") from None
     # Checksums and evaluated weights can make a manifest more than twice that of a fresh state.
     room = 3 * len(json.dumps([rule, entry_types(like)]))
-    with open_checkpoint(path, room=room) as (reader, contents):
+    with open_checkpoint(as_path(path), room) as (reader, contents):
         is_same = migrations.is_same_optimizer(contents.optimizer, rule)
         other = "" if is_same else f"it holds a state of {contents.optimizer}, not of {rule}"
         is_lost = contents.version < 3 and migrations.NEVER_WRITTEN not in reader

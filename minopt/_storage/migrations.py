@@ -184,7 +184,8 @@ def _to_node(arrays: Mapping[Keys, Any]) -> Any:
     if not parts.keys() <= {"inner", "slots", "counters"}:  # The groups of a partition.
         return {label: _to_node(group) for label, group in parts.items()}
     slots, counters = (_by_first_key(parts.get(part, {})) for part in ("slots", "counters"))
-    if {"should_skip", "gradient_step"} <= counters.keys():  # An empty report takes a name too.
+    if "should_skip" in counters and counters.keys() & {"mini_step", *_SKIP_NAMES}:
+        # Inner counters are numbered after all that this wrapper has today, even an empty report.
         zeros: Any = {(): np.zeros(np.shape(counters["should_skip"][()]), np.int32)}
         counters = dict.fromkeys(_SKIP_NAMES, zeros) | {"report": {}} | counters
     return Node(_to_node(parts["inner"]) if "inner" in parts else None, slots, counters)

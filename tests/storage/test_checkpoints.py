@@ -267,6 +267,13 @@ def test_a_tree_of_states_is_refused_with_the_recipe_for_it(saved):
             minopt.save(saved, tree, 0)
 
 
+def test_save_and_load_name_what_to_do_with_a_state_in_another_form(saved):
+    pair = minopt.load(saved, ADAM.init_fn(PARAMS))
+    for call in (lambda: minopt.save(saved, pair, 0), lambda: minopt.load(saved, pair)):
+        pytest.raises(TypeError, call).match("write state, i = ")
+    pytest.raises(TypeError, minopt.load, saved, PARAMS).match("use load_params")
+
+
 def test_loading_into_another_recipe_names_carry_over_which_does_it(saved):
     like = minopt.clipped(ADAM, value=1).init_fn(PARAMS)
     with pytest.raises(ValueError, match=r"(?s)not of clipped.*carry_over\(state, like\)"):
