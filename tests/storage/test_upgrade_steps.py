@@ -208,3 +208,68 @@ def test_to_optax_takes_a_rule_that_computes_its_weights_without_params():
 
 if __name__ == "__main__":
     open_on_two_devices(sys.argv[1])
+
+
+RAMP = minopt.guarded(minopt.sgd(minopt.warmup(1.0, 100)))
+
+
+def test_none_in_place_of_a_constant_i_lets_a_guards_schedule_advance():
+    state, names = RAMP.init_fn(0.0), {"opt_update": RAMP.update_fn, "grads": 1.0}
+    for _ in range(3):
+        state = step("state = opt_update(None, grads, state)", state=state, **names)
+    assert_close(RAMP.params_fn(state), -0.03)
+
+
+def test_a_guards_clock_and_the_step_of_to_optax_move_together():
+    tx = to_optax(RAMP)
+    names = {"opt_state": tx.init(0.0), "state": RAMP.init_fn(0.0), "n": 50}
+    opt_state = step("set_state(opt_state, set_step(state, n), n)", **names)
+    assert tx.update(1.0, opt_state, 0.0)[0] == -0.5
+
+
+def test_replacing_the_packed_arrays_keeps_the_count():
+    state = train(ADAM, WEIGHTS, 3)
+    names = {"state": state, "packed": jax.tree.map(jnp.copy, state.packed_state)}
+    state = step("state = state._replace(packed_state=packed)", **names)
+    assert minopt.counters(state)["update_count"] == 3
+
+
+def test_a_rule_that_rolls_runs_without_elementwise_from_its_old_state():
+    def rolling():
+        return lambda x: x, lambda i, g, x: x - jnp.roll(g, 1), lambda x: x
+
+    old, new = (kit.optimizer(elementwise=x, slots=("params",))(rolling)() for x in (True, None))
+    params, grads = [np.zeros(2, "f")] * 2, [np.array([1.0, 2.0]), np.array([3.0, 4.0])]
+    state = step("carry_over(state, like)", state=old.init_fn(params), like=new.init_fn(params))
+    assert_close(new.params_fn(new.update_fn(0, grads, state)), [-g[::-1] for g in grads])
+
+
+@pytest.mark.parametrize(
+    ("code", "make"),
+    [
+        ("compact(from_optax(tx), moments=32)", lambda: optax.rmsprop(0.1, centered=True)),
+        ("lookahead(from_optax(tx), reset_state=False)", lambda: optax.adam(lambda i: 0.1)),
+    ],
+    ids=["compact", "lookahead"],
+)
+def test_a_refused_nesting_around_optax_has_a_line_that_takes_optaxs_steps(code, make):
+    opt, plain = step(code, tx=make()), minopt.interop.from_optax(make())
+    assert_close(*(x.params_fn(train(x, WEIGHTS, 2)) for x in (opt, plain)))
+
+
+@pytest.mark.parametrize("flatten", [False, True])
+def test_optaxs_counters_start_anew_with_a_take_of_minus_one(flatten):
+    opt = minopt.interop.from_optax((optax.flatten if flatten else optax.chain)(optax.adam(0.1)))
+    state, like = train(opt, WEIGHTS, 2), opt.init_fn(WEIGHTS | {"b": np.ones(2, "f")})
+    assert step("carry_over(state, like, take=-1)", state=state, like=like) == like
+
+
+def test_the_average_of_optaxs_schedule_free_follows_from_its_slots():
+    opt = minopt.interop.from_optax(optax.contrib.schedule_free_adamw(0.5))
+    state = opt.init_fn({"w": 1.0})
+    for i in range(5):
+        state = opt.update_fn(i, {"w": 1.0}, state)
+    slot = 'minopt.get_slot(state, "z")'
+    code = f"jax.tree.map(lambda y, z: (y - (1 - b1) * z) / b1, get_params(state), {slot})"
+    average = step(code, jax=jax, b1=0.9, get_params=opt.params_fn, state=state)
+    assert_close(average, {"w": -0.5}, 1e-4)
