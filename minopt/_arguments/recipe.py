@@ -8,7 +8,7 @@ compiled code all work from the recipe, since closures allow none of them.
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -218,6 +218,12 @@ class Recipe:
         if kinds[name].by_label:
             return {str(label): recipe for label, recipe in value.items()}
         return {"": value}
+
+    def walk(self) -> Iterator["Recipe"]:
+        """Yields this recipe and all that it wraps, each before those inside it."""
+        yield self
+        for inner in self.inner.values():
+            yield from inner.walk()
 
     @property
     def axes(self) -> Any:

@@ -61,12 +61,11 @@ def given_names(template: Recipe, only_rates: bool = False) -> list[str]:
     With `only_rates`, it leaves out those that are no factor of a step size.
     """
     names: set[str] = set()
-    for name, value in template.arguments.items():
-        is_rate = getattr(template.maker.kind(name), "always_input", False)
-        if isinstance(value, HyperparamPlaceholder) and (is_rate or not only_rates):
-            names.update(value.givens)
-    for inner in template.inner.values():
-        names.update(given_names(inner, only_rates))
+    for part in template.walk():
+        for name, value in part.arguments.items():
+            is_rate = getattr(part.maker.kind(name), "always_input", False)
+            if isinstance(value, HyperparamPlaceholder) and (is_rate or not only_rates):
+                names.update(value.givens)
     return sorted(names)
 
 

@@ -143,17 +143,12 @@ def _map_group(function: Function, stack: Shape, group: list[Arrays]) -> list[An
     return jax.jit(run)(group)
 
 
-def _map_sequentially(function: Function, *arrays: Array) -> Any:
-    """Returns what `vmap(function)(*arrays)` would, but computes it in a loop."""
-    return lax.map(lambda example: function(*example), arrays)
-
-
 def _map_in_loop_on_cpu(function: Function, stack: Shape, group: list[Arrays]) -> list[Any]:
     """Maps `function` over a group: in one loop on a CPU, and entry by entry elsewhere.
 
     A CPU then compiles `function` once rather than once for each entry.
     """
-    sequentially = functools.partial(_map_sequentially, function)
+    sequentially = functools.partial(workarounds.map_in_loop, function)
     looped = functools.partial(owners.map_as_one_stack, sequentially, stack)
     separately = functools.partial(_map_separately, function, stack)
     return lax.platform_dependent(group, cpu=looped, default=separately)

@@ -14,7 +14,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.custom_derivatives import SymbolicZero
 from jax.sharding import NamedSharding, PartitionSpec
 
 from .._numerics import workarounds
@@ -196,18 +195,9 @@ def with_fallback_under_transforms(
         new = jax.vmap(run_fallback, [0 if b else None for b in batched])(*values)
         return new, [True] * len(new)
 
-    def jvp_rule(values: Any, tangents: Any) -> Any:
-        """Differentiates `fallback`, since a `custom_vmap` function has no reverse mode."""
-        # The other inputs stay constants: a tangent of 0 times an infinite derivative is NaN.
-        nonzero_tangents = {n: t for n, t in enumerate(tangents) if not isinstance(t, SymbolicZero)}
-
-        def run(perturbed: dict[int, Array]) -> Arrays:
-            return run_fallback(*(perturbed.get(n, x) for n, x in enumerate(values)))
-
-        return jax.jvp(run, [{n: values[n] for n in nonzero_tangents}], [nonzero_tangents])
-
     batchable = jax.custom_batching.custom_vmap(run_usual)
     batchable.def_vmap(vmap_rule)
     function = jax.custom_jvp(lambda *values: batchable(*values))
-    function.defjvp(jvp_rule, symbolic_zeros=True)
+    # It differentiates `fallback`, since a `custom_vmap` function has no reverse mode.
+    function.defjvp(functools.partial(workarounds.jvp_of_some, run_fallback), symbolic_zeros=True)
     return jax.tree.structure(result_shapes).unflatten(function(*values))

@@ -63,7 +63,6 @@ check_finite = _make_number_check("a finite number", math.isfinite)
 check_fraction = _make_number_check("a number in [0, 1)", lambda x: 0 <= x < 1)
 check_nonnegative = _make_number_check("a number, 0 or more", lambda x: x >= 0)
 check_positive = _make_number_check("a number above 0", lambda x: x > 0)
-check_at_least_one = _make_number_check("a number, 1 or more", lambda x: x >= 1)
 check_count = _make_number_check("a whole number, 1 or more", lambda x: x >= 1 and x % 1 == 0)
 
 

@@ -26,7 +26,6 @@ ArrayTriple: TypeAlias = tuple[
     Callable[[Step, Array, Slots], Slots],
     Callable[[Slots], Array],
 ]
-TreeTriple: TypeAlias = tuple[InitFn, UpdateFn, ParamsFn]  # The same for a whole-tree rule.
 
 # One value for each buffer of a layout, by the buffer's key.
 Buffers: TypeAlias = dict[str, Any]

@@ -7,7 +7,6 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.custom_derivatives import SymbolicZero
 
 from . import workarounds
 from .arrays import is_traced, match_dtypes
@@ -169,11 +168,6 @@ def _run_conditionally_jvp(phases: Phases, on_gpu: Any, primals: Any, tangents: 
     """
     holds_anywhere, holds_here = workarounds.unbatch_predicate(primals[0])
     values, tree_def = jax.tree.flatten(primals[1:])
-    flat_tangents = jax.tree.leaves(tangents[1:])
-    # The other inputs stay constants: a tangent of 0 times an infinite derivative would be NaN.
-    nonzero_tangents = {
-        n: t for n, t in enumerate(flat_tangents) if not isinstance(t, SymbolicZero)
-    }
 
     def stop_unless_it_holds(x: Array) -> Array:
         """Under `vmap`, an example whose predicate is false takes no derivative through `x`."""
@@ -186,8 +180,8 @@ def _run_conditionally_jvp(phases: Phases, on_gpu: Any, primals: Any, tangents: 
             leaves = phase(closure, *leaves)
         return _select_tree(holds_here, leaves, old)
 
-    def run(perturbed: dict[int, Array]) -> Leaves:
-        operands = tree_def.unflatten(perturbed.get(n, x) for n, x in enumerate(values))
+    def run(*values: Array) -> Leaves:
+        operands = tree_def.unflatten(values)
         return lax.cond(holds_anywhere, run_phases, lambda closures, old: old, *operands)
 
-    return jax.jvp(run, ({n: values[n] for n in nonzero_tangents},), (nonzero_tangents,))
+    return workarounds.jvp_of_some(run, values, jax.tree.leaves(tangents[1:]))

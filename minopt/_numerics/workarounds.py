@@ -15,6 +15,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.custom_derivatives import SymbolicZero
 from jax.experimental.xla_metadata import set_xla_metadata
 
 from .types import Array
@@ -117,6 +118,11 @@ def compute_once(tree: T) -> T:
     return lax.optimization_barrier(tree)
 
 
+def map_in_loop(function: Callable[..., Any], *arrays: Array) -> Any:
+    """Returns what `vmap(function)(*arrays)` would, but computes it in a loop."""
+    return lax.map(lambda example: function(*example), arrays)
+
+
 def vmap_without_batches_on_cpu(function: Callable[..., Any], *arrays: Array) -> Any:
     """Returns `vmap(function)(*arrays)`, but a CPU takes the examples one after another.
 
@@ -124,10 +130,7 @@ def vmap_without_batches_on_cpu(function: Callable[..., Any], *arrays: Array) ->
     So as many batches at once as there are cores hang for ever (jax 0.10.2). This can go when
     jaxlib no longer waits there.
     """
-
-    def one_by_one(*arrays: Array) -> Any:
-        return lax.map(lambda example: function(*example), arrays)
-
+    one_by_one = functools.partial(map_in_loop, function)
     return lax.platform_dependent(*arrays, cpu=one_by_one, default=jax.vmap(function))
 
 
@@ -222,6 +225,20 @@ def unbatch_predicate(predicate: Array) -> tuple[Array, Array]:
 def _unbatch_predicate_vmap(size: int, is_batched: Any, predicates: Array) -> Any:
     """Reduces a batch of predicates to one that is unbatched, and passes the batch on beside it."""
     return (unbatch_predicate(predicates.any())[0], predicates), (False, True)
+
+
+def jvp_of_some(function: Callable[..., Any], values: Any, tangents: Any) -> Any:
+    """Returns `jax.jvp` of `function(*values)`, for flat tangents of which some are symbolic zeros.
+
+    Their values stay constants, since a tangent of 0 times an infinite derivative would be NaN.
+    This can go when `jax.jvp` takes symbolic zeros.
+    """
+    nonzero = {n: t for n, t in enumerate(tangents) if not isinstance(t, SymbolicZero)}
+
+    def run(perturbed: dict[int, Array]) -> Any:
+        return function(*(perturbed.get(n, x) for n, x in enumerate(values)))
+
+    return jax.jvp(run, [{n: values[n] for n in nonzero}], [nonzero])
 
 
 def depends_on(function: Callable[..., Any], *args: Any) -> bool:

@@ -148,16 +148,10 @@ def _update_weights_before_moments(
     return jax.tree.map(merge, step(delayed_count, old), weights, is_leaf=is_coded)
 
 
-def _rules_on_whole_leaves(template: Recipe) -> set[str]:
-    """Returns the names of the rules in a nest that are on one array, and not elementwise."""
-    is_one = isinstance(template.built, ArrayRule) and template.built.elementwise is not True
-    own = {template.maker.name} if is_one else set()
-    return own.union(*map(_rules_on_whole_leaves, template.inner.values()))
-
-
 def _require_roles_of_square_slots(template: Recipe, root: Node) -> None:
     """Refuses a rounded slot with no role if it may be a Gram matrix, whose shape it then has."""
-    suspects = _rules_on_whole_leaves(template)
+    rules = [part.built for part in template.walk() if isinstance(part.built, ArrayRule)]
+    suspects = {rule.template.maker.name for rule in rules if rule.elementwise is not True}
     for rule in (node for node in root.walk() if node.maker_name in suspects):
         for name in (name for name in rule.slots if not rule.role(name)):
             coded = filter(is_coded, jax.tree.leaves(rule.slots[name], is_coded))

@@ -81,8 +81,7 @@ class StageContext(NamedTuple):
 
 def leaf_options(template: Recipe) -> Iterator[tuple[str, LeafOption, Any]]:
     """Yields the name, kind and value of each argument in a nest that has a value for each leaf."""
-    for name, kind in template.maker.kinds.items():
-        if isinstance(kind, LeafOption) and template.arguments[name] is not None:
-            yield name, kind, template.arguments[name]
-    for inner in template.inner.values():
-        yield from leaf_options(inner)
+    for part in template.walk():
+        for name, kind in part.maker.kinds.items():
+            if isinstance(kind, LeafOption) and part.arguments[name] is not None:
+                yield name, kind, part.arguments[name]

@@ -73,7 +73,10 @@ class Inner:
 
     def makers_with(self, role: str) -> list[str]:
         """Returns the names of the rules and wrappers inside that declare a role, or a "clock"."""
-        return _makers_with(self._template, role)
+        makers = [part.maker for part in self._template.walk()]
+        if role == "clock":
+            return [maker.name for maker in makers if maker.roles.clock]
+        return [maker.name for maker in makers if role in maker.roles.by_name.values()]
 
     def _to_float_buffers(self, tree: Any, what: str) -> Buffers:
         """Returns a wrapper's pytree as buffers, in the dtypes that rules compute in."""
@@ -315,14 +318,6 @@ class Inner:
         """Returns a tree in the user's structure as one like the gradients. It undoes `split`."""
         layout = self._context.layout
         return self._view.to_tree(layout.join(layout.tree_def.flatten_up_to(tree)))
-
-
-def _makers_with(template: Recipe, role: str) -> list[str]:
-    """Returns the names of a nest's makers that have an entry of this role, outermost first."""
-    inside = [name for inner in template.inner.values() for name in _makers_with(inner, role)]
-    roles = template.maker.roles
-    has_role = roles.clock if role == "clock" else role in roles.by_name.values()
-    return [template.maker.name, *inside] if has_role else inside
 
 
 def _check_is_state(state: Any) -> None:

@@ -21,7 +21,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._arguments.kinds import Hyperparam, LeafOption, bools_as_floats, check_entry
+from .._arguments.kinds import LeafOption, bools_as_floats, check_entry
 from .._arguments.recipe import Recipe, Wrapped
 from .._arguments.template import HyperparamPlaceholder, InputPlaceholder, SeedPlaceholder
 from .._numerics.arrays import compute_dtype, is_traced, real_dtype
@@ -36,7 +36,7 @@ class MakerArguments:
     """The arguments of one rule or wrapper at this step, other than the triples that it wraps."""
 
     def __init__(self, template: Recipe, context: StageContext) -> None:
-        self.template, self._context = template, context
+        self.template, self._context, self.kind = template, context, template.maker.kind
         # What is the same for all leaves. For a hyperparameter, that is the product of all its
         # factors other than the `per_leaf` ones.
         self.common: dict[str, Any] = {}
@@ -59,10 +59,6 @@ class MakerArguments:
                 self._per_leaf[name] = [context.per_leaf(value)]
             elif not isinstance(kind, Wrapped):
                 self.common[name] = value if template.maker.bare else self._fill_inputs(value)
-
-    def kind(self, name: str) -> Any:
-        """Returns the kind that the maker declares for an argument, or None."""
-        return self.template.maker.kinds.get(name)
 
     def _fill_inputs(self, tree: Any) -> Any:
         """Returns a pytree with each `InputPlaceholder` replaced by its input at this step."""
@@ -241,7 +237,7 @@ class MakerArguments:
         return as_triple(f"what {maker.name} returns", functions)
 
 
-def _check_broadcasts_to_leaf(label: str, shape: Any, leaf_shape: Any, kind: Hyperparam) -> None:
+def _check_broadcasts_to_leaf(label: str, shape: Any, leaf_shape: Any, kind: Any) -> None:
     """Refuses a `per_leaf` array that does not fit its leaf, or whose kind allows only numbers."""
     if shape and kind.varies_by != "element":
         raise ValueError(f"{label} must be one number for the leaf, got shape {shape}")

@@ -108,7 +108,7 @@ def shard_axes(weights: Buffers) -> dict[str, frozenset[Any]]:
 
 def replica_axes(template: Recipe) -> frozenset[Any]:
     """Returns the axes along which the wrappers in a nest say that devices hold replicas."""
-    return frozenset(template.replica_axes).union(*map(replica_axes, template.inner.values()))
+    return frozenset(axis for part in template.walk() for axis in part.replica_axes)
 
 
 def inside(template: Recipe, context: StageContext) -> StageContext:

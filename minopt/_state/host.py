@@ -1,8 +1,5 @@
 """Copies of arrays on the host, for pickles, files and comparisons."""
 
-import contextlib
-import gc
-from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -21,22 +18,6 @@ def check_pickle_version(version: int) -> None:
             f"this pickle has format {version}, and this minopt reads up to "
             f"{PICKLE_VERSION}: upgrade minopt"
         )
-
-
-@contextlib.contextmanager
-def collector_paused() -> Iterator[None]:
-    """Switches off Python's garbage collector for the length of a block or a function.
-
-    This is for code that makes a few objects for each leaf. With many leaves, those would trigger
-    scans of the whole heap again and again, though reference counting frees them all.
-    """
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 def require_addressable(x: Any) -> None:

@@ -19,7 +19,6 @@ from jax.tree_util import PyTreeDef
 from .._numerics import arrays
 from . import counts
 from .array_states import to_array_state, to_entries
-from .host import collector_paused
 from .layout import Layout, Leaf, sharing_key
 from .node import Node, map_nodes, optimizer_name, read_params
 
@@ -128,7 +127,6 @@ def _describe_leaf(view: Node, group: Hashable) -> Leaf:
     return Leaf(shape, dtype, (group, dtype, batch_shape, structure, sharing_keys))
 
 
-@collector_paused()
 def to_subtrees(layout: Layout, root: Node) -> list[tuple[Any, PackingHint]]:
     """Returns what users see of each parameter's state, with the hint for packing it again.
 
@@ -178,7 +176,6 @@ def _agreed_counts(hints: Sequence[PackingHint]) -> dict[str, Any]:
     return first if is_agreed else {}
 
 
-@collector_paused()
 def from_subtrees(
     tree_def: PyTreeDef, subtrees: Sequence[Any], hints: Sequence[PackingHint]
 ) -> tuple[Layout, Node]:
@@ -211,7 +208,6 @@ def from_subtrees(
     return from_views(tree_def, views, [hint.group for hint in hints])
 
 
-@collector_paused()
 def from_subtrees_like(
     layout: Layout, root: Node, subtrees: Sequence[Any], hints: Sequence[PackingHint]
 ) -> tuple[Layout, Node]:

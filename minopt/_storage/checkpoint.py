@@ -12,7 +12,7 @@ import numpy as np
 
 from .._numerics.checks import as_flag, as_scalar, check_nonnegative, describe
 from .._numerics.types import Step
-from .._state.host import collector_paused, require_addressable
+from .._state.host import require_addressable
 from .._state.node import optimizer_name
 from .._state.state import OptimizerState, layout_and_root, make_state
 from . import archive, atomic, manifest, migrations
@@ -73,7 +73,6 @@ def save(path: Path, state: OptimizerState, step: Step, *, frozen: bool = True) 
         )
 
 
-@collector_paused()
 def load(path: Path, like: OptimizerState) -> tuple[OptimizerState, Step]:
     """`(state, step)` from the file that `save` wrote at `path`. It runs no code from the file.
 

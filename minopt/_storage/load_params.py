@@ -14,7 +14,7 @@ from .._numerics.checks import as_flag
 from .._numerics.coding import BLOCK, Coded, decode_tree
 from .._numerics.paths import leaf_name, leaf_paths
 from .._numerics.types import Params
-from .._state.host import collector_paused
+from .._stages.optax_states import FROM_OPTAX
 from .._state.state import OptimizerState
 from .archive import Reader
 from .checkpoint import Path, as_path, open_checkpoint
@@ -27,7 +27,6 @@ _WEIGHT = re.compile(r"/params(?::(key<.*>))?$")
 _BOX = ".value"  # What a box of Flax adds to a path.
 
 
-@collector_paused()
 def load_params(path: Path, like: Params, *, evaluate: bool = False) -> Params:
     """The weights in the file that `save` wrote at `path`. It reads no other arrays.
 
@@ -61,6 +60,9 @@ def load_params(path: Path, like: Params, *, evaluate: bool = False) -> Params:
             )
         sums = {leaf: _entries_to_add(manifest, *weights[leaf], choices) for leaf in leaves}
         for leaf, (name, *_) in sums.items():
+            node = name.removeprefix(weights[leaf][0]).removesuffix("params")
+            if evaluate and f"counters{node}weight_sum" in manifest.types and FROM_OPTAX in node:
+                raise ValueError("only optax can compute its Schedule-Free's average: use load")
             if name in manifest.checksums:
                 leaves[leaf] = _as_get_params_gives(leaves[leaf])
                 check_left_out(StoredArray(leaves[leaf], [name]), manifest.checksums)

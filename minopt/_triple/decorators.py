@@ -25,16 +25,6 @@ OneTriple: TypeAlias = Annotated[Any, Wrapped()]
 Triples: TypeAlias = Annotated[Any, Wrapped(by_label=True)]
 
 
-def public_maker(
-    function: Callable[..., Any], lift: Callable[[Recipe], Stage], **maker_fields: Any
-) -> Any:
-    """Returns the function that users call in place of an author's `function`.
-
-    `lift` builds the stage from a template.
-    """
-    return Maker(function, lift, make_triple, **maker_fields).public
-
-
 def stage_maker(
     lift: Callable[[Recipe], Stage], **maker_fields: Any
 ) -> Callable[[Callable[P, Any]], Callable[P, Optimizer]]:
@@ -43,9 +33,12 @@ def stage_maker(
     It is for what the kit cannot express, such as which buffers there are and which rule gets each.
     The decorated function gives the maker its name, its arguments and its help.
     """
-    return lambda function: public_maker(
-        function, lift, kinds=annotated_kinds(function, "step"), pure=True, **maker_fields
-    )
+
+    def decorate(function: Callable[P, Any]) -> Any:
+        kinds = annotated_kinds(function, "step")
+        return Maker(function, lift, make_triple, kinds, pure=True, **maker_fields).public
+
+    return decorate
 
 
 Lasting = Sequence[str] | Callable[[str], bool]
@@ -212,8 +205,7 @@ def optimizer(
         if names is None:
             return SelfNamingRule(template)
         entries = as_names("slots and counters", (*names, *as_names("counters", counters)))
-        counter_names = entries[len(names) :]
-        return TreeRule(template, names, checked_elementwise, evaluated, counter_names)
+        return TreeRule(template, names, checked_elementwise, evaluated, entries[len(names) :])
 
     def array_stage(template: Recipe) -> Stage:
         return ArrayRule(template, names, checked_elementwise, evaluated, together, check_params)
@@ -221,9 +213,9 @@ def optimizer(
     def decorate(function: Callable[..., Any]) -> Any:
         kinds = annotated_kinds(function, "step" if whole_tree else "element", has_keywords)
         if not has_keywords and not kinds:
-            return public_maker(function, _bare_stage, bare=True)
+            return Maker(function, _bare_stage, make_triple, bare=True).public
         lift = tree_stage if whole_tree else array_stage
-        return public_maker(function, lift, kinds=kinds, is_rule=True, **fields)
+        return Maker(function, lift, make_triple, kinds, is_rule=True, **fields).public
 
     return decorate if opt_maker is None else decorate(opt_maker)
 
@@ -315,6 +307,6 @@ def wrapper(
             )
         first_argument = next(iter(arguments), "inner")
         kinds = annotated_kinds(function, "step") | {first_argument: Wrapped()}
-        return public_maker(function, wrapper_stage, kinds=kinds, **fields)
+        return Maker(function, wrapper_stage, make_triple, kinds, **fields).public
 
     return decorate if maker is None else decorate(maker)

@@ -15,15 +15,14 @@ from .triple import Optimizer, accepted_keywords
 
 def _refuse_other_loss(recipe: Recipe, loss_fn: Any) -> None:
     """Raises if a rule in this nest was given a loss of its own, which is not `loss_fn`."""
-    takes_gradients = getattr(recipe.maker.build, "needs_gradients", True)
-    if not takes_gradients and recipe.arguments.get("loss_fn", loss_fn) != loss_fn:
-        raise TypeError(
-            f"{recipe.maker.name} would minimize its own loss_fn, while the step reports "
-            "another. Pass the same function to both, with no batch or has_aux, or call "
-            "opt_update(i, None, state). For data, use minimize(loss_fn, params, args=data)"
-        )
-    for inner in recipe.inner.values():
-        _refuse_other_loss(inner, loss_fn)
+    for part in recipe.walk():
+        takes_gradients = getattr(part.maker.build, "needs_gradients", True)
+        if not takes_gradients and part.arguments.get("loss_fn", loss_fn) != loss_fn:
+            raise TypeError(
+                f"{part.maker.name} would minimize its own loss_fn, while the step reports "
+                "another. Pass the same function to both, with no batch or has_aux, or call "
+                "opt_update(i, None, state). For data, use minimize(loss_fn, params, args=data)"
+            )
 
 
 def make_step(

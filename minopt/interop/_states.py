@@ -192,7 +192,8 @@ def set_state(opt_state: Any, state: OptimizerState, step: Step, model: Any = No
     7 1.0
     """
     found = _holders.find_state(opt_state)
-    if isinstance(model, Mapping) or _holders.is_nnx_optimizer(opt_state) == (model is None):
+    is_only_weights = isinstance(model, Mapping) and not hasattr(type(model), "eval")  # No Module.
+    if is_only_weights or _holders.is_nnx_optimizer(opt_state) == (model is None):
         raise TypeError(
             "set_state writes the weights into the model itself of an nnx.Optimizer, and takes a "
             "model for nothing else: call set_state(optimizer, state, i, model) with NNX, and "

@@ -279,3 +279,12 @@ def test_mistakes_show_the_right_call_and_change_nothing():
             with pytest.raises(TypeError, match=message):
                 call()
     assert_same_bits(values(model, optimizer), before)
+
+
+def test_a_model_may_be_a_dict_of_modules():
+    opt, model = minopt.sgd(1.0), nnx.Dict(head=nnx.Linear(2, 1, rngs=nnx.Rngs(0)))
+    optimizer = nnx.Optimizer(model, to_optax(opt), wrt=nnx.Param)
+    state, i = get_state(opt, optimizer, model)
+    sevens = jax.tree.map(lambda x: 0 * x + 7, opt.params_fn(state))
+    set_state(optimizer, minopt.set_params(state, sevens), i, model)
+    assert model["head"].bias[...] == 7

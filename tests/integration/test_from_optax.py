@@ -304,6 +304,16 @@ def test_eval_params_refuses_schedule_free_with_a_line_that_gives_its_average():
     assert_close(minopt.eval_params(minopt.lookahead(opt).init_fn(PARAMS)), PARAMS)
 
 
+def test_load_params_refuses_to_evaluate_optaxs_schedule_free(tmp_path):
+    opt, file = from_optax(optax.contrib.schedule_free_adamw(0.5)), tmp_path / "run.npz"
+    minopt.save(file, opt.init_fn(PARAMS), 0)
+    with pytest.raises(ValueError, match="Schedule-Free"):
+        minopt.load_params(file, PARAMS, evaluate=True)
+    assert_close(minopt.load_params(file, PARAMS), PARAMS)
+    minopt.save(file, minopt.lookahead(opt).init_fn(PARAMS), 0)
+    assert_close(minopt.load_params(file, PARAMS, evaluate=True), PARAMS)
+
+
 def test_summary_prints_a_key():
     opt = from_optax(make("noisy_sgd"))
     assert "rng_key=key<fry>[]" in repr(minopt.summary(opt, 0, opt.init_fn(PARAMS)))

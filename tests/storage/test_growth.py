@@ -1,6 +1,6 @@
 """Work grows no faster than the leaves. It is counted, never timed."""
 
-import gc
+import itertools
 import pickle
 import sys
 
@@ -34,26 +34,14 @@ def test_get_params_of_very_many_leaves_compiles_only_once(compilations):
     assert not compilations
 
 
-def count_work(function):
-    """How many functions are called, and how many objects Python's collector examines."""
-    counts = [0, 0]
-
-    def on_call(frame, event, argument):
-        counts[0] += event in ("call", "c_call")
-
-    def on_collection(phase, info):
-        if phase == "start":
-            counts[1] += sum(len(gc.get_objects(n)) for n in range(info["generation"] + 1))
-
-    gc.collect(1)
-    gc.callbacks.append(on_collection)
-    sys.setprofile(on_call)
+def count_calls(function):
+    calls = itertools.count()
+    sys.setprofile(lambda frame, event, argument: event in ("call", "c_call") and next(calls))
     try:
         function()
     finally:
         sys.setprofile(None)
-        gc.callbacks.remove(on_collection)
-    return counts
+    return next(calls)
 
 
 @pytest.mark.parametrize("how", ["load", "pickle"])
@@ -62,26 +50,10 @@ def test_ten_times_the_leaves_take_ten_times_the_work(tmp_path, how):
         state = minopt.adam(0.1).init_fn(numbered([(2,)] * leaves))
         minopt.save(tmp_path / "run", state, 0)
         if how == "load":
-            return count_work(lambda: minopt.load(tmp_path / "run", state))
-        return count_work(lambda: pickle.loads(pickle.dumps(state)))
+            return count_calls(lambda: minopt.load(tmp_path / "run", state))
+        return count_calls(lambda: pickle.loads(pickle.dumps(state)))
 
-    (few, _), (many, examined) = work(40), work(400)
-    assert many < 10.5 * few
-    # Objects that survive their examination set off scans of the whole heap.
-    assert examined / 400 < {"load": 10, "pickle": 60}[how]
-    assert gc.isenabled()
-
-
-def test_loading_leaves_the_collector_as_it_was(tmp_path):
-    with pytest.raises(FileNotFoundError):
-        minopt.load(tmp_path / "missing", SGD.init_fn(1.0))
-    assert gc.isenabled()
-    gc.disable()
-    try:
-        pickle.loads(pickle.dumps(SGD.init_fn(1.0)))
-        assert not gc.isenabled()
-    finally:
-        gc.enable()
+    assert work(400) < 10.5 * work(40)
 
 
 def test_ten_times_the_groups_with_masks_take_ten_times_the_work():
@@ -89,9 +61,9 @@ def test_ten_times_the_groups_with_masks_take_ten_times_the_work():
         params = {f"g{n}": {"w": np.ones((2, 2)), "b": np.ones(2)} for n in range(groups)}
         rules = {k: minopt.adamw(0.1, mask=minopt.by_path({"b$": 0}, default=1)) for k in params}
         opt = minopt.partition(rules, {k: k for k in params})
-        return count_work(
+        return count_calls(
             lambda: jax.eval_shape(lambda x: opt.update_fn(0, x, opt.init_fn(x)), params)
-        )[0]
+        )
 
     work(1)
     assert work(60) < 11 * work(6)
