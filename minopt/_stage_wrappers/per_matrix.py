@@ -42,7 +42,10 @@ class _PerMatrix(Groups):
         name, lifted = rule.maker.name, rule.built
         if rule.inner:
             raise TypeError(
-                f"per_matrix cannot lift the wrapper {name}: write {name}(per_matrix(...))"
+                f"per_matrix cannot lift the wrapper {name}, and {name}(per_matrix(...)) would see "
+                "a stack as one array, with one norm. Write that only if it makes no difference. "
+                "To keep the matrices apart, a wrapper there takes `axes: kit.Axes` and calls "
+                "kit.ops.to_matrices: see docs/guide/custom.md#a-wrapper-that-works-on-each-matrix"
             )
         if not isinstance(lifted, ArrayRule):
             raise TypeError(
@@ -77,8 +80,11 @@ def per_matrix(
     """Runs `rule`, any rule on one array, on each matrix that `axes` names.
 
     On a mesh, each device gets whole matrices of its own. A slot with a matrix's shape is kept
-    in its leaf's shape, and any other begins with the leaf's `b` axes. Wrappers go outside.
-    A leaf whose first letter is `b` may have a `rows` gradient, which names some of its matrices.
+    in its leaf's shape, and any other begins with the leaf's `b` axes. A leaf whose first letter
+    is `b` may have a `rows` gradient, which names some of its matrices.
+
+    Wrappers go outside, where they see a stack as one array. To work on each matrix, a wrapper
+    takes the letters too, as an argument of the kind `kit.Axes`.
 
     Args:
         axes: as in `muon`. A leaf with no `i` is a stack of vectors: `"bo"`.

@@ -17,10 +17,6 @@ from .._stages.context import StageContext
 from .._stages.maker_arguments import MakerArguments
 
 
-def _unchanged(x: Any) -> Any:
-    return x
-
-
 class StackedLeaf:
     """Converts a leaf's arrays between the form in which they are stored and a stack of matrices.
 
@@ -63,7 +59,7 @@ class StackedLeaf:
         return from_matrices(x, self.letters, self.shape)
 
     def _map_state(
-        self, on_matrices: Callable[..., Any], on_others: Callable[..., Any], state: Slots
+        self, state: Slots, on_matrices: Callable[..., Any], on_others: Any = lambda x: x
     ) -> Any:
         """Maps one function over the slots that have a matrix's shape, and one over the rest."""
 
@@ -75,27 +71,26 @@ class StackedLeaf:
     def state_to_stack(self, state: Slots) -> Slots:
         """Returns the leaf's stored state with the stack's axes first in each array."""
         shapes = self._map_state(
-            lambda x: self.shape, lambda x: self.stack_shape + x.shape, self.matrix_state
+            self.matrix_state, lambda x: self.shape, lambda x: self.stack_shape + x.shape
         )
         if jax.tree.map(jnp.shape, state) != shapes:
             raise TypeError("per_matrix was given a state made with other axes")
-        return self._map_state(self.to_stack, _unchanged, state)
+        return self._map_state(state, self.to_stack)
 
     def state_from_stack(self, state: Slots) -> Slots:
         """Returns the states of a stack of matrices in the form in which they are stored."""
-        return self._map_state(self.from_stack, _unchanged, state)
+        return self._map_state(state, self.from_stack)
 
     def state_specs(self, weights_spec: Any) -> Slots:
         """Returns a spec for each stored array: that of the weights for their shape, else `P()`."""
-        return self._map_state(lambda x: weights_spec, lambda x: jax.P(), self.matrix_state)
+        return self._map_state(self.matrix_state, lambda x: weights_spec, lambda x: jax.P())
 
     def shard_state_like(self, weights: Array, state: Slots) -> Slots:
         """Returns the stored state, with each slot that has a matrix's shape sharded as `weights`.
 
         It is unchanged if their sharding is not known, as under `jit` on an automatic mesh.
         """
-        sharding = known_sharding(weights)
-        return self._map_state(lambda x: with_sharding(x, sharding), _unchanged, state)
+        return self._map_state(state, lambda x: with_sharding(x, known_sharding(weights)))
 
     def vmap_over_stack(self, function: Callable[[Any, Any], Any], stacked: Any) -> Any:
         """Returns `function(arguments, one)` for each matrix's part of the pytree `stacked`.

@@ -100,8 +100,8 @@ def test_compact_goes_by_the_rules_roles():
 @pytest.mark.parametrize(
     ("rule", "message"),
     [
-        (minopt.clipped(minopt.sgd(1), value=1), r"write clipped\(per_matrix"),
-        (minopt.unfused(minopt.sgd(1)), r"write unfused\(per_matrix"),
+        (minopt.clipped(minopt.sgd(1), value=1), r"clipped\(per_matrix.*one norm.*kit.Axes"),
+        (minopt.unfused(minopt.sgd(1)), r"unfused\(per_matrix"),
         (minopt.prodigy(), "per_matrix cannot lift prodigy.*otherwise="),
         (minopt.muon(1, axes="bio"), "per_matrix gives muon one matrix"),
     ],
@@ -109,6 +109,21 @@ def test_compact_goes_by_the_rules_roles():
 def test_what_is_no_rule_on_one_matrix_is_refused(rule, message):
     with pytest.raises(TypeError, match=message):
         minopt.per_matrix(rule, "bio")
+
+
+def test_the_guide_that_the_error_names_keeps_each_matrix_of_a_stack_at_its_own_norm():
+    with pytest.raises(TypeError, match="kit.Axes") as refusal:
+        minopt.per_matrix(minopt.projected(minopt.sgd(1), jnp.tanh), "obi")
+    page, anchor = str(refusal.value).split()[-1].split("#")
+    section = (ROOT / page).read_text().split(f"# {anchor.replace('-', ' ').capitalize()}\n")[1]
+    names = {"jax": jax, "jnp": jnp, "minopt": minopt, "kit": kit, "__name__": "guide"}
+    exec(section.split("```python")[1].split("\n\n\nparams = ")[0], names)
+
+    x = X * np.float32([[1], [10]])
+    opt = names["keeping_norms"](minopt.per_matrix(minopt.sgd(0.5), "obi"), "obi")
+    for got, old, g in zip(*map(layers, (path(opt, x, GRADS[:1])[0], x, GRADS[0])), strict=True):
+        moved = np.float64(old) - 0.5 * np.float64(g)
+        assert_close(got, np.float32(moved * np.linalg.norm(old) / np.linalg.norm(moved)))
 
 
 def test_wrong_letters_and_states_are_refused():
