@@ -11,7 +11,7 @@ import jax
 from jax.tree_util import PyTreeDef
 
 from .._numerics import workarounds
-from .._numerics.arrays import is_explicitly_sharded, is_inexact
+from .._numerics.arrays import is_explicitly_sharded, is_inexact, is_traced
 from .._numerics.paths import leaf_name, leaf_paths
 from .._numerics.types import Array, Buffers
 from . import flat
@@ -23,6 +23,8 @@ SHARE_LIMIT = 8192
 # The limits of one shared buffer. Compile time grows faster than its number of leaves, and its
 # number of elements bounds the size of temporary copies.
 MAX_LEAVES, MAX_ELEMENTS = 256, 2**18
+# XLA takes milliseconds to compile each result, so more leaves than this are split in rounds.
+MAX_RESULTS = 1024
 
 
 class Leaf(NamedTuple):
@@ -171,6 +173,7 @@ class Layout:
     def split(self, buffers: Buffers) -> list[Any]:
         """Returns a value for each leaf, or None if its buffer is absent. This inverts `join`."""
         values: list[Any] = [None] * len(self.leaves)
+        keys_by_kind: dict[Hashable, list[str]] = {}
         for key, value in buffers.items():
             group = self.leaf_indices[key]
             if len(group) == 1:
@@ -179,9 +182,20 @@ class Layout:
             arrays, structure = jax.tree.flatten(value)
             for array in arrays:
                 self.check_buffer_length(key, array)
+            if len(values) > MAX_RESULTS and isinstance(value, jax.Array) and not is_traced(value):
+                # Buffers that agree in these can be joined, and their leaves still get them.
+                kind = value.dtype, value.shape[:-1], value.sharding, value.committed
+                keys_by_kind.setdefault(kind, []).append(key)
+                continue
             columns = [flat.split(array, self.shapes(key)) for array in arrays]
             for row, n in enumerate(group):
                 values[n] = structure.unflatten([column[row] for column in columns])
+        for keys in keys_by_kind.values():
+            group = [n for key in keys for n in self.leaf_indices[key]]
+            shapes = [self.leaves[n].shape for n in group]
+            pieces = flat.split_in_rounds([buffers[key] for key in keys], shapes)
+            for n, piece in zip(group, pieces, strict=True):
+                values[n] = piece
         return values
 
     def tree(self, buffers: Buffers) -> Any:

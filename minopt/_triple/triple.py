@@ -17,12 +17,10 @@ from .._numerics.arrays import cast, copy_aliased
 from .._numerics.checks import as_scalar, as_step, describe
 from .._numerics.types import InitFn, Params, ParamsFn, Step, UpdateFn, Updates
 from .._stages.stage import require_known_counts
+from .._state.layout import MAX_RESULTS
 from .._state.state import OptimizerState, layout_and_root, make_state
 from . import boundary
 from .gradients import gradient_leaves
-
-# XLA takes milliseconds to compile each result. So `get_params` splits more leaves outside `jit`.
-_MAX_RESULTS = 1024
 
 
 class Optimizer(NamedTuple):
@@ -90,7 +88,7 @@ def _new_program(template: Recipe) -> _Program:
 
         def params(inputs: list[Any], state: OptimizerState) -> Params:
             layout, _ = layout_and_root(state)
-            if len(layout.leaves) <= _MAX_RESULTS:
+            if len(layout.leaves) <= MAX_RESULTS:
                 return jitted_params(inputs, state)
             return layout.tree(jitted_buffers(inputs, state))
 
@@ -128,10 +126,9 @@ class Triple:
     def _program(self) -> _Program:
         """The jitted functions. Recent triples share them if their templates have equal keys."""
         try:
-            key = cache_key(self.split_recipe.template)
+            entry = _program_cache_entry(cache_key(self.split_recipe.template))
         except LookupError:
-            return _new_program(self.split_recipe.template)
-        entry = _program_cache_entry(key)
+            entry = []
         if not entry:
             entry.append(_new_program(self.split_recipe.template))
         return entry[0]
