@@ -142,6 +142,13 @@ def ratio(a: Any, b: Array) -> Array:
     return jnp.where(b == 0, 0, a / jnp.where(b == 0, 1, b))
 
 
+def reduce_each(combine: Any, arrays: list[Array], first_axis: int = 0) -> list[Array]:
+    """Reduces each of these arrays of equal shape from `first_axis` on, in a single reduction."""
+    zeros = [jnp.zeros((), x.dtype) for x in arrays]
+    combine_each = functools.partial(jax.tree.map, combine)
+    return jax.lax.reduce(arrays, zeros, combine_each, range(first_axis, arrays[0].ndim))
+
+
 def is_explicitly_sharded(x: Any) -> bool:
     """Returns whether the type of `x` says that it is sharded, as on a mesh with explicit axes."""
     return any(axis is not None for axis in jax.typeof(x).sharding.spec)

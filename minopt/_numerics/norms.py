@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from . import workarounds
-from .arrays import is_inexact, is_key, real_dtype, sqrt, square, widen
+from .arrays import is_inexact, is_key, real_dtype, reduce_each, sqrt, square, widen
 from .checks import check_nonnegative
 from .leaves import as_arrays, is_rows
 from .paths import leaf_names
@@ -45,13 +45,6 @@ def _sum_of_squares(leaves: list[Array], scale: Scalar = 1, axis_name: AxisName 
     return _sum_over_leaves_and_shards(sums, axis_name) if sums else jnp.zeros((), jnp.float32)
 
 
-def _sum_each(arrays: list[Array]) -> list[Array]:
-    """Returns the sum of each of these arrays of equal shape, computed in a single reduction."""
-    zeros = [jnp.zeros((), x.dtype) for x in arrays]
-    add_each = functools.partial(jax.tree.map, lax.add)
-    return lax.reduce(arrays, zeros, add_each, range(arrays[0].ndim))
-
-
 def _rescaling_factor(dtype: Any) -> float:
     """Returns a large power of two, which keeps squares within the range of `dtype`.
 
@@ -81,9 +74,7 @@ def _squares_with_retry(leaves: list[Array], axis_name: AxisName) -> tuple[Array
         return workarounds.unbatch_predicate(scale != next_scale)[0]
 
     # The carry is the sum, the scale that it was made with, and the scale to try next.
-    initial = zero, zero, zero + 1
-    total, scale, _ = lax.while_loop(has_new_scale, attempt, initial)
-    return total, scale
+    return lax.while_loop(has_new_scale, attempt, (zero, zero, zero + 1))[:2]
 
 
 @functools.partial(jax.jit, static_argnums=1)
@@ -95,9 +86,8 @@ def _squares_by_size(x: Array, dtype: Any) -> list[Array]:
     factor, size = _rescaling_factor(dtype), jnp.abs(widen(x)).astype(dtype)
     tiny, huge = size < factor**-0.5, size > factor**0.5
     squares = square(size * jnp.where(tiny, factor, jnp.where(huge, 1 / factor, 1)))
-    by_size = [jnp.where(mask, squares, 0) for mask in (tiny, ~(tiny | huge), huge)]
     # One reduction, since a GPU would finish three with a kernel for each.
-    return _sum_each(by_size)
+    return reduce_each(lax.add, [jnp.where(m, squares, 0) for m in (tiny, ~(tiny | huge), huge)])
 
 
 def _squares_in_one_pass(leaves: list[Array], axis_name: AxisName) -> tuple[Array, Array]:
@@ -179,7 +169,7 @@ def _count_not_finite(g: Array) -> Array:
         For a reduction of one operand, a CPU would first store an array of the size of `g`.
         """
         flags = [x.astype(jnp.int32) for x in (jnp.isnan(g), jnp.isinf(g) & ~jnp.isnan(g))]
-        return lax.add(*_sum_each(flags))
+        return lax.add(*reduce_each(lax.add, flags))
 
     def in_one_sum(g: Array) -> Array:
         return jnp.sum(~jnp.isfinite(g), dtype=jnp.int32)
@@ -190,20 +180,20 @@ def _count_not_finite(g: Array) -> Array:
     return lax.platform_dependent(widen(g), cpu=in_two_sums, default=in_one_sum)
 
 
-def _flatten_dense(tree: Any) -> tuple[list[Any], Any]:
-    """Returns the leaves and structure of `tree`, or raises a `TypeError` if a leaf is `Rows`."""
+def _flatten_to_arrays(tree: Any) -> tuple[list[Array], Any]:
+    """Returns the leaves of `tree` as JAX arrays, and its structure. Errors name the leaf."""
     values, tree_def = jax.tree.flatten(tree, is_leaf=is_rows)
     if sparse := [n for n, value in enumerate(values) if is_rows(value)]:
         raise TypeError(
             f"{leaf_names(tree_def)[sparse[0]]} is rows(...), whose repeats and padding only the "
             "optimizer can tell: use the wrappers clipped, monitored or guarded"
         )
-    return values, tree_def
+    return as_arrays(values, lambda: leaf_names(tree_def), "the leaf"), tree_def
 
 
 def _float_leaves(tree: Any) -> list[Array]:
     """Returns the floating-point leaves of `tree` as JAX arrays, and leaves out the others."""
-    return [jnp.asarray(x) for x in _flatten_dense(tree)[0] if is_inexact(jnp.result_type(x))]
+    return [x for x in _flatten_to_arrays(tree)[0] if is_inexact(x.dtype)]
 
 
 def count_not_finite(tree: Any) -> Array:
@@ -214,12 +204,6 @@ def count_not_finite(tree: Any) -> Array:
 def squared_norm(tree: Any) -> Array:
     """The plain sum of squares of the floats in `tree`. Unlike `l2_norm`, it may overflow."""
     return _sum_of_squares(_float_leaves(tree))
-
-
-def _flatten_to_arrays(tree: Any) -> tuple[list[Array], Any]:
-    """Returns the leaves of `tree` as JAX arrays, and its structure. Errors name the leaf."""
-    values, tree_def = _flatten_dense(tree)
-    return as_arrays(values, lambda: leaf_names(tree_def), "the leaf"), tree_def
 
 
 def l2_norm(tree: Any, axis_name: AxisName = None) -> Array:
@@ -238,27 +222,33 @@ def _norms_one_by_one(trees: list[list[Array]]) -> list[Array]:
     return list(map(l2_norm, trees))
 
 
-def _norms_in_one_reduction(trees: list[list[Array]]) -> list[Array]:
-    """Returns the same, from one reduction for each leaf, which a GPU fuses with an update.
+@jax.jit  # Traced once for each shape.
+def _norms_of_one_leaf(arrays: list[Array]) -> list[Array]:
+    """Returns the norms of several arrays of one shape, in a way that a GPU fuses with an update.
 
-    It does that only for a few operands, so `hypot` takes the place of sums at three scales.
+    It does that only for a few operands, so `hypot` takes the place of sums at three scales. Only
+    the first two arrays are read together, and each other one joins whichever kernel reads it
+    anyway. Long rows are reduced first, so that one kernel can finish all the norms.
     """
-    partial_norms = []
-    for arrays in zip(*trees, strict=True):
-        sizes = [jnp.abs(widen(x)) for x in arrays]
-        zeros = [jnp.zeros((), x.dtype) for x in sizes]
-        hypot_each = functools.partial(jax.tree.map, jnp.hypot)
-        partial_norms.append(lax.reduce(sizes, zeros, hypot_each, range(sizes[0].ndim)))
+    sizes = [jnp.abs(widen(x)) for x in arrays]
+    axis = sizes[0].ndim - 1 if sizes[0].shape[-1:] >= (128,) else 0
+    # On a mesh, a single operand would need an all-reduce by `hypot`, which GPUs do not have.
+    others = [lax.max(*reduce_each(jnp.hypot, [x, x], axis)) for x in sizes[2:]]
+    return reduce_each(jnp.hypot, [*reduce_each(jnp.hypot, sizes[:2], axis), *others])
+
+
+def _norms_leaf_by_leaf(trees: list[list[Array]]) -> list[Array]:
+    by_leaf = [_norms_of_one_leaf(list(arrays)) for arrays in zip(*trees, strict=True)]
     with jax.numpy_dtype_promotion("standard"):
-        return [l2_norm(jnp.stack(parts)) for parts in zip(*partial_norms, strict=True)]
+        return reduce_each(jnp.hypot, [jnp.stack(norms) for norms in zip(*by_leaf, strict=True)])
 
 
 @jax.custom_jvp
 def l2_norms(trees: list[list[Array]]) -> list[Array]:
     """Returns the `l2_norm` of each list of arrays. Arrays at the same place have one shape."""
-    if not trees[0]:
+    if len(trees) == 1 or not trees[0]:
         return _norms_one_by_one(trees)
-    return lax.platform_dependent(trees, cuda=_norms_in_one_reduction, default=_norms_one_by_one)
+    return lax.platform_dependent(trees, cuda=_norms_leaf_by_leaf, default=_norms_one_by_one)
 
 
 l2_norms.defjvp(lambda primals, tangents: jax.jvp(_norms_one_by_one, primals, tangents))

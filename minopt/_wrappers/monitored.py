@@ -30,7 +30,8 @@ def monitored(inner: kit.Inner) -> kit.WrapperPair:
     ) -> tuple[kit.State, kit.Own]:
         new = inner.update(i, grads, state)
         after, before = (inner.params(s, frozen=False) for s in (new, state))
-        norms = inner.norms(new, grads, jax.tree.map(jnp.subtract, after, before))
-        return new, dict(zip(("param_norm", "grad_norm", "update_norm"), norms, strict=True))
+        # The change comes first, since a GPU measures the first tree together with the weights.
+        norms = inner.norms(new, jax.tree.map(jnp.subtract, after, before), grads)
+        return new, dict(zip(("param_norm", "update_norm", "grad_norm"), norms, strict=True))
 
     return init, update

@@ -1,3 +1,5 @@
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -143,3 +145,38 @@ def test_no_wrapper_makes_a_step_compute_the_gradients_of_a_frozen_base(wrap):
         return step.lower(0, opt.init_fn(params), params[0]).compile().cost_analysis()["flops"]
 
     assert flops(wrap(opt)) < 1.05 * flops(opt)
+
+
+@pytest.mark.parametrize("scale", [1e-25, 1e25])
+def test_monitored_measures_long_and_short_rows_at_any_scale(scale):
+    rng, shapes = np.random.default_rng(0), [(70, 128), (2800, 3), (), (5,)]
+    params, grads = ([np.float32(scale * rng.normal(size=s)) for s in shapes] for _ in range(2))
+    opt = minopt.monitored(minopt.sgd(0.5))
+    counters = minopt.counters(opt.update_fn(0, grads, opt.init_fn(params)))
+    x, g = (np.concatenate([np.ravel(x) for x in tree]).astype(float) for tree in (params, grads))
+    for name, vector in {"grad_norm": g, "update_norm": g / 2, "param_norm": x - g / 2}.items():
+        assert counters[name] == pytest.approx(np.linalg.norm(vector), rel=1e-4, abs=0), name
+
+
+@minopt.kit.wrapper(elementwise=True)
+def with_weight_norm(inner):
+    def update(i, grads, state, own):
+        return inner.update(i, grads, state), {"norm": inner.norm(state)}
+
+    return lambda params: (inner.init(params), {"norm": 0.0}), update
+
+
+@pytest.mark.parametrize("wrap", [with_weight_norm, minopt.monitored])
+def test_norms_on_a_mesh_all_reduce_only_by_sums(wrap):
+    """A GPU's compiler aborts the process at an all-reduce by `hypot`."""
+    mesh = jax.sharding.Mesh(np.array(jax.devices()), ("d",))
+    params = jax.device_put(jnp.ones((100, 256)), jax.NamedSharding(mesh, P(None, "d")))
+    opt = wrap(minopt.sgd(0.0))
+    state = opt.init_fn(params)
+    update = jax.jit(opt.update_fn).lower(0, params, state).compile()
+    text = update.as_text()
+    for name in re.findall(r" all-reduce\(.*to_apply=(%[\w.-]+)", text):
+        [body] = re.findall(rf"^{re.escape(name)} \(.*?^\}}", text, re.M | re.S)
+        assert set(re.findall(r" = \S+ ([a-z-]+)\(", body)) == {"parameter", "add"}
+    counters = minopt.counters(update(0, params, state))
+    assert_close(counters.get("norm", counters.get("param_norm")), 160.0)
