@@ -14,8 +14,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from .arrays import is_explicitly_sharded, is_key, is_narrow, match_dtypes
-from .rounding import add_noise, content_noise, element_noise, noise_key, round_to
+from .arrays import is_explicitly_sharded, is_key, is_narrow, match_dtypes, reduce_each
+from .rounding import content_noise, element_noise, noise_key, round_to
 from .types import Array, Step
 
 BLOCK = 32  # Elements along the last axis that share a scale.
@@ -34,9 +34,8 @@ class Coded:
 
     codes: Array
     scales: Array | None = None
-    known_bits: int | None = (
-        None  # Set by JAX's functions on pytrees, which may put None in a leaf.
-    )
+    # Set by JAX's functions on pytrees, which may put None in a leaf.
+    known_bits: int | None = None
 
     @property
     def bits(self) -> int:
@@ -112,20 +111,23 @@ def decode_tree(tree: Any) -> Any:
     return jax.tree.map(decode, tree, is_leaf=is_coded)
 
 
-def _code_format(scales: Array, shape: tuple[int, ...]) -> tuple[Array, Array, Array]:
-    """Returns `(signed, infinity, offset)`: how to read each 8-bit code of an array of `shape`.
+# XLA copies the operations below into several kernels for each leaf, and its time to compile grows
+# with their number. So they work on bits, and avoid `%` and `jnp.where`, which expand to several.
 
-    `signed` says whether the code's top bit is a sign, and `infinity` is the code for infinity.
-    Adding `offset` to a code's magnitude gives the exponent and top 3 mantissa bits of a float32.
+
+def _code_format(scales: Array, shape: tuple[int, ...]) -> tuple[Array, Array, Array]:
+    """Returns `(mask, infinity, offset)`: how to read each 8-bit code of an array of `shape`.
+
+    `mask` has the bits of a code's magnitude: 127 if its top bit is a sign, and else 255.
+    `infinity` is the magnitude that stands for infinity, and larger ones are NaN, as in IEEE's
+    formats. Adding `offset` to a smaller one gives the exponent and top 3 mantissa bits of a
+    float32.
     """
     per_element = jnp.broadcast_to(scales[..., None], (*scales.shape, BLOCK)).astype(jnp.int32)
     per_element = per_element.reshape(*shape[:-1], scales.shape[-1] * BLOCK)[..., : shape[-1]]
-    signed = per_element >= _SIGNED
-    # As in IEEE's formats, the largest exponent stands for infinity and NaN.
-    top_exponent = jnp.where(signed, 15, 31)
-    infinity = top_exponent << 3
-    offset = jnp.maximum(per_element % _SIGNED + 1 - top_exponent, 0) << 3
-    return signed, infinity, offset
+    mask = 255 >> (per_element >> 8)  # The ninth bit is `_SIGNED`.
+    infinity = mask & -8
+    return mask, infinity, jnp.maximum((per_element & 255) * 8 + 8 - infinity, 0)
 
 
 def _block_scales(x: Array) -> Array:
@@ -142,13 +144,13 @@ def _block_scales(x: Array) -> Array:
     return lax.platform_dependent(x, cpu=_block_scales_on_cpu, default=_block_scales_on_accelerator)
 
 
-def _element_scales(x: Array) -> tuple[Array, Array]:
+def _element_scales(x: Array) -> list[Array]:
     """Returns the exponent and the `_SIGNED` bit that each element needs of its block's scale."""
     # The exponent is taken after rounding up. An infinity or a NaN counts as 0, or the finite
     # elements of its block would fall below the range of the codes.
     exponents = (lax.bitcast_convert_type(jnp.abs(x), jnp.uint32) + (2**20 - 1)) >> 23
     exponents = jnp.where(jnp.isfinite(x), jnp.minimum(exponents, 254), 0).astype(jnp.uint16)
-    return exponents, (x < 0).astype(jnp.uint16) * _SIGNED
+    return [exponents, (x < 0).astype(jnp.uint16) * _SIGNED]
 
 
 def _block_scales_on_cpu(x: Array) -> Array:
@@ -157,20 +159,11 @@ def _block_scales_on_cpu(x: Array) -> Array:
     The reduction takes exponents and signs as two operands. A short last block is reduced
     separately, since a CPU would store a padded copy of `x`.
     """
-
-    def reduce_blocks(blocks: Array) -> Array:
-        largest, signs = lax.reduce(
-            _element_scales(blocks),
-            (jnp.uint16(0), jnp.uint16(0)),
-            lambda a, b: (lax.max(a[0], b[0]), a[1] | b[1]),
-            (x.ndim,),
-        )
-        return largest | signs
-
     num_full, remainder = divmod(x.shape[-1], BLOCK)
     full_blocks = x[..., : num_full * BLOCK].reshape(*x.shape[:-1], num_full, BLOCK)
     groups = [full_blocks, x[..., None, -remainder:]] if remainder else [full_blocks]
-    return jnp.concatenate([reduce_blocks(blocks) for blocks in groups], -1)
+    maxima = [reduce_each(lax.max, _element_scales(blocks), x.ndim) for blocks in groups]
+    return jnp.concatenate([exponents | signs for exponents, signs in maxima], -1)
 
 
 def _block_scales_on_accelerator(x: Array) -> Array:
@@ -193,14 +186,14 @@ def _block_scales_on_accelerator(x: Array) -> Array:
 @jax.custom_jvp
 def _encode_8_bit(x: Array, scales: Array, noise: Array) -> Coded:
     """Returns the float32 `x` as 8-bit codes for these block scales, rounded as `noise` says."""
-    signed, infinity, offset = _code_format(scales, x.shape)
-    codes = (add_noise(jnp.abs(x), noise, 3) >> 20).astype(jnp.int32) - offset
+    mask, infinity, offset = _code_format(scales, x.shape)
+    noisy_bits = lax.bitcast_convert_type(jnp.abs(x), jnp.uint32) + (noise >> 12)
+    codes = (noisy_bits >> 20).astype(jnp.int32) - offset
     # A value below the range becomes 0 in a signed block, as of a first moment, and the least
     # positive code in an unsigned one, as of a second moment. Both can only shorten a step.
-    least_code = ((x != 0) & ~signed).astype(jnp.int32)
-    codes = jnp.where(x == 0, 0, jnp.clip(codes, least_code, infinity - 1))
-    codes = jnp.where(jnp.isfinite(x), codes, infinity + jnp.isnan(x))
-    return Coded(jnp.where(signed & (x < 0), codes + 128, codes).astype(jnp.uint8), scales)
+    codes = lax.select(x == 0, jnp.zeros_like(codes), lax.clamp(mask >> 7, codes, infinity - 1))
+    codes = lax.select(lax.is_finite(x), codes, infinity + (x != x).astype(jnp.int32))
+    return Coded(lax.select(x < 0, codes | (mask ^ 255), codes).astype(jnp.uint8), scales)
 
 
 @_encode_8_bit.defjvp
@@ -215,10 +208,11 @@ def _encode_8_bit_jvp(primals: Any, tangents: Any) -> NoReturn:
 @jax.jit  # Traced once for each shape.
 def _decode_8_bit(codes: Array, scales: Array) -> Array:
     """Returns the float32 values that these 8-bit codes and their block scales stand for."""
-    signed, infinity, offset = _code_format(scales, codes.shape)
-    negative = signed & (codes >= 128)
-    magnitude = codes.astype(jnp.int32) - jnp.where(negative, 128, 0)
-    bits = jnp.where(magnitude == 0, 0, magnitude + offset) << 20
-    x = lax.bitcast_convert_type(bits, jnp.float32)
-    x = jnp.where(magnitude < infinity, x, jnp.where(magnitude == infinity, jnp.inf, jnp.nan))
-    return jnp.where(negative, -x, x)
+    mask, infinity, offset = _code_format(scales, codes.shape)
+    codes = codes.astype(jnp.int32)
+    magnitude = codes & mask
+    finite = lax.select(magnitude == 0, magnitude, magnitude + offset)
+    # The top 12 bits of a float32 are 0x7F8 for infinity, and 0x7FC for NaN.
+    not_finite = 0x7F8 + 4 * (magnitude > infinity).astype(jnp.int32)
+    top_bits = lax.select(magnitude < infinity, finite, not_finite) | ((codes ^ magnitude) << 4)
+    return lax.bitcast_convert_type(top_bits << 20, jnp.float32)

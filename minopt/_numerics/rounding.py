@@ -54,7 +54,7 @@ def step_noise(step: Step) -> Array:
 def noise_key(name: str) -> Array:
     """Returns two uint32s hashed from `name`, which give an array rounding noise of its own."""
     key = np.frombuffer(hashlib.sha256(name.encode()).digest()[:8], "<u4")
-    return workarounds.hide_constant_on_cpu(key)
+    return jax.jit(workarounds.hide_constant_on_cpu)(key)  # Traced once, and not for each array.
 
 
 def element_noise(shape: tuple[int, ...], step: Step, key: Array, even: bool = False) -> Array:
@@ -88,12 +88,12 @@ def content_noise(x: Array, key: Array) -> Array:
 
     A hash of the values takes the step's place, so the noise changes whenever any element does.
     """
-    bits = lax.bitcast_convert_type(lax.stop_gradient(x).astype(jnp.float32), jnp.uint32)
+    hashes = value_noise(lax.stop_gradient(x).astype(jnp.float32))
     # The result is hashed, since noise that changed no element would be drawn again for ever.
-    return _hash(element_noise(x.shape, jnp.sum(_hash(bits), dtype=jnp.uint32), key))
+    return _hash(element_noise(x.shape, jnp.sum(hashes, dtype=jnp.uint32), key))
 
 
-def add_noise(x: Array, noise: Array, mantissa_bits: int) -> Array:
+def _add_noise(x: Array, noise: Array, mantissa_bits: int) -> Array:
     """Returns the bit pattern of the float32 `x`, with noise added below its top `mantissa_bits`.
 
     Truncating the result to that many bits of mantissa rounds `x` without bias. A NaN is left
@@ -108,14 +108,14 @@ def round_to(x: Array, dtype: Any, noise: Array) -> Array:
     """Returns `x` in a narrow dtype, rounded up or down as the 32 uniform bits of `noise` say."""
     x, mantissa_bits = x.astype(jnp.float32), int(jnp.finfo(dtype).nmant)
     if jnp.dtype(dtype) == jnp.bfloat16:  # A bfloat16 is the upper half of a float32.
-        upper_half = add_noise(x, noise, mantissa_bits) >> 16
+        upper_half = _add_noise(x, noise, mantissa_bits) >> 16
         return lax.bitcast_convert_type(upper_half.astype(jnp.uint16), dtype)
     # Subnormal numbers have the spacing of the least normal one. So a value in their range is
     # shifted by that number, rounded there, and shifted back.
     least_normal = float(jnp.finfo(dtype).tiny)
     shift = jnp.where(jnp.abs(x) < least_normal, jnp.copysign(least_normal, x), 0)
     dropped_bits = 23 - mantissa_bits
-    bits = add_noise(x + shift, noise, mantissa_bits) >> dropped_bits << dropped_bits
+    bits = _add_noise(x + shift, noise, mantissa_bits) >> dropped_bits << dropped_bits
     return (lax.bitcast_convert_type(bits, jnp.float32) - shift).astype(dtype)
 
 
