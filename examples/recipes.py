@@ -3,6 +3,8 @@
 This script trains the first four, and the last two, on the digits. For Muon's three successors:
 
 python examples/pretrain.py --compare muon normuon polar_express cautious_decay
+
+frontier.py has four later recipes.
 """
 
 import jax
@@ -61,9 +63,9 @@ def shampoo(step_size: kit.Rate, eps: kit.Positive = 1e-4):
     """Shampoo (Gupta et al., 2018) on one matrix: `x -= step_size L^-¼ g R^-¼`."""
 
     def inverse_root(gram):
-        size = jnp.abs(gram).sum() + eps  # On a TPU, eigh never returns from a NaN or an overflow.
-        values, vectors = jnp.linalg.eigh(jnp.nan_to_num(gram / size))
-        return vectors * (jnp.maximum(values, 0) * size + eps)[None] ** -0.25 @ vectors.T
+        vectors = ops.eigenvectors(gram)
+        values = jnp.sum(vectors * jnp.matmul(gram, vectors, precision="highest"), axis=0)
+        return vectors * (jnp.maximum(values, 0) + eps)[None] ** -0.25 @ vectors.T
 
     def init(x):
         return x, jnp.zeros((len(x), len(x)), x.dtype), jnp.zeros((len(x.T), len(x.T)), x.dtype)

@@ -6,7 +6,6 @@ from typing import Annotated, Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
 from minopt import kit
 from minopt.kit import ops
@@ -16,69 +15,6 @@ from .doubtful_axes import Leaf, refuse_doubt
 
 # By default an accelerator multiplies in fewer bits, and rotations would not undo each other.
 _matmul = functools.partial(jnp.matmul, precision="highest")
-
-
-def _plain_eigenvectors(gram: kit.Array) -> kit.Array:
-    """Returns the eigenvectors of a Hermitian matrix, as columns."""
-    return jnp.linalg.eigh(gram, symmetrize_input=False)[1]
-
-
-def _bounded_eigenvectors(gram: kit.Array) -> kit.Array:
-    """Returns the eigenvectors in bounded time: a matrix that is not finite gives NaN at once.
-
-    JAX's algorithm for TPUs loops until it has converged. It never does on a NaN, nor if the
-    matrix's norm overflows, so the matrix is also scaled by a power of two.
-    """
-    is_finite = jnp.isfinite(gram).all()
-    gram = jnp.where(is_finite, gram, 0)
-    _, exponent = jnp.frexp(jnp.abs(gram).max())
-    scale = jnp.ldexp(jnp.ones((), gram.real.dtype), -exponent.clip(-100, 100))
-    return jnp.where(is_finite, _plain_eigenvectors(gram * scale.astype(gram.dtype)), jnp.nan)
-
-
-@jax.custom_batching.custom_vmap
-def _sequential_eigenvectors(gram: kit.Array) -> kit.Array:
-    """Returns the eigenvectors in bounded time, and under `vmap` it loops over the batch.
-
-    On a CPU, batched calls of `eigh` can hang, and a user's own `vmap` would make such calls.
-    """
-    return _bounded_eigenvectors(gram)
-
-
-@_sequential_eigenvectors.def_vmap
-def _sequential_eigenvectors_vmap(
-    size: int, batched: list[bool], grams: kit.Array
-) -> tuple[kit.Array, bool]:
-    """Batches `_sequential_eigenvectors` with `lax.map`, one matrix after another."""
-    loop: Any = functools.partial(lax.map, _sequential_eigenvectors)
-    if any((sharding := jax.typeof(grams).sharding).spec):  # A loop refuses an explicit axis.
-        loop = jax.sharding.auto_axes(loop, out_sharding=sharding)
-    return loop(grams), True
-
-
-@jax.custom_jvp
-def _eigenvectors(gram: kit.Array) -> kit.Array:
-    """Returns the eigenvectors of a Gram matrix, in a way that cannot hang on this platform."""
-    return lax.platform_dependent(
-        gram, cpu=_sequential_eigenvectors, cuda=_plain_eigenvectors, default=_bounded_eigenvectors
-    )
-
-
-@_eigenvectors.defjvp
-def _eigenvectors_jvp(
-    primals: tuple[kit.Array], tangents: tuple[kit.Array]
-) -> tuple[kit.Array, kit.Array]:
-    """Returns the eigenvectors and their tangent, which stays finite at repeated eigenvalues.
-
-    JAX's own rule divides by zero there, and any unused input of a layer gives such an eigenvalue.
-    This rule assumes that eigenvectors of one eigenvalue do not rotate into each other.
-    """
-    q = _eigenvectors(*primals)
-    values = jnp.sum(q.conj() * _matmul(primals[0], q), axis=-2).real
-    gaps = values[..., None, :] - values[..., :, None]
-    noise = 10 * jnp.finfo(values.dtype).eps * jnp.abs(values).max(-1)[..., None, None]
-    inverse_gaps = ops.ratio(1, jnp.where(jnp.abs(gaps) > noise, gaps, 0))
-    return q, _matmul(q, inverse_gaps * _matmul(q.conj().mT, _matmul(tangents[0], q)))
 
 
 def _unfold(x: kit.Array, axis: int) -> kit.Array:
@@ -111,21 +47,13 @@ def _skip_first_gradient(i: kit.Step, g: kit.Array) -> tuple[kit.Array, kit.Arra
     return jnp.where(ops.count(i) > 1, g, 0 * g), jnp.maximum(ops.count(i) - 1, 1)
 
 
-def _step_matrix(
-    i: kit.Step,
-    g: kit.Array,
-    v: kit.Array,
-    gram: Any,
-    basis: Any,
-    m: kit.Array,
-    *hyperparams: kit.Number,
-) -> Any:
+def _step_matrix(i: kit.Step, *operands: Any) -> Any:
     """Returns one matrix's Adam direction, its new `v`, and its new Gram matrices.
 
     Adam runs in the eigenbasis `basis`, and the direction is rotated back. `m` has already been
-    updated, and `hyperparams` are `b1`, `b2` and `eps`.
+    updated.
     """
-    b1, b2, eps = hyperparams
+    g, v, gram, basis, m, b1, b2, eps = operands
     gram = [s if s is None else ops.average(s, _gram(g, axis), b2) for axis, s in enumerate(gram)]
     g, t = _skip_first_gradient(i, g)
     inverse = jax.tree.map(lambda q: q.conj().mT, basis)
@@ -154,7 +82,7 @@ def _step_all_matrices(i: kit.Step, requests: dict[str, Any]) -> dict[str, Any]:
 
     def refresh_bases(old: dict[str, Any]) -> dict[str, Any]:
         grams, structure = jax.tree.flatten({key: gram for key, (_, _, gram) in stepped.items()})
-        eigenvectors = ops.map_matrices(_eigenvectors, dict(enumerate(grams)))
+        eigenvectors = ops.map_matrices(ops.eigenvectors, dict(enumerate(grams)))
         bases = structure.unflatten(eigenvectors.values())
         rotated = map_stacks(_rotate_variances, {key: (*old[key], bases[key]) for key in old})
         return {key: (rotated[key], bases[key]) for key in old}

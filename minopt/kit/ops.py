@@ -6,6 +6,7 @@ from typing import Any
 import jax.numpy as jnp
 
 from .._matrices.axes import from_matrices, to_matrices
+from .._matrices.eigenvectors import eigenvectors
 from .._matrices.mapping import map_matrices
 from .._matrices.orthogonal import orthogonalize
 from .._numerics.arrays import add, narrow, ratio, real_dtype, sqrt, square
@@ -22,6 +23,7 @@ __all__ = [
     "count",
     "count_not_finite",
     "decay_term",
+    "eigenvectors",
     "from_matrices",
     "increment",
     "l2_norm",
