@@ -164,7 +164,7 @@ def soap(
         precondition_frequency: the steps after which the bases are found anew.
         max_precond_dim: a longer axis is left as it is. A matrix needs one within it.
         axes: as in `muon`. With `"*"`, each axis of a leaf has a basis of its own. So it has by
-            default, but a leaf of three axes or more is refused, with a proposal.
+            default, but a leaf of three axes or more is refused, with a list of leaves to fill in.
 
     >>> state = minopt.soap(3e-3, max_precond_dim=100).init_fn(jnp.ones((1000, 8)))
     >>> jax.tree.map(jnp.shape, minopt.get_slot(state, "basis"))
