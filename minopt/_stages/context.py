@@ -47,7 +47,6 @@ class StageContext(NamedTuple):
     keeps_old_weights: bool = (
         False  # Whether the caller needs them after the update, as optax does.
     )
-    may_be_skipped: bool = False  # Whether a wrapper with a clock is around this stage.
     # If set, a wrapper calls `update_inner(stage, context, grads, node)` to update the stage in it.
     update_inner: Callable[..., Any] | None = None
 

@@ -288,7 +288,8 @@ class Inner:
     def norms(self, state: State, *trees: Any) -> list[Array]:
         """Returns `norm(state)`, and then the norm of the trained leaves of each of these trees.
 
-        A GPU can take all of them in the very kernel that computes the new weights.
+        A GPU takes the first two in the very kernel that computes the new weights, and each other
+        one in a kernel that reads that tree anyway.
         """
         weights, rest = widen_tree(self._weight_buffers(state)), []
         for key, selection in self._context.rows.items():
@@ -297,9 +298,7 @@ class Inner:
                 rest.append(norms_of_other_rows(selection))
         rest += [weights.pop(key) for key in list(weights) if key in self._context.fixed_weights]
         buffers = [weights, *(self._view.to_buffers(tree, "a tree to measure") for tree in trees)]
-        arrays = [[x[key] for key in weights] for x in buffers]
-        # A select after the update keeps a GPU from fusing the two, and then one pass costs more.
-        norm, *others = map(l2_norm, arrays) if self._context.may_be_skipped else l2_norms(arrays)
+        norm, *others = l2_norms([[x[key] for key in weights] for x in buffers])
         return [l2_norm([norm, *rest]) if rest else norm, *others]
 
     def _weight_buffers(self, state: State) -> Buffers:

@@ -81,7 +81,7 @@ class Wrapper(TreeStage):
             stored, pace = node.counters[clock], pace_of(self.template)
             time = jnp.asarray(time_of(stored, context.step, pace), stored.dtype)
             node, step = node.with_counters({clock: time}), step_inside(time, context.step, pace)
-            context = context._replace(step=step, update_count=None, may_be_skipped=True)
+            context = context._replace(step=step, update_count=None)
         self._check_nesting(node)
         widened, keys_with_slots = widen_tree(grads), node.buffer_keys
         # A frozen buffer with no gradient is hidden from a sparse wrapper that has no slot for it.
