@@ -15,7 +15,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from .arrays import is_explicitly_sharded, is_key, is_narrow, match_dtypes, reduce_each
-from .rounding import content_noise, element_noise, noise_key, round_to
+from .rounding import content_noise, element_noise, noise_key, noise_seed, round_to
 from .types import Array, Step
 
 BLOCK = 32  # Elements along the last axis that share a scale.
@@ -86,8 +86,8 @@ def encode_like(old: Any, new: Any, step: Step, noise_name: str) -> Any:
         is_narrow_array = isinstance(old, jax.Array) and not is_key(old) and is_narrow(old.dtype)
         if not is_coded(old) and not (is_narrow_array and jnp.result_type(x) != old.dtype):
             return match_dtypes(x, old)
-        key = noise_key(noise_name)
-        noise = content_noise(x, key) if step is None else element_noise(x.shape, step, key)
+        key, seed = noise_key(noise_name), None if step is None else noise_seed(step)
+        noise = content_noise(x, key) if seed is None else element_noise(x.shape, seed, key)
         return encode(x, old.bits, noise) if is_coded(old) else round_to(x, old.dtype, noise)
 
     return jax.tree.map(encode_leaf, old, new, is_leaf=is_coded)

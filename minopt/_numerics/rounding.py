@@ -57,20 +57,25 @@ def noise_key(name: str) -> Array:
     return jax.jit(workarounds.hide_constant_on_cpu)(key)  # Traced once, and not for each array.
 
 
-def element_noise(shape: tuple[int, ...], step: Step, key: Array, even: bool = False) -> Array:
+@functools.partial(jax.jit, static_argnames="even")
+def noise_seed(step: Step, even: bool = False) -> list[Array]:
+    """Returns the two uint32s from which `element_noise` draws the noise of all arrays at a step.
+
+    That noise is independent between steps and between any two elements. With `even`, each element
+    instead goes through the values of `step_noise` in an order of its own. That is for 8-bit codes,
+    where independent errors would let a slow average stray by a third. Its price is a bias of less
+    than one code.
+    """
+    x = workarounds.compute_once_on_cpu(step_noise(step) if even else _hash(_step_as_uint32(step)))
+    return [x, 2 * x] if even else [workarounds.compute_once_on_cpu(_hash(x)), x]
+
+
+def element_noise(shape: tuple[int, ...], seed: list[Array], key: Array) -> Array:
     """Returns 32 uniform bits to round with for each element of an array of this shape.
 
-    They are a linear function of the element's position, which is cheap, and are independent
-    between steps and between any two elements. With `even`, each element instead goes through the
-    values of `step_noise` in an order of its own. That is for 8-bit codes, where independent errors
-    would let a slow average stray by a third. Its price is a bias of less than one code.
+    They are a linear function of the element's position, which is cheap.
     """
-    if even:
-        start = step_noise(step)
-        stride = 2 * start
-    else:
-        stride = _hash(_step_as_uint32(step))
-        start = _hash(stride)
+    start, stride = seed
     position = jnp.zeros((), jnp.uint32)
     for axis, size in enumerate(shape):
         position = position * np.uint32(size) + lax.broadcasted_iota(jnp.uint32, shape, axis)
@@ -90,7 +95,7 @@ def content_noise(x: Array, key: Array) -> Array:
     """
     hashes = value_noise(lax.stop_gradient(x).astype(jnp.float32))
     # The result is hashed, since noise that changed no element would be drawn again for ever.
-    return _hash(element_noise(x.shape, jnp.sum(hashes, dtype=jnp.uint32), key))
+    return _hash(element_noise(x.shape, noise_seed(jnp.sum(hashes, dtype=jnp.uint32)), key))
 
 
 def _add_noise(x: Array, noise: Array, mantissa_bits: int) -> Array:

@@ -65,6 +65,16 @@ def hide_constant_on_cpu(value: np.ndarray) -> Array:
     return lax.platform_dependent(value, cpu=lax.optimization_barrier, default=jnp.asarray)
 
 
+def compute_once_on_cpu(word: Array) -> Array:
+    """Returns the uint32 `word` unchanged, but a CPU computes it in a kernel of its own.
+
+    XLA would else copy its computation into the kernels of every leaf, which are then slow to
+    compile, and a barrier does not stop that (jax 0.10.2). But it does not copy a division, and it
+    cannot see that this one is by 1. This can go when a barrier is enough.
+    """
+    return lax.platform_dependent(word, cpu=lambda x: x // (x | 1).clip(max=1), default=jnp.asarray)
+
+
 def hide_offsets(offsets: list[int]) -> list[tuple[Array, Array]]:
     """Returns two arrays for each offset, whose first elements add up to it, hidden from XLA.
 

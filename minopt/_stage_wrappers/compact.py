@@ -14,7 +14,7 @@ from .._numerics import workarounds
 from .._numerics.arrays import is_narrow, is_traced, widen
 from .._numerics.checks import as_count, as_seed
 from .._numerics.coding import Coded, decode_tree, encode, is_coded
-from .._numerics.rounding import element_noise, noise_key, round_to
+from .._numerics.rounding import element_noise, noise_key, noise_seed, round_to
 from .._numerics.types import Array, Buffers
 from .._stages.array_rule import ArrayRule
 from .._stages.context import StageContext
@@ -45,14 +45,14 @@ def _as_fixed_seed(**argument: Any) -> int:
 
 @functools.partial(jax.jit, static_argnums=(4, 5))  # Traced once for each shape.
 def _round_stochastically(
-    x: Array, for_scales: Array, count: Array, key: Array, bits: int, is_params: bool
+    x: Array, for_scales: Array, seed: list[Array], key: Array, bits: int, is_params: bool
 ) -> Any:
     """Returns `x` in fewer bits, without bias: in bfloat16 if `is_params`, else as a `Coded`.
 
-    The noise is drawn from `count`, the number of updates so far, and from `key`. An 8-bit code
-    takes its scales from `for_scales`, which has the same values as `x`.
+    The noise is drawn from the step's `seed` and the array's `key`. An 8-bit code takes
+    its scales from `for_scales`, which has the same values as `x`.
     """
-    noise = element_noise(x.shape, count, key, even=bits == 8)
+    noise = element_noise(x.shape, seed, key)
     return round_to(x, jnp.bfloat16, noise) if is_params else encode(x, bits, noise, for_scales)
 
 
@@ -66,6 +66,7 @@ def _compress(template: Recipe, layout: Layout, count: Array, root: Node, for_sc
     separately, and gives the scales of 8-bit codes.
     """
     moment_bits, weight_bits, seed = (template.arguments[x] for x in ("moments", "weights", "seed"))
+    seeds = {bits: noise_seed(count, even=bits == 8) for bits in (8, 16)}
 
     def compress_array(node: Node, name: str, key: str, x: Any, for_scales: Any) -> Any:
         leaf = layout.first_leaf(key)
@@ -77,7 +78,7 @@ def _compress(template: Recipe, layout: Layout, count: Array, root: Node, for_sc
         if x.dtype != jnp.float32 and not is_narrow(x.dtype):
             return x
         noise = noise_key(f"{seed} {layout.leaf_indices[key]} {node.maker_name} {name}")
-        return _round_stochastically(x, for_scales, count, noise, bits, name == "params")
+        return _round_stochastically(x, for_scales, seeds[bits], noise, bits, name == "params")
 
     def compress_slot(node: Node, name: str, key: str, for_scales: Node) -> Any:
         compress = functools.partial(compress_array, node, name, key)

@@ -54,7 +54,7 @@ def test_a_frozen_gradient_counts_nowhere(outer, frozen_gradient):
         ),
         (
             lambda: minopt.polynomial_decay(0.1, 0.01, 2, 1000),
-            "1 or more.*order is not optax's",
+            "looks like optax's order.*decay_steps=1",
             lambda: minopt.polynomial_decay(0.1, 1, 0.01),
         ),
         (

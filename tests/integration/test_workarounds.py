@@ -37,6 +37,16 @@ TABLE = jax.ShapeDtypeStruct((50_000, 32), "float32")
 ROWS = minopt.rows(np.arange(8), np.ones((8, 32), "float32"))
 
 
+def test_compute_once_on_cpu():
+    opt, params = minopt.compact(minopt.adam(0.1), moments=8), jnp.ones((128, 128))
+
+    def reverses_the_steps_bits_once():
+        compiled = jax.jit(opt.update_fn).lower(0, params, opt.init_fn(params)).compile()
+        return compiled.as_text().count(f"constant({0x55555555})") == 1
+
+    check_needed("compute_once_on_cpu", lambda x: x, reverses_the_steps_bits_once)
+
+
 def test_wait_for():
     opt = minopt.monitored(minopt.adam(0.1))
     check_needed("wait_for", lambda x, scalars: x, lambda: copies_nothing(opt, TABLE, ROWS))

@@ -33,7 +33,8 @@ def round_trips(x):
     """For each width, `x` rounded at 400 ticks."""
 
     def one(bits, tick):
-        noise = rounding.element_noise(x.shape, tick, rounding.noise_key("x"), even=bits == 8)
+        seed = rounding.noise_seed(tick, even=bits == 8)
+        noise = rounding.element_noise(x.shape, seed, rounding.noise_key("x"))
         return coding.decode_tree(coding.encode(x, bits, noise))
 
     return {bits: jax.vmap(lambda tick: one(bits, tick))(jnp.arange(400)) for bits in (16, 8)}  # noqa: B023
