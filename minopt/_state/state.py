@@ -14,7 +14,7 @@ from .._numerics.paths import flatten_like_params, leaf_names
 from . import counts, unpacked
 from .host import PICKLE_VERSION, check_pickle_version, picklable, to_numpy
 from .layout import Layout
-from .node import Node, optimizer_name
+from .node import Node, map_nodes, optimizer_name
 
 
 class _SubtreeDefs(tuple[PyTreeDef, ...]):
@@ -105,13 +105,15 @@ class OptimizerState:
         """
         if not isinstance(other, OptimizerState):
             return NotImplemented
-        (packed, *structures), (other_packed, *other_structures) = self, other
+        (packed, *structures), (other_packed, *other_structures) = (
+            make_state(x._layout, map_nodes(Node.without_counts, x._root)) for x in (self, other)
+        )
         maker_names = {self._root.inner.maker_name, other._root.inner.maker_name} - {None}
         return (
             len(maker_names) <= 1
             and structures == other_structures
             and all(map(_arrays_equal, jax.tree.leaves(packed), jax.tree.leaves(other_packed)))
-            and not _counts_differ(self._root.inner, other._root.inner)
+            and not any(map(_counts_differ, self._root.walk(), other._root.walk()))
         )
 
     def __repr__(self) -> str:

@@ -189,7 +189,8 @@ def from_subtrees(
     ]
     # An array state that the user built takes its rule from the other parameters.
     default_view = _empty_view(next((view for view in known_views if view is not None), _UNNAMED))
-    views, known_counts = [], _agreed_counts(hints)
+    in_views = next((x.inner.counts for x in subtrees if isinstance(x, Node)), {})
+    views, known_counts = [], _agreed_counts(hints) or in_views
     for subtree, known_view in zip(subtrees, known_views, strict=True):
         if isinstance(subtree, Node):
             views.append(subtree)

@@ -264,10 +264,18 @@ def test_a_state_that_is_built_from_its_fields_takes_its_count_from_i():
     assert_close(run(ADAM, [None], set_step(rebuilt, 3))[1], [1.0], 1e-4)
 
 
-@pytest.mark.parametrize("opt", [ADAM, minopt.monitored(ADAM)], ids=["plain", "wrapped"])
+@pytest.mark.parametrize("opt", [ADAM, minopt.clipped(ADAM)], ids=["plain", "wrapped"])
 def test_states_with_different_counts_are_unequal(opt):
     state = run(opt, [0])[0]
     assert state != set_step(state, 1000) and state == set_step(state, 1)
+    moved = set_params(with_moments(opt, state), opt.params_fn(state))
+    assert counters(moved)["update_count"] == -1 and moved == state
+
+
+def test_a_count_that_is_among_the_packed_arrays_of_any_leaf_survives():
+    params = [jnp.float32(0), jnp.bfloat16(0)]
+    state = ADAM.update_fn(7, params, ADAM.init_fn(params))
+    assert counters(minopt.OptimizerState(*state))["update_count"] == 1
 
 
 @pytest.mark.parametrize("compiled", [False, True])
