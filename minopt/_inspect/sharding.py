@@ -12,7 +12,7 @@ from .._numerics.coding import Coded, is_coded
 from .._numerics.paths import broadcast_prefix
 from .._state.grams import gram_sharding, is_gram
 from .._state.layout import Layout
-from .._state.node import Node, map_nodes, read_params, require_findable_weights
+from .._state.node import Node, map_buffers, map_nodes, read_params, require_findable_weights
 from .._state.state import OptimizerState, layout_and_root, make_state
 
 
@@ -136,12 +136,7 @@ def state_shardings(
 
         return jax.tree.map(array_sharding, value, is_leaf=is_coded)
 
-    def node_shardings(node: Node) -> Node:
-        slot_shardings = {
-            name: {key: buffer_shardings(node, name, key, value) for key, value in buffers.items()}
-            for name, buffers in node.slots.items()
-        }
-        counters = jax.tree.map(lambda _: for_counters, node.counters)
-        return node.with_slots(slot_shardings).with_counters(counters)
+    def counter_shardings(node: Node) -> Node:
+        return node.with_counters(jax.tree.map(lambda _: for_counters, node.counters))
 
-    return make_state(layout, map_nodes(node_shardings, root))
+    return make_state(layout, map_nodes(counter_shardings, map_buffers(buffer_shardings, root)))

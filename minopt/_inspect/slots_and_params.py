@@ -132,8 +132,9 @@ def set_slot(state: OptimizerState, name: str, tree: Params) -> OptimizerState:
         for path, *pair in zip(layout.names, given, expected, strict=True)
     ]
     new = layout.join(values)
-    changes = {(id(node), own): new for public, node, own in _named_slots(root) if public == name}
-    written = map_nodes(_with_unknown_counts_if_changed, write_slots(root, changes), root)
+    changes = {(node, own): new for public, node, own in _named_slots(root) if public == name}
+    written = write_slots(lambda node, own, key, x: changes.get((node, own), {}).get(key, x), root)
+    written = map_nodes(_with_unknown_counts_if_changed, written, root)
     return make_state(layout, match_shardings(written, root, given))
 
 
@@ -144,12 +145,7 @@ def _with_unknown_counts_if_changed(new: Node, old: Node) -> Node:
     if not differences:
         return new
     is_changed = functools.reduce(operator.or_, differences)
-    return new.with_counts(
-        {
-            k: counts.replaced(x, counts.UNKNOWN, is_changed & (x == 0))
-            for k, x in new.counts.items()
-        }
-    )
+    return new.with_counts(counts.unknown_if_fresh(new.counts, where=is_changed))
 
 
 def _conform_slot_value(what: str, value: Any, like: Any) -> Any:

@@ -21,7 +21,7 @@ from .._stages.context import StageContext
 from .._stages.optax_states import refuse_rounding_of_optax
 from .._stages.stage import Stage
 from .._state.layout import SHARE_LIMIT, Layout
-from .._state.node import Node, map_nodes
+from .._state.node import Node, map_buffers, map_nodes
 from .._state.roles import ROUNDINGS, VERDICT, Roles
 from .._triple.decorators import OneTriple, stage_maker
 from ..kit.ops import increment
@@ -80,23 +80,16 @@ def _compress(template: Recipe, layout: Layout, count: Array, root: Node, for_sc
         noise = noise_key(f"{seed} {layout.leaf_indices[key]} {node.maker_name} {name}")
         return _round_stochastically(x, for_scales, seeds[bits], noise, bits, name == "params")
 
-    def compress_slot(node: Node, name: str, key: str, for_scales: Node) -> Any:
+    def compress_slot(node: Node, name: str, key: str, value: Any, for_scales: Any) -> Any:
+        if node.role(name) == "exact":
+            return value
         compress = functools.partial(compress_array, node, name, key)
-        values = node.slots[name][key], for_scales.slots[name][key]
         # A rule's slot with several arrays is no moment, unless its role says so.
         if node.slot_order and not node.role(name):
-            return compress(*values)
-        return jax.tree.map(compress, *values)
+            return compress(value, for_scales)
+        return jax.tree.map(compress, value, for_scales)
 
-    def compress_node(node: Node, for_scales: Node) -> Node:
-        slots = {
-            name: {key: compress_slot(node, name, key, for_scales) for key in buffers}
-            for name, buffers in node.slots.items()
-            if node.role(name) != "exact"
-        }
-        return node.with_slots(slots)
-
-    return map_nodes(compress_node, root, for_scales)
+    return map_buffers(compress_slot, root, for_scales)
 
 
 def _decompress(root: Node) -> Node:

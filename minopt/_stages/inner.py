@@ -327,4 +327,5 @@ def _check_is_state(state: Any) -> None:
 
 def _keep_lasting(fresh: Node, old: Node) -> Node:
     """Returns the fresh node with the old node's values for the entries that outlive a reset."""
-    return fresh.with_entries({name: old.entries[name] for name in fresh.lasting})
+    lasting = fresh.roles.lasting_among(fresh.entries)
+    return fresh.with_entries({name: old.entries[name] for name in lasting})

@@ -19,7 +19,7 @@ from .._numerics.leaves import Rows, is_rows
 from .._numerics.types import Array, Buffers
 from .._state import flat
 from .._state.layout import Layout
-from .._state.node import Node, map_nodes
+from .._state.node import Node, map_buffers
 from .context import RowSelection, StageContext
 from .meshes import spec_of
 
@@ -133,20 +133,14 @@ def _map_selected_slots(
     may have more axes in front.
     """
 
-    def visit(part: Node, *other_parts: Node) -> Node:
-        def apply(selection: RowSelection, x: Array, *other_arrays: Array) -> Array:
-            axis = x.ndim - selection.is_named.ndim if part.children else 0
-            return function(selection, axis, x, *other_arrays)
+    def visit(part: Node, name: str, key: str, value: Any, *other_values: Any) -> Any:
+        def apply(x: Array, *other_arrays: Array) -> Array:
+            axis = x.ndim - selections[key].is_named.ndim if part.children else 0
+            return function(selections[key], axis, x, *other_arrays)
 
-        slots = {name: dict(buffers) for name, buffers in part.slots.items()}
-        for name, buffers in slots.items():
-            for key in buffers.keys() & selections.keys():
-                values = (other.slots[name][key] for other in other_parts)
-                on_arrays = functools.partial(apply, selections[key])
-                buffers[key] = jax.tree.map(on_arrays, buffers[key], *values)
-        return part.replace(slots=slots)
+        return jax.tree.map(apply, value, *other_values) if key in selections else value
 
-    return map_nodes(visit, node, *others)
+    return map_buffers(visit, node, *others)
 
 
 def restore_unnamed_rows(selections: Mapping[str, RowSelection], new: Node, old: Node) -> Node:

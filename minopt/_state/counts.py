@@ -86,6 +86,11 @@ def replaced(stored: Array, count: Any, where: Any = True) -> Array:
     return jnp.where(where, encode(count).astype(stored.dtype), stored)
 
 
+def unknown_if_fresh(known: dict[str, Any], where: Any = True) -> dict[str, Any]:
+    """Returns the counts for arrays that the user has edited. Fresh ones may now hold moments."""
+    return {name: replaced(x, UNKNOWN, where & (x == 0)) for name, x in known.items()}
+
+
 # This mark is only for a clock with a period. It starts at the ticks that it would have made, had
 # it been there from step 0.
 FRESH = -1

@@ -6,8 +6,8 @@ import jax
 from jax.sharding import PartitionSpec
 
 from .._numerics.arrays import known_sharding, with_sharding
-from .._numerics.types import Array, Buffers
-from .node import Node
+from .._numerics.types import Buffers
+from .node import Node, map_buffers
 
 
 def is_gram(x: Any, weights_shape: tuple[int, ...], slot: Any, role: str) -> bool:
@@ -44,16 +44,12 @@ def gram_sharding(weights_sharding: Any, shape: tuple[int, ...]) -> Any:
 def shard_gram_matrices(node: Node, params: Buffers, roles: Any) -> Node:
     """Returns a rule's fresh node, with its Gram matrices sharded as `state_shardings` would."""
 
-    def shard_slot(name: str, weights: Array, slot: Any) -> Any:
+    def shard_slot(node: Node, name: str, key: str, slot: Any) -> Any:
         def shard_if_gram(x: Any) -> Any:
-            if not is_gram(x, weights.shape, slot, roles.get(name, "")):
+            if not is_gram(x, params[key].shape, slot, roles.get(name, "")):
                 return x
-            return with_sharding(x, gram_sharding(known_sharding(weights), x.shape))
+            return with_sharding(x, gram_sharding(known_sharding(params[key]), x.shape))
 
         return jax.tree.map(shard_if_gram, slot)
 
-    slots = {
-        name: {key: shard_slot(name, params[key], slot) for key, slot in buffers.items()}
-        for name, buffers in node.slots.items()
-    }
-    return node.with_slots(slots)
+    return map_buffers(shard_slot, node)

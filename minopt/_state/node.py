@@ -101,11 +101,6 @@ class Node:
         """Returns a copy with these counts, whether or not it had them."""
         return self.replace(counters={**self.counters, **new})
 
-    @property
-    def lasting(self) -> tuple[str, ...]:
-        """Returns the names of the slots and counters that a reset keeps."""
-        return self.roles.lasting_among(self.entries)
-
     def role(self, name: str) -> str:
         """Returns the role of an entry, or "" if it has none.
 
@@ -204,6 +199,34 @@ def map_nodes(function: Callable[..., Node], node: Node, *others: Node) -> Node:
     return function(node, *others).with_children(inner)
 
 
+def map_slots(function: Callable[..., Any], root: Node, *others: Node) -> Node:
+    """Returns `root` with `function(slot, *the same slot of others)` in place of each slot."""
+
+    def visit(*nodes: Node) -> Node:
+        slots = {name: function(*(node.slots[name] for node in nodes)) for name in nodes[0].slots}
+        return nodes[0].replace(slots=slots)
+
+    return map_nodes(visit, root, *others)
+
+
+def map_buffers(function: Callable[..., Any], root: Node, *others: Node) -> Node:
+    """Returns `root` with `function(node, name, key, value)` in place of each value in a slot.
+
+    The `value` is what the slot `name` of that `node` holds for the buffer `key`. The value at the
+    same place in each of `others` is a further argument.
+    """
+
+    def visit(node: Node, *other_nodes: Node) -> Node:
+        slots: dict[str, Buffers] = {name: {} for name in node.slots}
+        for name, buffers in node.slots.items():
+            for key, value in buffers.items():
+                other_values = (other.slots[name][key] for other in other_nodes)
+                slots[name][key] = function(node, name, key, value, *other_values)
+        return node.replace(slots=slots)
+
+    return map_nodes(visit, root, *others)
+
+
 def optimizer_name(node: Node) -> str:
     """Returns the name of the optimizer that made a node, such as `lookahead(adam)`."""
     inner_names = [
@@ -244,11 +267,10 @@ def read_params(root: Node) -> Buffers:
 def write_params(root: Node, params: Buffers) -> Node:
     """Returns `root` with new live weights for the buffers in `params`, and no other change."""
 
-    def write(node: Node) -> Node:
-        old = node.slots.get("params", {})
-        return node.with_slots({"params": {key: params.get(key, old[key]) for key in old}})
+    def write(node: Node, name: str, key: str, old: Any) -> Any:
+        return params.get(key, old) if name == "params" else old
 
-    return map_nodes(write, root)
+    return map_buffers(write, root)
 
 
 def require_findable_weights(root: Node, other_remedy: str = "") -> None:

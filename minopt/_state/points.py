@@ -5,7 +5,6 @@ stores it as it is, or relative to the weights, as the slot's role says (see `ro
 """
 
 import functools
-from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
@@ -16,39 +15,30 @@ from .._numerics.arrays import is_traced, widen_tree
 from .._numerics.coding import decode_tree, encode_like
 from .._numerics.types import Array, Buffers, Step
 from . import counts
-from .node import Node, map_nodes, read_params
+from .node import Node, map_buffers, read_params
 
 # `(is_relative, sign)` for each role that describes a point. The point is `weights + sign · slot`
 # if the slot is relative to the weights, and otherwise the slot itself.
 _POINT_ROLES = {"point": (False, 1), "offset": (True, 1), "travel": (True, -1)}
 
-Changes = dict[tuple[int, str], Buffers]  # New values, by the id of a node and the slot's name.
+
+def _decoded(value: Any) -> Any:
+    """Returns what a slot holds for one buffer, decoded and in float32 at least."""
+    return widen_tree(decode_tree(value))
 
 
-def _decoded_slot(node: Node, name: str) -> Buffers:
-    """Returns the buffers of a slot, decoded and in float32 at least."""
-    return widen_tree(decode_tree(node.slots[name]))
+def write_slots(function: Callable[..., Any], root: Node, step: Step = None) -> Node:
+    """Returns `map_buffers(function, root)`, but each new value is stored as the old one was.
 
-
-def write_slots(root: Node, changes: Changes, step: Step = None) -> Node:
-    """Returns `root` with `changes` written into its slots and those of the nodes inside it.
-
-    Each new value takes the dtype or the encoding of the old one, and is rounded without bias.
-    `step` seeds that rounding; if it is None, the values do. `changes` is keyed by the `id` of a
-    node and the name of a slot, so it must have been made from this very `root`.
+    It takes that one's dtype or encoding, and is rounded without bias. `step` seeds the rounding;
+    if it is None, the values do.
     """
 
-    def write(node: Node) -> Node:
-        slots = {}
-        for name, old in node.slots.items():
-            new = changes.get((id(node), name), {})
-            slots[name] = {
-                key: encode_like(x, new[key], step, f"{key} {name}") if key in new else x
-                for key, x in old.items()
-            }
-        return node.replace(slots=slots)
+    def write(node: Node, name: str, key: str, old: Any) -> Any:
+        new = function(node, name, key, old)
+        return old if new is old else encode_like(old, new, step, f"{key} {name}")
 
-    return map_nodes(write, root)
+    return map_buffers(write, root)
 
 
 def move_params(root: Node, params: Buffers, step: Step = None) -> Node:
@@ -62,20 +52,14 @@ def move_params(root: Node, params: Buffers, step: Step = None) -> Node:
     old = read_params(root)
     moved = {key for key, x in params.items() if x is not old.get(key)}
 
-    def extend_travel(key: str, travel: Array) -> Array:
-        move = params[key].astype(travel.dtype) - old[key].astype(travel.dtype)
-        return jnp.where(travel == 0, travel, travel + move)
+    def after_move(node: Node, name: str, key: str, value: Any) -> Any:
+        if key in moved and node.role(name) == "travel":
+            travel = _decoded(value)
+            move = params[key].astype(travel.dtype) - old[key].astype(travel.dtype)
+            return jnp.where(travel == 0, travel, travel + move)
+        return params[key] if key in moved and name == "params" else value
 
-    changes: Changes = {}
-    for node in root.walk():
-        changes[id(node), "params"] = params
-        for name in node.slots:
-            if node.role(name) == "travel":
-                travels = _decoded_slot(node, name)
-                changes[id(node), name] = {
-                    key: extend_travel(key, travels[key]) for key in travels if key in moved
-                }
-    return write_slots(root, changes, step)
+    return write_slots(after_move, root, step)
 
 
 def move_fresh_points(root: Node) -> Node:
@@ -93,14 +77,14 @@ def move_fresh_points(root: Node) -> Node:
         calls = node.counters.get(counts.CALLS)
         return calls is not None and (is_traced(calls) or not calls.all())
 
-    changes: Changes = {}
-    for node in filter(may_be_fresh, root.walk()):
-        for name in (name for name in node.slots if node.role(name) == "point"):
-            changes[id(node), name] = {
-                key: jax.tree.map(functools.partial(follow, node.counters[counts.CALLS], key), slot)
-                for key, slot in _decoded_slot(node, name).items()
-            }
-    return write_slots(root, changes) if changes else root
+    def at_weights(node: Node, name: str, key: str, value: Any) -> Any:
+        if node not in fresh_nodes or node.role(name) != "point":
+            return value
+        calls = node.counters[counts.CALLS]
+        return jax.tree.map(functools.partial(follow, calls, key), _decoded(value))
+
+    fresh_nodes = set(filter(may_be_fresh, root.walk()))
+    return write_slots(at_weights, root)
 
 
 def map_points(root: Node, function: Callable[[Buffers], Buffers], step: Step = None) -> Node:
@@ -110,12 +94,12 @@ def map_points(root: Node, function: Callable[[Buffers], Buffers], step: Step = 
     """
     old = widen_tree(read_params(root))
     new = function(old)
-    changes: Changes = {(id(node), "params"): new for node in root.walk()}
+    changes = {(node, "params", key): x for node in root.walk() for key, x in new.items()}
     for point_set in _point_sets(root, old):
         values, points = {}, dict(old)
         for key, (node, name) in point_set.items():
             is_relative, sign = _POINT_ROLES[node.role(name)]
-            values[key] = value = widen_tree(decode_tree(node.slots[name][key]))
+            values[key] = value = _decoded(node.slots[name][key])
             points[key] = old[key] + sign * value if is_relative else value
         moved = function(points)
         for key, (node, name) in point_set.items():
@@ -124,8 +108,8 @@ def map_points(root: Node, function: Callable[[Buffers], Buffers], step: Step = 
             # a small offset exact wherever nothing moved.
             relative_move = (moved[key] - points[key]) - (new[key] - old[key])
             value = values[key] + sign * relative_move if is_relative else moved[key]
-            changes.setdefault((id(node), name), {})[key] = value
-    return write_slots(root, changes, step)
+            changes[node, name, key] = value
+    return write_slots(lambda node, name, key, x: changes.get((node, name, key), x), root, step)
 
 
 def _point_sets(root: Node, weights: Buffers) -> list[dict[str, tuple[Node, str]]]:
@@ -142,10 +126,9 @@ def _point_sets(root: Node, weights: Buffers) -> list[dict[str, tuple[Node, str]
         if node.role(name) in _POINT_ROLES
     ]
     point_sets: dict[int, dict[str, Any]] = {}
-    counts: Counter[str] = Counter()
     evaluated_first = sorted(point_slots, key=lambda entry: entry[1] not in entry[0].evaluate)
     for node, name in evaluated_first:
         for key in filter(weights.__contains__, node.slots[name]):
-            point_sets.setdefault(counts[key], {})[key] = node, name
-            counts[key] += 1
+            earlier_points = sum(key in point_set for point_set in point_sets.values())
+            point_sets.setdefault(earlier_points, {})[key] = node, name
     return list(point_sets.values())

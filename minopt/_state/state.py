@@ -95,7 +95,7 @@ class OptimizerState:
         new = OptimizerState(**dict(zip(names, self, strict=True)) | fields)
         kept = self._root.inner.counts
         if "packed_state" in fields:
-            kept = _unless_fresh(kept)
+            kept = counts.unknown_if_fresh(kept)
         return make_state(new._layout, new._root.replace(inner=new._root.inner.with_counters(kept)))
 
     def __eq__(self, other: object) -> bool:
@@ -138,11 +138,6 @@ def _counts_differ(a: Node, b: Node) -> bool:
     """Returns whether two nodes have a count that both know, and on which they disagree."""
     pairs = [(to_numpy(x), to_numpy(b.counts[k])) for k, x in a.counts.items() if k in b.counts]
     return any(np.any((x != y) & (x >= 0) & (y >= 0)) for x, y in pairs)
-
-
-def _unless_fresh(known_counts: dict[str, Any]) -> dict[str, Any]:
-    """Returns the counts for arrays that the user has edited. Fresh ones may now hold moments."""
-    return {k: counts.replaced(x, counts.UNKNOWN, x == 0) for k, x in known_counts.items()}
 
 
 def make_state(layout: Layout, root: Node) -> OptimizerState:
@@ -197,8 +192,6 @@ def layout_and_root(state: Any) -> tuple[Layout, Node]:
 
 def _arrays_equal(a: Any, b: Any) -> bool:
     """Returns whether two arrays or PRNG keys are equal in shape and value. NaN equals NaN."""
-    if a is b:
-        return True
     if is_key(a) != is_key(b):
         return False
     a, b = to_numpy(a), to_numpy(b)
@@ -220,7 +213,7 @@ class JoinPoint:
     def __setattr__(self, name: str, value: Any) -> None:
         """Notes that a new `subtree` may hold moments, even if the old one was fresh."""
         if name == "subtree" and self._hint.counts:
-            self._hint = self._hint._replace(counts=_unless_fresh(self._hint.counts))
+            self._hint = self._hint._replace(counts=counts.unknown_if_fresh(self._hint.counts))
         super().__setattr__(name, value)
 
     def __iter__(self) -> Iterator[Any]:

@@ -8,6 +8,7 @@ usually the plain array state, such as `(x, m, v)`, as in JAX's module. What thi
 beside it in a `PackingHint`. In all other cases the subtree is the view.
 """
 
+import operator
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
@@ -20,7 +21,7 @@ from .._numerics import arrays
 from . import counts
 from .array_states import to_array_state, to_entries
 from .layout import Layout, Leaf, sharing_key
-from .node import Node, map_nodes, optimizer_name, read_params
+from .node import Node, map_nodes, map_slots, optimizer_name, read_params
 
 
 class PackingHint(NamedTuple):
@@ -37,18 +38,9 @@ _UNNAMED = Node(Node(slots={"state": None}), {"params": None}, leaf_type=(None, 
 
 def to_views(layout: Layout, root: Node) -> list[Node]:
     """Returns the view of each parameter, in the order of the leaves."""
-
-    def split_node(node: Node) -> list[Node]:
-        slots = {name: layout.split(buffers) for name, buffers in node.slots.items()}
-        inner = {label: split_node(child) for label, child in node.children.items()}
-
-        def view_of_leaf(n: int) -> Node:
-            view = node.replace(slots={name: values[n] for name, values in slots.items()})
-            return view.with_children({label: children[n] for label, children in inner.items()})
-
-        return [view_of_leaf(n) for n in range(len(layout.leaves))]
-
-    pairs = zip(split_node(root), layout.leaves, strict=True)
+    by_leaf = map_slots(layout.split, root)
+    views = [map_slots(operator.itemgetter(n), by_leaf) for n in range(len(layout.leaves))]
+    pairs = zip(views, layout.leaves, strict=True)
     return [view.replace(leaf_type=(leaf.shape, leaf.dtype)) for view, leaf in pairs]
 
 
@@ -69,12 +61,7 @@ def from_views(
     views = [views[0], *others]
     views = [jax.tree.map(_to_jax_if_exact, view) for view in views]
     layout = Layout(tree_def, [_describe_leaf(*pair) for pair in zip(views, groups, strict=False)])
-
-    def join_nodes(*nodes: Node) -> Node:
-        slots = {name: layout.join([node.slots[name] for node in nodes]) for name in nodes[0].slots}
-        return nodes[0].replace(slots=slots)
-
-    root = map_nodes(join_nodes, *views).replace(leaf_type=None)
+    root = map_slots(lambda *values: layout.join(values), *views).replace(leaf_type=None)
     return layout, arrays.copy_aliased(_with_batched_counts(layout, root), original_views)
 
 

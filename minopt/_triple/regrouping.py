@@ -14,7 +14,7 @@ from .._arguments.kinds import StaticValues
 from .._arguments.recipe import Recipe
 from .._stages.context import StageContext, leaf_options
 from .._state.layout import Layout
-from .._state.node import Node, map_nodes
+from .._state.node import map_slots
 from .._state.state import OptimizerState, layout_and_root, make_state
 
 
@@ -50,8 +50,4 @@ def regrouped(state: OptimizerState, new_layout: Layout) -> OptimizerState:
     layout, root = layout_and_root(state)
     if new_layout == layout:
         return state
-
-    def regroup(node: Node) -> Node:
-        return node.with_slots({n: new_layout.join(layout.split(x)) for n, x in node.slots.items()})
-
-    return make_state(new_layout, map_nodes(regroup, root))
+    return make_state(new_layout, map_slots(lambda slot: new_layout.join(layout.split(slot)), root))
