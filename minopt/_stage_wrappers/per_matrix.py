@@ -14,15 +14,10 @@ from .._matrices.mapping import map_matrices
 from .._numerics.arrays import as_strongly_typed, is_explicitly_sharded, widen_tree
 from .._numerics.types import Array, Buffers, Slots
 from .._stages import meshes
-from .._stages.array_rule import (
-    ArrayRule,
-    i_of_rule,
-    note_leaf_on_error,
-    static_and_traced,
-    stored_like,
-)
+from .._stages.array_rule import ArrayRule, i_of_rule, note_leaf_on_error, static_and_traced
 from .._stages.context import StageContext
 from .._stages.maker_arguments import MakerArguments
+from .._stages.stage import stored_like
 from .._state.array_states import find_form
 from .._state.node import Node
 from .._state.roles import Roles

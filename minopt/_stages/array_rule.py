@@ -17,13 +17,7 @@ import jax
 
 from .._arguments.kinds import LeafOption, StaticValues
 from .._arguments.recipe import Recipe
-from .._numerics.arrays import (
-    as_strongly_typed,
-    is_traced,
-    match_dtypes,
-    shapes_and_dtypes,
-    widen_tree,
-)
+from .._numerics.arrays import as_strongly_typed, is_traced, shapes_and_dtypes, widen_tree
 from .._numerics.paths import simple_paths
 from .._numerics.types import Array, Buffers, Slots, Step
 from .._state import array_states
@@ -32,7 +26,7 @@ from .._state.node import Node
 from . import meshes, rule_checks
 from .context import StageContext, leaf_options
 from .maker_arguments import MakerArguments
-from .stage import Stage
+from .stage import Stage, stored_like
 
 
 @dataclasses.dataclass(eq=False)
@@ -244,11 +238,6 @@ def i_of_rule(template: Recipe, context: StageContext) -> Step:
     if template.maker.bare:
         return context.step
     return context.update_count if template.maker.roles.reads_count else None
-
-
-def stored_like(old: Slots, new: Slots, context: StageContext) -> Slots:
-    """Returns the new array state in the dtypes of the old one, whose structure it must have."""
-    return match_dtypes(array_states.check_structure(new, old), old, context.call_count)
 
 
 def static_and_traced(

@@ -10,13 +10,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .._arguments.recipe import BUILT_IN, Recipe
 from .._numerics import workarounds
 from .._numerics.arrays import as_strongly_typed, is_inexact
-from .._numerics.mixing import SUMS, mixing_primitives
+from .._numerics.mixing import mixing_primitives
 from .._numerics.types import Array, Slots
 from .._state.array_states import SlotNames, find_form, to_array_state, to_entries
-from .._state.layout import Layout
 from .._state.node import Node
 from .context import StageContext
 
@@ -90,18 +88,6 @@ def require_elementwise(node: Node, jaxpr: Any, size: int, allowed: Iterable[str
             f"{node.maker_name} is declared elementwise, but its update applies {primitive} to the "
             "array. That mixes the small leaves which share a buffer: remove elementwise=True"
         )
-
-
-def require_elementwise_on_trees(
-    template: Recipe, node: Node, layout: Layout, keys: list[str], update: Callable[[], Any]
-) -> None:
-    """Raises if a wrapper or a whole-tree rule does more to a shared buffer than to sum over it.
-
-    This takes a trace of its own, which minopt's makers are spared, since their tests cover them.
-    """
-    shared = [key for key in keys if len(layout.leaf_indices[key]) > 1]
-    if shared and template.maker.public is not BUILT_IN.get(template.maker.name):
-        require_elementwise(node, jax.make_jaxpr(update)(), sum(layout.sizes(shared[0])), SUMS)
 
 
 def require_elementwise_leaves(context: StageContext, node: Node, tags: list[Any]) -> None:

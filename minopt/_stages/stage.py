@@ -15,10 +15,11 @@ import numpy as np
 from .._arguments.recipe import Recipe
 from .._arguments.template import SeedPlaceholder
 from .._matrices.axes import BY_RANK
-from .._numerics.arrays import as_strongly_typed, is_narrow, is_traced
+from .._numerics.arrays import as_strongly_typed, is_narrow, is_traced, match_dtypes
 from .._numerics.coding import is_coded
-from .._numerics.types import Buffers, Step
+from .._numerics.types import Buffers, Slots, Step
 from .._state import counts
+from .._state.array_states import check_structure
 from .._state.node import Node, optimizer_name
 from .._state.roles import OPTIONAL_ROLES, ROUNDINGS
 from .context import StageContext
@@ -126,6 +127,11 @@ class Stage:
                 raise ValueError(f"{keyword} has {unknown[0]!r}, which is none of {entries}")
         if taken := [name for name in counts.NAMES if name in entries]:
             raise ValueError(f"{maker.name} has an entry {taken[0]!r}, a name that minopt keeps")
+
+
+def stored_like(old: Slots, new: Slots, context: StageContext) -> Slots:
+    """Returns what an update made in the dtypes of the old state, whose structure it must have."""
+    return match_dtypes(check_structure(new, old), old, context.call_count)
 
 
 def is_checked(recipe: Recipe) -> bool:

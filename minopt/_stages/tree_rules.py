@@ -6,15 +6,14 @@ from typing import Any
 
 import jax
 
-from .._numerics.arrays import as_strongly_typed, match_dtypes, widen_tree
+from .._numerics.arrays import as_strongly_typed, widen_tree
 from .._numerics.checks import describe
 from .._numerics.types import Buffers
-from .._state.array_states import SlotNames, check_structure, to_array_state, to_entries
+from .._state.array_states import SlotNames, to_array_state, to_entries
 from .._state.node import Node
-from . import meshes
 from .array_rule import i_of_rule
 from .context import StageContext
-from .stage import Stage
+from .stage import stored_like
 from .tree_view import TreeStage, TreeView
 
 
@@ -41,9 +40,13 @@ class TreeRule(TreeStage):
         view = TreeView(context, list(params), self.elementwise)
         param_tree = view.to_tree(params)
         init = view.call_maker(self.template)[0]
-        entries = _entries_by_name(self.entry_names, init(param_tree), param_tree)
-        node = as_strongly_typed(self._node_from_entries(view, entries))
-        return node.replace(form=self.entry_names)
+        return as_strongly_typed(self._to_node(view, init(param_tree), param_tree))
+
+    def _to_node(self, view: TreeView, state: Any, like: Any) -> Node:
+        """Returns a node that holds the author's state. `like` has the parameters' structure."""
+        names = self.entry_names
+        entries = to_entries(names, (state,) if _is_unwrapped_entry(names, state, like) else state)
+        return self._node_from_entries(view, entries).replace(form=names)
 
     def _view_functions_and_state(
         self, context: StageContext, node: Node
@@ -68,8 +71,8 @@ class TreeRule(TreeStage):
         grad_tree = view.to_tree(widen_tree(grads))
         i = i_of_rule(self.template, context)
         self._refuse_mixing(view, node, lambda: update(i, grad_tree, state))
-        entries = _entries_by_name(self.entry_names, update(i, grad_tree, state), grad_tree)
-        return self._store_entries(view, entries, node)
+        new = self._to_node(view, update(i, grad_tree, state), grad_tree)
+        return node.with_entries(stored_like(node.entries, new.entries, context))
 
     def weights(self, context: StageContext, node: Node) -> Buffers:
         """Returns the buffers of what the author's `get_params` gives."""
@@ -77,8 +80,7 @@ class TreeRule(TreeStage):
         return view.to_buffers(get_params(state), "the weights")
 
 
-@dataclasses.dataclass(eq=False)
-class SelfNamingRule(Stage):
+class SelfNamingRule(TreeRule):
     """Runs a whole-tree rule whose state is a dict of slots and a dict of counters.
 
     No leaves share a buffer, so a slot may hold any pytree for a leaf, or None.
@@ -88,11 +90,11 @@ class SelfNamingRule(Stage):
         """Lets no leaves share a buffer."""
         return [None] * len(context.layout.leaves)
 
-    def _to_node(self, context: StageContext, state: Any) -> Node:
+    def _to_node(self, view: TreeView, state: Any, like: Any) -> Node:
         """Returns a node that holds the author's state."""
         match state:
             case ({"params": _} as slots, dict(counters)):
-                layout, names = context.layout, sorted(slots.keys() - {"params"})
+                layout, names = view.context.layout, sorted(slots.keys() - {"params"})
                 buffers = {
                     k: layout.join(layout.tree_def.flatten_up_to(x)) for k, x in slots.items()
                 }
@@ -102,33 +104,11 @@ class SelfNamingRule(Stage):
             f'with "params" among them, and a dict of counters, got {describe(state)}'
         )
 
-    def _functions_and_state(self, context: StageContext, node: Node) -> tuple[Any, Any]:
-        """Returns the author's functions, and the node as the state that they take."""
-        view = TreeView(context, list(node.slots["params"]), elementwise=False)
+    def _view_functions_and_state(self, context: StageContext, node: Node) -> Any:
+        """Returns a view of the node's buffers, the author's functions, and the two dicts."""
+        view = TreeView(context, list(node.slots["params"]), self.elementwise)
         slots = {name: view.to_tree(widen_tree(x)) for name, x in node.slots.items()}
-        return view.call_maker(self.template), (slots, node.without_counts().counters)
-
-    def start(self, context: StageContext, params: Buffers) -> Node:
-        """Returns a node with the state from the author's `init`."""
-        (init, _, _), (slots, _) = self._functions_and_state(
-            context, Node(None, {"params": params})
-        )
-        return as_strongly_typed(self._to_node(context, init(slots["params"])))
-
-    def step(self, context: StageContext, grads: Buffers, node: Node) -> Node:
-        """Returns the node after the author's `update`."""
-        (_, update, _), state = self._functions_and_state(context, node)
-        keys, i = node.slots["params"], i_of_rule(self.template, context)
-        grad_tree = context.layout.tree(widen_tree({key: grads[key] for key in keys}))
-        meshes.refuse_mixing(node, context, keys, lambda: update(i, grad_tree, state))
-        new = self._to_node(context, update(i, grad_tree, state)).entries
-        new = match_dtypes(check_structure(new, node.entries), node.entries, context.call_count)
-        return node.with_entries(new)
-
-    def weights(self, context: StageContext, node: Node) -> Buffers:
-        """Returns the buffers of what the author's `get_params` gives."""
-        (_, _, get_params), state = self._functions_and_state(context, node)
-        return context.layout.join(context.layout.tree_def.flatten_up_to(get_params(state)))
+        return view, view.call_maker(self.template), (slots, node.without_counts().counters)
 
 
 def _is_unwrapped_entry(names: SlotNames, state: Any, like: Any) -> bool:
@@ -140,8 +120,3 @@ def _is_unwrapped_entry(names: SlotNames, state: Any, like: Any) -> bool:
     is_tuple_of_one = isinstance(state, tuple | list) and len(state) == 1
     is_like_params = jax.tree.structure(state) == jax.tree.structure(like)
     return len(names) == 1 and (is_like_params or not is_tuple_of_one)
-
-
-def _entries_by_name(names: SlotNames, state: Any, like: Any) -> dict[str, Any]:
-    """Returns a whole-tree rule's state as a dict. `like` has the parameters' structure."""
-    return to_entries(names, (state,) if _is_unwrapped_entry(names, state, like) else state)

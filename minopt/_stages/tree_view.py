@@ -8,17 +8,18 @@ import jax
 import jax.numpy as jnp
 
 from .._arguments.kinds import Hyperparam, LeafOption
-from .._arguments.recipe import Recipe
-from .._numerics.arrays import match_dtypes, shape_ends_with, widen_tree
+from .._arguments.recipe import BUILT_IN, Recipe
+from .._numerics.arrays import shape_ends_with, widen_tree
 from .._numerics.checks import describe
+from .._numerics.mixing import SUMS
 from .._numerics.paths import leaf_name
 from .._numerics.types import Buffers
-from .._state.array_states import SlotNames, check_structure
+from .._state.array_states import SlotNames
 from .._state.node import Node
 from .context import StageContext
 from .maker_arguments import MakerArguments
 from .meshes import refuse_mixing
-from .rule_checks import require_elementwise_on_trees
+from .rule_checks import require_elementwise
 from .stage import Stage
 
 
@@ -115,9 +116,11 @@ class TreeStage(Stage):
     def _refuse_mixing(self, view: TreeView, node: Node, update: Callable[[], Any]) -> None:
         """Raises if `update` would mix the elements of a shard, or the leaves of a buffer."""
         refuse_mixing(node, view.context, view.keys, update)
-        if self.elementwise:
-            layout = view.context.layout
-            require_elementwise_on_trees(self.template, node, layout, view.keys, update)
+        layout, maker = view.context.layout, self.template.maker
+        shared = [key for key in view.keys if len(layout.leaf_indices[key]) > 1]
+        # This takes a trace of its own, which minopt's makers are spared: their tests cover them.
+        if self.elementwise and shared and maker.public is not BUILT_IN.get(maker.name):
+            require_elementwise(node, jax.make_jaxpr(update)(), sum(layout.sizes(shared[0])), SUMS)
 
     def _entries_as_trees(self, view: TreeView, node: Node) -> dict[str, Any]:
         """Returns a node's counters, and its slots as pytrees in float32 at least."""
@@ -137,11 +140,3 @@ class TreeStage(Stage):
             if type(x) is dict and x and x.keys() == set(view.keys):
                 raise TypeError(f"{name!r} is a tree like the parameters: name it in slots")
         return Node(None, slots, counters, evaluate=self.evaluate)
-
-    def _store_entries(self, view: TreeView, entries: Any, node: Node) -> Node:
-        """Returns `node` with an update's entries, which must keep its structure and shapes.
-
-        They are cast to the dtypes that `node` has.
-        """
-        new = check_structure(self._node_from_entries(view, entries).entries, node.entries)
-        return node.with_entries(match_dtypes(new, node.entries, view.context.call_count))

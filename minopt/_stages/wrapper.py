@@ -16,6 +16,7 @@ from .._state.roles import VERDICT
 from . import meshes
 from .context import StageContext
 from .inner import Inner
+from .stage import stored_like
 from .tree_view import TreeStage, TreeView
 
 Own = dict[str, Any]  # A wrapper's slots and counters.
@@ -101,4 +102,5 @@ class Wrapper(TreeStage):
 
         self._refuse_mixing(view, node, lambda: self._check_result(run(True)))
         inner_node, new_entries = self._check_result(run())
-        return self._store_entries(view, new_entries, node).replace(inner=inner_node)
+        new = self._node_from_entries(view, new_entries).entries
+        return node.with_entries(stored_like(node.entries, new, context)).replace(inner=inner_node)

@@ -203,7 +203,7 @@ def optimizer(
 
     def tree_stage(template: Recipe) -> Stage:
         if names is None:
-            return SelfNamingRule(template)
+            return SelfNamingRule(template, slots=(), elementwise=False)
         entries = as_names("slots and counters", (*names, *as_names("counters", counters)))
         return TreeRule(template, names, checked_elementwise, evaluated, entries[len(names) :])
 
