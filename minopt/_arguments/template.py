@@ -26,7 +26,7 @@ from .._numerics.types import Scalar, Step
 from .._state.counts import Pace, step_inside, time_of
 from .._state.node import Node
 from .kinds import Hyperparam, LeafOption, RandomSeed, factors_of
-from .recipe import BUILT_IN, Recipe, TreeFunction, Wrapped
+from .recipe import BUILT_IN, Recipe, TreeFunction, Wrapped, same_value
 
 
 @dataclasses.dataclass(frozen=True)
@@ -211,9 +211,7 @@ class SplitRecipe:
         numbers, schedules, adjustables, trees, givens = factors_of(value)
         for label, initial in adjustables:
             known = self.adjustables.setdefault(label, initial)
-            if known is not initial and (
-                is_traced(known) or is_traced(initial) or known != initial
-            ):
+            if not same_value(known, initial):
                 raise ValueError(f"the adjustable {label!r} starts at both {known} and {initial}")
         scale = functools.reduce(operator.mul, numbers) if numbers else None
         common: InputPlaceholder | float = 1.0

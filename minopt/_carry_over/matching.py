@@ -56,8 +56,6 @@ def rename_paths(old: Layout, new: Layout, rename: Any) -> list[str]:
     """Returns each old leaf's path in the new tree. It is dropped if a renamed leaf takes that."""
     if not isinstance(rename, Mapping):
         raise TypeError(f"rename must map old paths to new ones, got {describe(rename)}")
-    if not rename and old.paths == new.paths:
-        return list(old.paths)
     targets = _renamed_leaves(old, new, rename)
     # A key may have become a string, or a Flax box may have come or gone.
     as_stored = dict(zip(simple_paths(new.tree_def), new.paths, strict=True))
@@ -73,17 +71,12 @@ def rename_paths(old: Layout, new: Layout, rename: Any) -> list[str]:
     return [targets.get(n, dropped(x) if x in sources else x) for n, x in enumerate(old.paths)]
 
 
-def _is_complex(x: Any) -> bool:
-    """Returns whether an array, a number or a `ShapeDtypeStruct` is complex."""
-    return bool(jnp.issubdtype(getattr(x, "dtype", type(x)), jnp.complexfloating))
-
-
 def fits_inside(old: Any, new: Any) -> bool:
     """Returns whether two pytrees match, and each old array fits in a corner of its new one."""
     return jax.tree.structure(old) == jax.tree.structure(new) and all(
         np.ndim(a) == np.ndim(b)
         and all(m <= n for m, n in zip(np.shape(a), np.shape(b), strict=True))
-        and _is_complex(a) <= _is_complex(b)
+        and jnp.iscomplexobj(a) <= jnp.iscomplexobj(b)
         for a, b in zip(jax.tree.leaves(old), jax.tree.leaves(new), strict=True)
     )
 

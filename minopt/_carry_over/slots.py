@@ -49,15 +49,6 @@ class LeafPair(NamedTuple):
         """Returns the shapes of the old and the new weights. A bare rule's leaves have none."""
         return jnp.shape(self.old_weights), jnp.shape(self.new_weights)
 
-    def _has_source(self, shape: tuple[int, ...]) -> Any:
-        """Returns, for an array of the new shape, where the ids name an element of the old leaf."""
-        has_source = jnp.ones(shape, bool)
-        for axis, (ids, length) in enumerate(zip(self.ids, self.shapes[0], strict=False)):
-            if ids is not None:
-                other_axes = [n for n in range(len(shape)) if n != axis]
-                has_source &= jnp.expand_dims((ids >= 0) & (ids < length), other_axes)
-        return has_source
-
     def continued(self, old: Array, new: Array) -> Array:
         """Returns one of the new state's arrays for this leaf, with the old values that it has."""
         if not self.ids:
@@ -65,9 +56,12 @@ class LeafPair(NamedTuple):
         if not old.size:
             return new
         old = arrays.with_sharding(old, _replicated_on_mesh_of(old))
+        has_source = jnp.ones(new.shape, bool)
         for axis, ids in enumerate(self.ids):
-            old = old if ids is None else jnp.take(old, ids, axis, mode="clip")
-        has_source = self._has_source(new.shape)
+            if ids is not None:
+                other_axes = [n for n in range(new.ndim) if n != axis]
+                has_source &= jnp.expand_dims((ids >= 0) & (ids < old.shape[axis]), other_axes)
+                old = jnp.take(old, ids, axis, mode="clip")
         if arrays.is_explicitly_sharded(new):
             has_source = arrays.with_sharding(has_source, arrays.known_sharding(new))
         return jnp.where(has_source, embed(old, new), new)

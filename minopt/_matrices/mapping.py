@@ -129,9 +129,7 @@ def _map_group(function: Function, stack: Shape, group: list[Arrays]) -> list[An
     if any(map(is_explicitly_sharded, jax.tree.leaves(group))):
         in_place = functools.partial(owners.map_with_automatic_axes, in_place, stack, result_shapes)
     mesh, count = owners.mesh_of(group[0]), len(group) * math.prod(stack)
-    not_worth_moving = (
-        mesh is None or min(count, mesh.size) < 2 or mesh.size > MAX_DEVICES_PER_MATRIX * count
-    )
+    not_worth_moving = min(count, mesh.size) < 2 or mesh.size > MAX_DEVICES_PER_MATRIX * count
     if not_worth_moving or trace.effects:  # A print or a check must not see the padding.
         return in_place(group)
     on_owners = functools.partial(owners.map_on_owners, batched, stack)

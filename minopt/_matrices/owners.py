@@ -25,16 +25,17 @@ Function = Callable[..., Any]
 Shape = tuple[int, ...]
 
 UNCONSTRAINED = PartitionSpec.UNCONSTRAINED
+_NO_MESH = jax.sharding.AbstractMesh((), ())
 
 
 def mesh_of(arrays: Arrays) -> Any:
     """Returns the current abstract mesh, or else the first that one of these arrays' types has.
 
-    It returns None if there is no mesh, or if the mesh has manual axes, as inside `shard_map`.
+    The result is empty if there is no mesh, or if that has manual axes, as inside `shard_map`.
     """
     meshes = [jax.sharding.get_abstract_mesh(), *(jax.typeof(x).sharding.mesh for x in arrays)]
-    mesh = next((mesh for mesh in meshes if not mesh.empty), None)
-    return None if mesh is None or mesh.manual_axes else mesh
+    mesh = next((mesh for mesh in meshes if not mesh.empty), _NO_MESH)
+    return _NO_MESH if mesh.manual_axes else mesh
 
 
 def map_as_one_stack(

@@ -15,7 +15,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from .arrays import NUMERIC_TYPES, is_key, is_traced
+from .arrays import NUMERIC_TYPES, is_traced
 from .types import Step
 
 
@@ -105,17 +105,13 @@ def as_dtype_name(**argument: Any) -> str:
 
 def as_seed(**argument: Any) -> Any:
     """Returns the one keyword argument as an `int` in [0, 2³²), or as a traced integer scalar."""
-    [(name, value)] = argument.items()
     expected = "a whole number in [0, 2³²)"
-    if not is_key(value):
-        value = as_python_scalar(value)
-    if is_traced(value) and value.shape == () and jnp.issubdtype(value.dtype, jnp.integer):
-        return value
-    if type(value) not in (int, float):
+    check = _make_number_check(expected, lambda x: 0 <= x < 2**32 and x % 1 == 0)
+    check(**argument)
+    [(name, value)] = argument.items()
+    if is_traced(value) and not jnp.issubdtype(value.dtype, jnp.integer):
         raise TypeError(f"{name} must be {expected}, got {describe(value)}")
-    if value % 1 or not 0 <= value < 2**32:
-        raise ValueError(f"{name} must be {expected}, got {value}")
-    return int(value)
+    return value if is_traced(value) else int(value)
 
 
 def check_callable(**arguments: Any) -> None:

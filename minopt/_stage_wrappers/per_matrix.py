@@ -191,9 +191,8 @@ class MatrixRule(ArrayRule):
                     f"per_matrix cannot take the rows(...) of {context.rows[key].path}, whose axes "
                     f"are {letters[key]!r}: axis 0 must be a b, or else pass a dense gradient"
                 )
-        lettered = {key for key in context.rows if letters[key]}
-        rest = {key: state for key, state in node.array_states().items() if key not in lettered}
-        super()._check_node(context, node.with_array_states(rest) if lettered else node)
+        other_rows = {key: x for key, x in context.rows.items() if not letters[key]}
+        super()._check_node(context._replace(rows=other_rows), node)
 
     def step(self, context: StageContext, grads: Buffers, node: Node) -> Node:
         """Returns the node after one update of each matrix, and of each leaf without letters."""

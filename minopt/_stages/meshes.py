@@ -43,9 +43,8 @@ def on_shards(
     def run_safely(context: StageContext, grads: Buffers, array_states: Buffers) -> Buffers:
         refuse_mixing(node, context, array_states, lambda: run(context, grads, array_states))
         arrays = jax.tree.leaves(array_states)
-        mesh = mesh_of(arrays)
         is_sharded = any(map(is_explicitly_sharded, arrays))
-        if is_sharded or (spreads_matrices and mesh is not None and mesh.explicit_axes):
+        if is_sharded or (spreads_matrices and mesh_of(arrays).explicit_axes):
             specs = jax.tree.map(spec_of, array_states)
             return run_with_automatic_axes(run, context, specs, grads, array_states)
         return run(context, grads, array_states)
@@ -65,8 +64,7 @@ def has_slots_sharded_unlike_weights(root: Node) -> bool:
     count, since their rule shards them itself.
     """
     weights = read_params(root)
-    mesh = mesh_of(list(weights.values()))
-    if mesh is None or not mesh.explicit_axes:
+    if not mesh_of(list(weights.values())).explicit_axes:
         return False
     return any(
         x.shape == weights[key].shape
@@ -101,8 +99,6 @@ _COLLECTIVES = ("psum", "pmax", "pmin", "all_gather", "all_to_all", "reduce_scat
 
 def shard_axes(weights: Buffers) -> dict[str, frozenset[Any]]:
     """Returns, inside `shard_map`, the mesh axes along which each buffer of weights differs."""
-    if not jax.sharding.get_abstract_mesh().manual_axes:
-        return {}
     return {key: workarounds.varying_axes(x) for key, x in weights.items()}
 
 

@@ -32,7 +32,7 @@ def _run_with_automatic_axes(
     The result is then replicated, or sharded as `like` is.
     """
     mesh = mesh_of(jax.tree.leaves(args))
-    if mesh is None or not mesh.explicit_axes:
+    if not mesh.explicit_axes:
         return function(*args)
     spec = jax.P() if like is None else spec_of(like)
     return workarounds.with_automatic_axes(function, mesh, spec)(*args)

@@ -20,17 +20,12 @@ def check_pickle_version(version: int) -> None:
         )
 
 
-def require_addressable(x: Any) -> None:
-    """Raises if this process cannot read all of `x`: it is a tracer, or has shards elsewhere."""
+def to_numpy(x: Any) -> np.ndarray:
+    """Returns an array's value, or a PRNG key's data, as a NumPy array that may share memory."""
     if is_traced(x):
         raise TypeError("a state has no values inside jit: store or compare it outside")
     if isinstance(x, jax.Array) and not (x.is_fully_addressable or x.is_fully_replicated):
         raise ValueError("this process holds only a part of the state: checkpoint it with Orbax")
-
-
-def to_numpy(x: Any) -> np.ndarray:
-    """Returns an array's value, or a PRNG key's data, as a NumPy array that may share memory."""
-    require_addressable(x)
     if is_key(x):
         x = jax.random.key_data(x)
     if isinstance(x, jax.Array) and [device.platform for device in x.devices()] != ["cpu"]:

@@ -245,13 +245,9 @@ def _conform_view(
         return x if arrays.is_key(x) else x.astype(like.dtype).reshape(like.shape)
 
     def conform_counts(node: Node, like: Node) -> Node:
-        had = node.counts
-        return node.without_counts().with_counts(
-            {
-                k: np.full(x.shape, counts.UNKNOWN, x.dtype) if had.get(k) is None else had[k]
-                for k, x in like.counts.items()
-            }
-        )
+        unknown = {k: np.full(x.shape, counts.UNKNOWN, x.dtype) for k, x in like.counts.items()}
+        known = {k: x for k, x in node.counts.items() if k in unknown and x is not None}
+        return node.without_counts().with_counts(unknown | known)
 
     try:
         if isinstance(subtree, Node):

@@ -12,7 +12,6 @@ import numpy as np
 
 from .._numerics.checks import as_flag, as_scalar, check_nonnegative, describe
 from .._numerics.types import Step
-from .._state.host import require_addressable
 from .._state.node import optimizer_name
 from .._state.state import OptimizerState, layout_and_root, make_state
 from . import archive, atomic, manifest, migrations
@@ -53,8 +52,6 @@ def save(path: Path, state: OptimizerState, step: Step, *, frozen: bool = True) 
         )
     path, step = as_path(path), np.asarray(as_scalar("step", step)).item()
     check_nonnegative(step=step)
-    for array in jax.tree.leaves(root):
-        require_addressable(array)
     stored, checksums = state, {}
     if not as_flag(frozen=frozen):
         stored = make_state(layout, root.with_slots({"params": {}}))

@@ -9,7 +9,6 @@ The root node of a state belongs to this module. Its slot "params" holds the wei
 moves, its counters are the adjustable values, and its `inner` is the stage's node.
 """
 
-import functools
 from typing import Any
 
 import jax
@@ -146,9 +145,8 @@ def match_varying_axes(split: SplitRecipe, state: OptimizerState) -> OptimizerSt
     until nothing changes, since one varying array can make another vary in the next update.
     """
     template = split.template
-    axes_after_update: list[frozenset[Any]] = []
 
-    def record_axes_after_update(state: OptimizerState) -> None:
+    def updated_state() -> OptimizerState:
         weights = params(template, split.constant_inputs, state)
         # Each replica has a gradient of its own.
         replicas = meshes.replica_axes(template) & set(jax.sharding.get_abstract_mesh().manual_axes)
@@ -157,13 +155,13 @@ def match_varying_axes(split: SplitRecipe, state: OptimizerState) -> OptimizerSt
             weights,
         )
         given = dict.fromkeys(split.givens, 0.0)
-        new_state = update(template, split.constant_inputs, jnp.int32(0), grads, state, given)
-        axes_after_update[:] = map(workarounds.varying_axes, jax.tree.leaves(new_state))
+        return update(template, split.constant_inputs, jnp.int32(0), grads, state, given)
 
     leaves, structure = jax.tree.flatten(state)
     if not any(map(workarounds.varying_axes, leaves)):
         return state
-    jax.make_jaxpr(functools.partial(record_axes_after_update, state))()
+    types = jax.make_jaxpr(updated_state)().out_avals
+    axes_after_update = list(map(workarounds.varying_axes, types))
     pairs = zip(axes_after_update, leaves, strict=True)
     if all(axes <= workarounds.varying_axes(x) for axes, x in pairs):
         return state

@@ -75,7 +75,7 @@ def accumulate(
             )
         if not mean:
             refuse_summed_rates("accumulate", inner)
-        entries = run_skip_test(skip, inner, grads, step, state, own) if skip else {}
+        entries = run_skip_test(skip, inner, grads, state, own) if skip else {}
         skipped = entries.get("should_skip", False)
 
         def add(old: kit.Array, new: kit.Array) -> kit.Array:

@@ -87,15 +87,10 @@ def _call_skip_test(
 
 
 def run_skip_test(
-    skip: kit.Function,
-    inner: kit.Inner,
-    grads: kit.Params,
-    step: kit.Array,
-    state: kit.State,
-    own: kit.Own,
+    skip: kit.Function, inner: kit.Inner, grads: kit.Params, state: kit.State, own: kit.Own
 ) -> kit.Own:
     """Returns a wrapper's counters of skips, after calling its skip function on this gradient."""
-    answer = _call_skip_test(skip, inner, grads, step, state)
+    answer = _call_skip_test(skip, inner, grads, own["gradient_step"], state)
     should_skip, total, in_a_row = answer["should_skip"], own["skipped"], own["skipped_in_a_row"]
     return answer | {
         "skipped": jnp.where(should_skip, ops.increment(total), total),
@@ -146,7 +141,7 @@ def guarded(inner: kit.Inner, skip: kit.Function = skip_not_finite) -> kit.Wrapp
         i: kit.Step, grads: kit.Params, state: kit.State, own: kit.Own
     ) -> tuple[kit.State, kit.Own]:
         step = own["gradient_step"]
-        entries = run_skip_test(skip, inner, grads, step, state, own)
+        entries = run_skip_test(skip, inner, grads, state, own)
         should_skip = entries["should_skip"]
         state, _ = inner._update_if(~should_skip, i, grads, state, {}, clear=False)
         return state, entries | {"gradient_step": jnp.where(should_skip, step, ops.increment(step))}

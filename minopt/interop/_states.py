@@ -159,7 +159,7 @@ def _in_form_of(plain: Any, state: OptimizerState, step: Step) -> Any:
 def _with_type_of(old: Array, x: Array) -> Array:
     """Returns `x` with the sharding that `old` has in its type, if the mesh is explicit."""
     mesh = mesh_of([old])
-    if mesh is None or not mesh.explicit_axes or not arrays.is_traced(x):
+    if not mesh.explicit_axes or not arrays.is_traced(x):
         return x
     return jax.sharding.reshard(x, jax.NamedSharding(mesh, jax.typeof(old).sharding.spec))
 
