@@ -13,7 +13,7 @@ from .._numerics.checks import as_step, check_number, describe
 from .._numerics.types import Scalar, Step
 from .._stages.context import StageContext
 from .._stages.maker_arguments import MakerArguments
-from .._state.node import Node, named_entries
+from .._state.node import Node, named_counters
 from .._state.state import OptimizerState, layout_and_root, make_state
 from .._triple.boundary import root_context
 from .._triple.triple import Optimizer, triple_of
@@ -91,7 +91,7 @@ def _reported_values(template: Recipe, context: StageContext, node: Node) -> dic
 def _nodes_of_hyperparams(template: Recipe, context: StageContext, node: Node) -> Node:
     """Returns nodes like the state's, whose counters are the hyperparameters.
 
-    `named_entries` then gives those the same kind of name that it gives to real counters.
+    `named_counters` then gives those the same kind of name that it gives to real counters.
     """
     template, children = template_of(node, template), node.children
     inner = {k: _nodes_of_hyperparams(x, context, children[k]) for k, x in template.inner.items()}
@@ -117,4 +117,4 @@ def hyperparams(opt: Optimizer, i: Step, state: OptimizerState) -> dict[str, Any
     context = root_context(triple.split_recipe.template, layout, root, inputs)
     with jax.numpy_dtype_promotion("standard"):
         nodes = _nodes_of_hyperparams(triple.split_recipe.template, context, root.inner)
-    return {public: node.counters[name] for public, node, name in named_entries(nodes, "counters")}
+    return named_counters(nodes)

@@ -44,9 +44,7 @@ class StageContext(NamedTuple):
     shard_axes: Mapping[str, frozenset[Any]] = {}
     # Each leaf's entry of every mask or other option in the optimizer, by the option's `id`.
     options: Mapping[int, list[Any]] = {}
-    keeps_old_weights: bool = (
-        False  # Whether the caller needs them after the update, as optax does.
-    )
+    keeps_old_weights: bool = False  # Whether the caller needs them afterwards, as optax does.
     # If set, a wrapper calls `update_inner(stage, context, grads, node)` to update the stage in it.
     update_inner: Callable[..., Any] | None = None
 

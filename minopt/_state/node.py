@@ -259,6 +259,11 @@ def named_entries(
         yield prefix + (name if number == 1 else f"{name}_{number}"), node, name
 
 
+def named_counters(root: Node) -> dict[str, Any]:
+    """Returns the counters of `root` and of all nodes in it, by their public names."""
+    return {public: node.counters[name] for public, node, name in named_entries(root, "counters")}
+
+
 def read_params(root: Node) -> Buffers:
     """Returns the live weights: the buffers in the slot "params" of `root` and all nodes in it."""
     return {key: x for node in root.walk() for key, x in node.slots.get("params", {}).items()}

@@ -30,7 +30,7 @@ from .._stages.stage import has_slots_that_need_calls
 from .._state import counts, flat
 from .._state.host import to_numpy
 from .._state.layout import shared_key
-from .._state.node import Node, map_nodes, named_entries, unpickle_node
+from .._state.node import Node, map_nodes, named_counters, named_entries, unpickle_node
 from .._state.state import OptimizerState, layout_and_root, make_state, unpickle_state
 from ..interop._from_optax import Place, places
 
@@ -249,11 +249,8 @@ def _from_own_state(old: Mapping[Keys, Any], like_slots: Any) -> dict[Keys, Any]
     """Returns the arrays of the dicts of `to_optax`, from those of its earlier default form."""
     root = _to_node(_below(old, ("state", "_root")))
     nest = root.inner or Node()
-    counters = {
-        public: node.counters[name] for public, node, name in named_entries(nest, "counters")
-    }
     new: dict[Keys, Any] = {("step",): old["step",]}
-    for name, arrays in (counters | root.counters).items():
+    for name, arrays in (named_counters(nest) | root.counters).items():
         new |= {("counters", name, *keys): x for keys, x in arrays.items()}
     slots: dict[str, dict[Keys, Any]] = {}
     for public, node, name in named_entries(nest, "slots"):

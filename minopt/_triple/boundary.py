@@ -33,7 +33,7 @@ from .._stages import meshes, rows
 from .._stages.context import StageContext
 from .._stages.stage import is_checked
 from .._state.layout import Layout, Leaf, plan_layout
-from .._state.node import Node, map_nodes, named_entries
+from .._state.node import Node, map_nodes, named_counters
 from .._state.state import OptimizerState, layout_and_root, make_state
 from .gradients import bare_gradient_buffers, gradient_buffers
 from .regrouping import divided_layout, regrouped
@@ -79,7 +79,7 @@ def init(
         trained = stage.params(context, node) if checked else {}
     fixed_weights = {key: x for key, x in all_weights.items() if key not in trained}
     root = _with_counters_on_mesh(Node(node, {"params": fixed_weights}, adjustables), all_weights)
-    if clashes := [name for name, _, _ in named_entries(node, "counters") if name in adjustables]:
+    if clashes := [name for name in named_counters(node) if name in adjustables]:
         raise ValueError(f"the adjustable {clashes[0]!r} has the name of a counter: choose another")
     return regrouped(make_state(layout, copy_aliased(root, leaves)), stored_layout)
 

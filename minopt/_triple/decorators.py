@@ -4,7 +4,6 @@ Each checks its keywords, reads the kinds of the maker's arguments, and chooses 
 `Stage` that lifts the author's functions. `@stage_maker` is for a maker that has its own.
 """
 
-import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import Annotated, Any, Concatenate, ParamSpec, Protocol, TypeAlias, overload
 
@@ -57,12 +56,13 @@ def _bare_stage(template: Recipe) -> Stage:
 
 
 def _checked_roles(
-    slots: Sequence[str], roles: Any, lasting: Lasting, evaluate: str | None, sparse: bool = False
+    slots: Sequence[str], roles: Any, lasting: Lasting, evaluate: str | None, **fields: Any
 ) -> Roles:
     """Returns the `Roles` that a decorator's keywords declare, after checking them.
 
     The names in `roles` and `evaluate` must be slots, with a role that fits. Some roles are for
-    a counter, whose name is checked later, when `init` has made the counters.
+    a counter, whose name is checked later, when `init` has made the counters. The other `fields`
+    are taken as they are.
     """
     roles = {} if roles is None else roles
     if not isinstance(roles, Mapping):
@@ -80,7 +80,7 @@ def _checked_roles(
     if roles.get(evaluate, "point") not in allowed:
         raise ValueError(f"the role of {evaluate!r}, which is evaluated, must be one of {allowed}")
     checked_lasting = lasting if callable(lasting) else as_names("lasting", lasting)
-    return Roles(dict(roles), lasting=checked_lasting, sparse=sparse)
+    return Roles(dict(roles), lasting=checked_lasting, **fields)
 
 
 def _slots_to_evaluate(name: str | None, roles: Roles) -> tuple[str, ...]:
@@ -90,10 +90,10 @@ def _slots_to_evaluate(name: str | None, roles: Roles) -> tuple[str, ...]:
     return ("params", name) if roles.by_name.get(name) == "offset" else (name,)
 
 
-def _maker_fields(prepare: Any, pure: bool) -> dict[str, Any]:
-    """Checks the keywords `prepare` and `pure`, and returns them as fields for a `Maker`."""
+def _maker_fields(roles: Roles, prepare: Any, pure: bool) -> dict[str, Any]:
+    """Checks the keywords `prepare` and `pure`, and returns them and `roles` for a `Maker`."""
     check_callable(prepare=prepare or dict)
-    return {"prepare": prepare or dict, "pure": as_flag(pure=pure)}
+    return {"roles": roles, "prepare": prepare or dict, "pure": as_flag(pure=pure)}
 
 
 @overload
@@ -190,12 +190,10 @@ def optimizer(
     slot_names = names or ()
     if names_itself and isinstance(roles, Mapping):
         slot_names = tuple(name for name, role in roles.items() if role in SLOT_ROLES)
-    declared_roles = _checked_roles(slot_names, roles, lasting, evaluate, sparse)
+    others = dict(reads_count=as_flag(reads_count=reads_count), default="exact" * names_itself)
+    declared_roles = _checked_roles(slot_names, roles, lasting, evaluate, sparse=sparse, **others)
     evaluated = _slots_to_evaluate(evaluate, declared_roles)
-    declared_roles = dataclasses.replace(
-        declared_roles, reads_count=as_flag(reads_count=reads_count), default="exact" * names_itself
-    )
-    fields = _maker_fields(prepare, pure) | {"roles": declared_roles}
+    fields = _maker_fields(declared_roles, prepare, pure)
     has_keywords = whole_tree or elementwise is not None or slots is not None
     has_keywords = has_keywords or bool(
         lasting or together or check_params or prepare or pure or not reads_count
@@ -288,10 +286,9 @@ def wrapper(
     if "params" in names:
         raise ValueError('the slot "params" belongs to the rule: give the wrapper\'s another name')
     is_elementwise = as_flag(elementwise=elementwise or False)
-    declared_roles = _checked_roles(names, roles, lasting, evaluate, as_flag(sparse=sparse))
-    fields = _maker_fields(prepare, pure) | {
-        "roles": dataclasses.replace(declared_roles, clock=clock, period=period)
-    }
+    others = dict(sparse=as_flag(sparse=sparse), clock=clock, period=period)
+    declared_roles = _checked_roles(names, roles, lasting, evaluate, **others)
+    fields = _maker_fields(declared_roles, prepare, pure)
 
     def wrapper_stage(template: Recipe) -> Stage:
         evaluated = _slots_to_evaluate(evaluate, declared_roles)

@@ -18,7 +18,7 @@ from .._numerics.paths import by_keys, is_box, unboxed
 from .._numerics.types import Buffers, Params
 from .._state import counts
 from .._state.layout import Layout
-from .._state.node import Node, named_entries, read_params, require_findable_weights
+from .._state.node import Node, named_counters, named_entries, read_params, require_findable_weights
 from .._state.state import OptimizerState, layout_and_root, make_state
 
 # The counters in which the dicts of an earlier release differ from today's. Those had no counts.
@@ -85,12 +85,10 @@ def to_optax_dicts(state: OptimizerState, params: Params) -> dict[str, Any]:
     """
     layout, root = layout_and_root(state)
     require_findable_weights(root, ", or pass like_params=False to to_optax")
-    entries = named_entries(root.inner, "counters")
-    counters = {public: node.counters[name] for public, node, name in entries}
     slots = {
         name: _in_boxes_of(values, params) for name, values in _slots_by_leaf(layout, root).items()
     }
-    return {"slots": slots, "counters": counters | root.counters}
+    return {"slots": slots, "counters": named_counters(root.inner) | root.counters}
 
 
 def arrays_by_path(dicts: Any) -> dict[tuple[str, ...], Any]:
