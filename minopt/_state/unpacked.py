@@ -176,7 +176,7 @@ def from_subtrees(
     ]
     # An array state that the user built takes its rule from the other parameters.
     default_view = _empty_view(next((view for view in known_views if view is not None), _UNNAMED))
-    in_views = next((x.inner.counts for x in subtrees if isinstance(x, Node)), {})
+    in_views: dict[str, Any] = next((x.inner.counts for x in subtrees if isinstance(x, Node)), {})
     views, known_counts = [], _agreed_counts(hints) or in_views
     for subtree, known_view in zip(subtrees, known_views, strict=True):
         if isinstance(subtree, Node):
