@@ -184,11 +184,12 @@ def with_fallback_under_transforms(
     except ValueError:  # `shard_map` refuses an explicit axis that a `vmap` around it has taken.
         return fallback(group)
     traces = usual_trace, jax.make_jaxpr(fallback)(group)
+    jaxprs = list(map(workarounds.without_closure, traces))
     values, structure = jax.tree.flatten(([t.consts for t in traces], jax.tree.leaves(group)))
 
     def run_trace(n: int, *values: Array) -> Arrays:
         closures, arrays = structure.unflatten(values)
-        return jax.core.eval_jaxpr(traces[n].jaxpr, closures[n], *arrays)
+        return jax.core.eval_jaxpr(jaxprs[n], closures[n], *arrays)
 
     run_usual, run_fallback = functools.partial(run_trace, 0), functools.partial(run_trace, 1)
 

@@ -61,11 +61,11 @@ def when(
         if axes != list(map(workarounds.varying_axes, leaves)):
             value = tree_def.unflatten(map(workarounds.mark_varying, leaves, axes))
             return when(condition, function, value, then, likely=likely)
-    phases = tuple(jax.jit(functools.partial(jax.core.eval_jaxpr, t.jaxpr)) for t in traces)
-    closures = [t.consts for t in traces]
+    jaxprs, closures = list(map(workarounds.without_closure, traces)), [t.consts for t in traces]
+    phases = tuple(jax.jit(functools.partial(jax.core.eval_jaxpr, jaxpr)) for jaxpr in jaxprs)
     on_gpu = functools.partial(_run_in_while_loop, phases)
     if likely and all(map(_is_safe_to_discard, traces)):
-        on_gpu = functools.partial(_run_and_select, [trace.jaxpr for trace in traces])
+        on_gpu = functools.partial(_run_and_select, jaxprs)
     new_leaves = _run_conditionally(phases, on_gpu, condition.astype(bool), closures, leaves)
     return tree_def.unflatten(new_leaves)
 

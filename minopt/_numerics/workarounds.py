@@ -237,6 +237,15 @@ def _unbatch_predicate_vmap(size: int, is_batched: Any, predicates: Array) -> An
     return (unbatch_predicate(predicates.any())[0], predicates), (False, True)
 
 
+def without_closure(trace: Any) -> Any:
+    """Returns the jaxpr from `make_jaxpr`, without the values that its function closed over.
+
+    In jax 0.12 the jaxpr holds them itself, so a rule that keeps it would leak their tracers. This
+    can go when JAX has a public function that turns them into arguments.
+    """
+    return trace.jaxpr.replace(constvars=trace.jaxpr.constvars)
+
+
 def jvp_of_some(function: Callable[..., Any], values: Any, tangents: Any) -> Any:
     """Returns `jax.jvp` of `function(*values)`, for flat tangents of which some are symbolic zeros.
 

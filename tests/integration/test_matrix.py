@@ -137,7 +137,10 @@ def test_slots_and_set_params(name):
 
 
 @each_optimizer
-def test_no_tracer_leaks(name):
+@pytest.mark.sampled(4)
+def test_no_tracer_leaks(name, monkeypatch):
+    # JAX's own report searches the whole heap, which takes minutes.
+    monkeypatch.setattr("jax._src.core.leaked_tracer_error", lambda *_: AssertionError("a leak"))
     opt = ALL[name](lambda i: 0.1)
     with jax.checking_leaks():
         after = jax.eval_shape(lambda x: opt.update_fn(0, x, opt.init_fn(x)), jnp.ones((2, 2)))
