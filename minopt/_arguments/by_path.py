@@ -18,9 +18,8 @@ P = ParamSpec("P")
 def _as_ordered_pairs(patterns: Any) -> list[list[Any]]:
     """Returns the patterns as a list of `[pattern, value]`, whose order JSON cannot change."""
     pairs = list(patterns.items()) if isinstance(patterns, Mapping) else patterns
-    if not isinstance(pairs, list | tuple) or not all(
-        isinstance(pair, list | tuple) and len(pair) == 2 for pair in pairs
-    ):
+    is_sequence = isinstance(pairs, list | tuple)
+    if not (is_sequence and all(isinstance(x, list | tuple) and len(x) == 2 for x in pairs)):
         raise TypeError(
             f"patterns must map regular expressions to values, got {describe(patterns)}"
         )

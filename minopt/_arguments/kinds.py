@@ -185,11 +185,8 @@ class StaticValues:
         return all(type(x) is type(other.values[name]) for name, x in self.values.items())
 
     def __hash__(self) -> int:
-        return hash(
-            tuple(
-                x for x in self.values.values() if isinstance(x, int | float | str | StaticValues)
-            )
-        )
+        hashable = int | float | str | StaticValues
+        return hash(tuple(x for x in self.values.values() if isinstance(x, hashable)))
 
 
 MASK = LeafOption(entry=lambda name, entry, shape: checks.as_flag(**{name: entry}), is_mask=True)

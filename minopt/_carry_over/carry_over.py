@@ -66,9 +66,8 @@ def _continue_slots(
     for path, slots in view.slots.items():
         pair = pairs[path]
         if old := sources.get(path):
-            if _has_other_axes(path, view, old, pair) or not pair.can_continue(
-                old.slots[path], slots, node
-            ):
+            has_other_axes = _has_other_axes(path, view, old, pair)
+            if has_other_axes or not pair.can_continue(old.slots[path], slots, node):
                 raise ValueError(
                     f"the slots that {node.maker_name} keeps for {leaf_name(path)} cannot go on: "
                     "the leaf shrank, or its slots changed their shape or meaning, or cannot "

@@ -17,10 +17,9 @@ def equations(jaxpr: Any, platform: str | None = None) -> Iterator[Any]:
     for equation in getattr(getattr(jaxpr, "jaxpr", jaxpr), "eqns", ()):
         if platform and (platforms := equation.params.get("branches_platforms")):
             # The default branch has None in place of the names of its platforms.
-            branch = next(
-                n for n, names in enumerate(platforms) if names is None or platform in names
-            )
-            yield from equations(equation.params["branches"][branch], platform)
+            branches = zip(platforms, equation.params["branches"], strict=True)
+            branch = next(x for names, x in branches if names is None or platform in names)
+            yield from equations(branch, platform)
             continue
         yield equation
         for value in jax.tree.leaves(equation.params):

@@ -50,9 +50,8 @@ def _sealed(ids: Any) -> Any:
     """Returns integer ids as `_SEALED` keys. One beyond 32 bits is past the end of any table."""
     if ids.dtype.itemsize > 4:
         ids = jnp.where(ids == ids.astype(jnp.int32).astype(ids.dtype), ids.astype(jnp.int32), -1)
-    return jax.random.wrap_key_data(
-        ids.astype(jnp.int32).astype(jnp.uint32)[..., None], impl=_SEALED
-    )
+    data = ids.astype(jnp.int32).astype(jnp.uint32)[..., None]
+    return jax.random.wrap_key_data(data, impl=_SEALED)
 
 
 def rows(ids: Any, values: Any) -> Rows:
@@ -106,9 +105,8 @@ def as_arrays(values: list[Any], paths: Any, what: str) -> list[Any]:
     in the message, as in "the gradient of".
     """
     for n, x in enumerate(values):
-        if not isinstance(x, NUMERIC_TYPES) or (
-            isinstance(x, np.ndarray) and x.dtype.kind in "OSU"
-        ):
+        holds_no_numbers = isinstance(x, np.ndarray) and x.dtype.kind in "OSU"
+        if holds_no_numbers or not isinstance(x, NUMERIC_TYPES):
             raise TypeError(f"{what} {paths()[n]} must be an array, got {describe(x)}")
         if not _needs_no_conversion(x) and _overflows_in_jax(x):
             raise ValueError(f"{what} {paths()[n]} needs 64-bit integers: set jax_enable_x64")

@@ -142,9 +142,8 @@ def python_values_per_leaf(arguments: list[tuple[str, Any]], params: Any) -> lis
     def collect(params: Any) -> None:
         for name, value in arguments:
             with jax.ensure_compile_time_eval():
-                entries = broadcast_prefix(
-                    name, value(params) if is_function(value) else value, params
-                )
+                prefix = value(params) if is_function(value) else value
+                entries = broadcast_prefix(name, prefix, params)
                 if not set(map(type, entries)) <= {bool, int, float, str}:
                     entries = list(map(as_python_scalar, entries))
                     if any(isinstance(entry, jax.core.Tracer) for entry in entries):
@@ -164,6 +163,5 @@ def is_function(value: Callable[..., Any] | Any) -> bool:
 
     Being callable is not enough: a pytree of labels may have the class of a callable model.
     """
-    return callable(value) and (
-        jax.tree_util.all_leaves([value]) or isinstance(value, jax.tree_util.Partial)
-    )
+    is_partial = isinstance(value, jax.tree_util.Partial)
+    return is_partial or (callable(value) and jax.tree_util.all_leaves([value]))

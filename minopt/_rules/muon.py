@@ -126,11 +126,8 @@ def muon(
         if not axis_letters(x):
             m, v = ops.average(m, g, adam_b1), ops.average(v, ops.square(g), adam_b2)
             u = scaled(t, debiased(t, g, m, adam_b1, nesterov), v, adam_b2, eps, adam_eps_root)
-            return (
-                x - adam_step_size * (u + ops.decay_term(x, adam_weight_decay, weight_decay_mask)),
-                m,
-                v,
-            )
+            u += ops.decay_term(x, adam_weight_decay, weight_decay_mask)
+            return x - adam_step_size * u, m, v
         m = ops.average(m, g, beta)
         ahead = ops.to_matrices(debiased(t, g, m, beta, nesterov), axis_letters(x))
         u = yield orthogonal, ahead, eps

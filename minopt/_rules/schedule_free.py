@@ -19,10 +19,8 @@ def _fold_warmup_into_step_size(arguments: dict[str, Any]) -> dict[str, Any]:
     if arguments["warmup_steps"] is None:
         return arguments
     ramp = kit.warmup(1.0, arguments["warmup_steps"])
-    return arguments | {
-        "step_size": kit.product(arguments["step_size"], ramp),
-        "warmup_steps": None,
-    }
+    step_size = kit.product(arguments["step_size"], ramp)
+    return arguments | {"step_size": step_size, "warmup_steps": None}
 
 
 @kit.optimizer(

@@ -160,12 +160,11 @@ class MatrixRule(ArrayRule):
     def _init_lettered(self, context: StageContext, params: Buffers) -> Buffers:
         """Returns the fresh state of each leaf that has letters, in the form that is stored."""
         arguments = MakerArguments(self.template, context)
-        return {
-            key: leaf.state_from_stack(
-                self._init_stack(arguments, leaf, leaf.to_stack(params[key]))
-            )
-            for key, leaf in self._stacked_leaves(context, arguments, params).items()
-        }
+        states = {}
+        for key, leaf in self._stacked_leaves(context, arguments, params).items():
+            stacked = self._init_stack(arguments, leaf, leaf.to_stack(params[key]))
+            states[key] = leaf.state_from_stack(stacked)
+        return states
 
     def _init_array_states(
         self, context: StageContext, arguments: MakerArguments, params: Buffers
@@ -220,9 +219,8 @@ class MatrixRule(ArrayRule):
 
         leaves, stacks = self._stacked_leaves(context, arguments, states), {}
         for key, leaf in leaves.items():
-            state = leaf.state_to_stack(
-                self._in_authors_container(node, states[key], leaf.matrix_state)
-            )
+            stored = self._in_authors_container(node, states[key], leaf.matrix_state)
+            state = leaf.state_to_stack(stored)
             options, traced = static_and_traced(arguments, leaf.arguments)
             stacks[key] = state, leaf.to_stack(grads[key]), traced, options
         stack_axes = {key: len(leaf.stack_shape) for key, leaf in leaves.items()}

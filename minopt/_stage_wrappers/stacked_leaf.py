@@ -45,10 +45,9 @@ class StackedLeaf:
                 offsets = indices.reshape(self.stack_shape) * np.uint32(len(context.layout.leaves))
                 self.arguments[name] = value + offsets
             elif isinstance(placeholder, HyperparamPlaceholder):
-                x = jnp.asarray(value)
-                self.arguments[name] = (
-                    self.to_stack(jnp.broadcast_to(x, self.shape)) if x.ndim else x
-                )
+                self.arguments[name] = x = jnp.asarray(value)
+                if x.ndim:
+                    self.arguments[name] = self.to_stack(jnp.broadcast_to(x, self.shape))
 
     def to_stack(self, x: Array) -> Array:
         """Returns an array of the leaf's shape as a stack of matrices."""

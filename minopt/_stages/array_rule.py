@@ -123,12 +123,8 @@ class ArrayRule(Stage):
         update = self.template.bare_functions[1]
         if any(leaf.dtype for leaf in context.layout.leaves):  # It is inside a wrapper.
             grads = widen_tree(grads)
-        return {
-            key: array_states.check_structure(
-                update(context.step, g, states.get(key)), states.get(key)
-            )
-            for key, g in grads.items()
-        }
+        new = {key: update(context.step, g, states.get(key)) for key, g in grads.items()}
+        return {key: array_states.check_structure(x, states.get(key)) for key, x in new.items()}
 
     def _update_array_states(
         self, node: Node, context: StageContext, grads: Buffers, states: Buffers

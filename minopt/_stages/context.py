@@ -68,12 +68,10 @@ class StageContext(NamedTuple):
     def abstract_params(self) -> Params:
         """Returns the user's parameter pytree with a `ShapeDtypeStruct` for each leaf."""
         layout = self.layout
-        return layout.tree_def.unflatten(
-            jax.ShapeDtypeStruct(
-                self.shape_of(n), leaf.dtype or self.fixed_weights[layout.paths[n]].dtype
-            )
-            for n, leaf in enumerate(layout.leaves)
-        )
+        shapes = map(self.shape_of, range(len(layout.leaves)))
+        pairs = zip(layout.paths, layout.leaves, strict=True)
+        dtypes = (leaf.dtype or self.fixed_weights[path].dtype for path, leaf in pairs)
+        return layout.tree_def.unflatten(map(jax.ShapeDtypeStruct, shapes, dtypes))
 
 
 def leaf_options(template: Recipe) -> Iterator[tuple[str, LeafOption, Any]]:

@@ -135,11 +135,8 @@ class MakerArguments:
                 _check_broadcasts_to_leaf(label, np.shape(factor), shape, kind)
             value = functools.reduce(operator.mul, factors)
             placeholder = self.template.arguments[name]
-            has_other_factors = (
-                type(placeholder.common) is not float
-                or placeholder.adjustables
-                or placeholder.givens
-            )
+            has_names = placeholder.adjustables or placeholder.givens
+            has_other_factors = has_names or type(placeholder.common) is not float
             if not has_other_factors:  # The kind's range holds only for the whole product.
                 check_entry(kind.check, label, value)
             # If the rule sees only some rows of the leaf, it needs the same rows of this array.
@@ -169,11 +166,8 @@ class MakerArguments:
             # The leaves of a buffer have equal options, since `divided_layout` saw to that.
             is_option = isinstance(kind := self.kind(name), LeafOption) and not kind.is_mask
             is_python_option = is_option and not hasattr(entries[0], "dtype")
-            if (
-                len(entries) == 1
-                or is_python_option
-                or (are_python_scalars and len(set(entries)) == 1)
-            ):
+            are_equal = is_python_option or (are_python_scalars and len(set(entries)) == 1)
+            if len(entries) == 1 or are_equal:
                 buffer_values[name] = entries[0]
             elif are_python_scalars:
                 buffer_values[name] = np.repeat(entries, list(map(math.prod, shapes)))

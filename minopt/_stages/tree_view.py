@@ -84,9 +84,8 @@ class TreeView:
             by_leaf = {n: arguments.for_leaf(n) for n in indices}
         by_leaf = {leaf: arguments.combined_with(x) if x else values for leaf, x in by_leaf.items()}
         for name, kind in template.maker.kinds.items():
-            is_per_leaf = isinstance(kind, LeafOption) or (
-                isinstance(kind, Hyperparam) and kind.varies_by != "step"
-            )
+            varies_by_leaf = isinstance(kind, Hyperparam) and kind.varies_by != "step"
+            is_per_leaf = varies_by_leaf or isinstance(kind, LeafOption)
             if is_per_leaf and template.arguments[name] is not None:
                 tree = {leaf: leaf_values[name] for leaf, leaf_values in by_leaf.items()}
                 if not self.elementwise:

@@ -150,18 +150,11 @@ class Node:
 
         Every array state has the same counters, so they are taken from the first.
         """
-        entries_by_key = {
-            key: to_entries(self.form, array_state) for key, array_state in array_states.items()
-        }
-        slots = {
-            name: {
-                key: entries[name]
-                for key, entries in entries_by_key.items()
-                if entries[name] is not None
-            }
-            for name in self.slots
-        }
-        first_entries = next(iter(entries_by_key.values()), self.counters)
+        by_key = {key: to_entries(self.form, state) for key, state in array_states.items()}
+        slots = {}
+        for name in self.slots:
+            slots[name] = {key: x[name] for key, x in by_key.items() if x[name] is not None}
+        first_entries = next(iter(by_key.values()), self.counters)
         return self.with_slots(slots).with_counters(first_entries)
 
     @property

@@ -119,12 +119,8 @@ def _point_sets(root: Node, weights: Buffers) -> list[dict[str, tuple[Node, str]
     buffer of `weights`, so it spans parameter groups. The points that `eval_params` reads come
     first.
     """
-    point_slots = [
-        (node, name)
-        for node in root.walk()
-        for name in node.slots
-        if node.role(name) in _POINT_ROLES
-    ]
+    slots = [(node, name) for node in root.walk() for name in node.slots]
+    point_slots = [(node, name) for node, name in slots if node.role(name) in _POINT_ROLES]
     point_sets: dict[int, dict[str, Any]] = {}
     evaluated_first = sorted(point_slots, key=lambda entry: entry[1] not in entry[0].evaluate)
     for node, name in evaluated_first:

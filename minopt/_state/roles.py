@@ -68,9 +68,8 @@ class Roles:
     def for_pickle(self, names: Iterable[str]) -> dict[str, Any]:
         """Returns the fields that a pickle keeps, for a node with these entries."""
         kept = ("by_name", "default", "sparse", "clock", "period", "axes")
-        return {field: getattr(self, field) for field in kept} | {
-            "lasting": self.lasting_among(names)
-        }
+        fields = {field: getattr(self, field) for field in kept}
+        return fields | {"lasting": self.lasting_among(names)}
 
     def lasting_among(self, names: Iterable[str]) -> tuple[str, ...]:
         """Returns those of `names` that a reset keeps: the lasting ones, the clock and `CALLS`."""

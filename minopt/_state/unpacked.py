@@ -210,10 +210,8 @@ def from_subtrees_like(
     adjustables = {} if isinstance(subtrees[0], Node) else arrays.copy_aliased(root.counters, root)
     like_root = root.replace(counters={}) if adjustables else root
     like_views = to_views(layout, arrays.shapes_and_dtypes(like_root))
-    rows, known_counts = (
-        zip(layout.names, subtrees, hints, like_views, strict=True),
-        _agreed_counts(hints),
-    )
+    rows = zip(layout.names, subtrees, hints, like_views, strict=True)
+    known_counts = _agreed_counts(hints)
     views = [_conform_view(*row, known_counts) for row in rows]
     layout, root = from_views(layout.tree_def, views, [leaf.group for leaf in layout.leaves])
     return layout, root.replace(counters=root.counters | adjustables)
@@ -254,14 +252,12 @@ def _conform_view(
             view = subtree.replace(leaf_type=like_view.leaf_type)
         else:
             array_state = _drop_sm3_shape(subtree, rule.form)
-            view = _fill_view(
-                _empty_view(like_view), array_state, dict.fromkeys(rule.counts) | known_counts
-            )
+            rule_counts = dict.fromkeys(rule.counts) | known_counts
+            view = _fill_view(_empty_view(like_view), array_state, rule_counts)
             if like_view.slots["params"] is not None:  # JAX keeps moments for integers too.
                 weights = {"params": view.inner.slots["params"]}
-                view = like_view.with_slots(weights).replace(
-                    inner=rule.with_counts(view.inner.counts)
-                )
+                inner = rule.with_counts(view.inner.counts)
+                view = like_view.with_slots(weights).replace(inner=inner)
         view = map_nodes(conform_counts, view, like_view)
         return jax.tree.map(conform_array, view, like_view)
     except (TypeError, ValueError) as error:

@@ -55,19 +55,17 @@ def save(path: Path, state: OptimizerState, step: Step, *, frozen: bool = True) 
     stored, checksums = state, {}
     if not as_flag(frozen=frozen):
         stored = make_state(layout, root.with_slots({"params": {}}))
-        checksums = {
-            name: archive.checksum(x) for name, x in checkpoint_entries(frozen_weights_only(state))
-        }
+        left_out = checkpoint_entries(frozen_weights_only(state))
+        checksums = {name: archive.checksum(x) for name, x in left_out}
     contents = Manifest(
         step, optimizer_name(root.inner), entry_types(state), checksums, evaluated_slots(root)
     )
     text = contents.encode()
     if len(text) > manifest.LIMIT:
         raise ValueError(f"cannot save {path}: its manifest would exceed {manifest.LIMIT} bytes")
+    members = itertools.chain([(manifest.NAME, np.array(text))], checkpoint_entries(stored))
     with atomic.atomic_write(path) as file:
-        archive.write(
-            file, itertools.chain([(manifest.NAME, np.array(text))], checkpoint_entries(stored))
-        )
+        archive.write(file, members)
 
 
 def load(path: Path, like: OptimizerState) -> tuple[OptimizerState, Step]:

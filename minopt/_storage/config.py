@@ -73,9 +73,8 @@ def _encode(value: Any, where: str, depth: int, custom_seen: dict[str, Any]) -> 
 
     recipe: Recipe | None = value._recipe if isinstance(value, RecipeValue) else recipe_of(value)
     if recipe:
-        return _encode_function(recipe.maker.public, where, custom_seen) | {
-            "args": encode_arguments(recipe.stored_arguments)
-        }
+        maker = _encode_function(recipe.maker.public, where, custom_seen)
+        return maker | {"args": encode_arguments(recipe.stored_arguments)}
     if isinstance(value, np.generic):
         value = value.item()
     if isinstance(value, float) and not math.isfinite(value):
@@ -96,10 +95,8 @@ def _encode(value: Any, where: str, depth: int, custom_seen: dict[str, Any]) -> 
     if is_numpy_class or isinstance(value, np.dtype | type(jnp.float32)):
         return {"dtype": np.dtype(value).name}
     if isinstance(value, functools.partial) and not value.args:
-        return {
-            "function": _encode_function(value.func, where, custom_seen),
-            "keywords": encode_arguments(value.keywords),
-        }
+        function = _encode_function(value.func, where, custom_seen)
+        return {"function": function, "keywords": encode_arguments(value.keywords)}
     if callable(value):
         return {"function": _encode_function(value, where, custom_seen)}
     raise TypeError(

@@ -121,10 +121,8 @@ def _find_weights(
             suffix = name[len(start) :].partition("/")[0]  # Such as ":bfloat16".
             weights[leaf] = start + suffix, name
             is_widened = suffix and wanted.get(leaf) == ("float32", shape)
-            stored_types[leaf] = (
-                "float32" if is_widened else weight[1] or suffix[1:] or dtype,
-                shape,
-            )
+            users_dtype = weight[1] or suffix[1:] or dtype
+            stored_types[leaf] = "float32" if is_widened else users_dtype, shape
     if hidden := [leaf for leaf in wanted if leaf in known and leaf not in weights]:
         raise ValueError(
             f"only the get_params of {manifest.optimizer} can find the weights of "

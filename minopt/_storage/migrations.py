@@ -444,13 +444,11 @@ def _with_age(node: Node, age: Any, is_behind_lookahead: bool = False) -> Node:
     """Returns a nest in which each rule that has found no count further inside has this one."""
     if node.children:
         is_behind_lookahead |= "steps_since_sync" in node.counters
-        return node.with_children(
-            {k: _with_age(child, age, is_behind_lookahead) for k, child in node.children.items()}
-        )
+        inner = {k: _with_age(x, age, is_behind_lookahead) for k, x in node.children.items()}
+        return node.with_children(inner)
     roles = _built_in_roles(node)
-    if (roles and not roles.reads_count) or np.any(
-        node.counts.get(counts.COUNT, _UNKNOWN) != _UNKNOWN
-    ):
+    count = node.counts.get(counts.COUNT, _UNKNOWN)
+    if (roles and not roles.reads_count) or np.any(count != _UNKNOWN):
         return node
     return node.with_counts({counts.COUNT: _count_from_age(age, is_behind_lookahead)})
 
@@ -466,9 +464,8 @@ def load_node(*fields: Any) -> Node:
     stored = dict(*stored_roles)  # It marks the clock, and a user's count, as if by roles.
     by_name = {name: role for name, role in stored.items() if role not in ("age", "clock")}
     clock = next((name for name, role in stored.items() if role == "clock"), None)
-    node = unpickle_node(
-        1, list(fields[:6]), dict(by_name=by_name, lasting=lasting, clock=clock, axes=None)
-    )
+    old_roles = dict(by_name=by_name, lasting=lasting, clock=clock, axes=None)
+    node = unpickle_node(1, list(fields[:6]), old_roles)
     if node.maker_name == "restarted" and node.counters.keys() == {"since_restart"}:
         return _with_age(node.inner, node.counters["since_restart"])
     for name in (name for name, role in stored.items() if role == "age"):

@@ -150,10 +150,11 @@ def match_varying_axes(split: SplitRecipe, state: OptimizerState) -> OptimizerSt
         weights = params(template, split.constant_inputs, state)
         # Each replica has a gradient of its own.
         replicas = meshes.replica_axes(template) & set(jax.sharding.get_abstract_mesh().manual_axes)
-        grads = jax.tree.map(
-            lambda x: workarounds.mark_varying(x, replicas) if is_inexact(x.dtype) else None,
-            weights,
-        )
+
+        def gradient(x: Any) -> Any:
+            return workarounds.mark_varying(x, replicas) if is_inexact(x.dtype) else None
+
+        grads = jax.tree.map(gradient, weights)
         given = dict.fromkeys(split.givens, 0.0)
         return update(template, split.constant_inputs, jnp.int32(0), grads, state, given)
 

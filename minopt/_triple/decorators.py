@@ -194,10 +194,8 @@ def optimizer(
     declared_roles = _checked_roles(slot_names, roles, lasting, evaluate, sparse=sparse, **others)
     evaluated = _slots_to_evaluate(evaluate, declared_roles)
     fields = _maker_fields(declared_roles, prepare, pure)
-    has_keywords = whole_tree or elementwise is not None or slots is not None
-    has_keywords = has_keywords or bool(
-        lasting or together or check_params or prepare or pure or not reads_count
-    )
+    has_keywords = whole_tree or elementwise is not None or slots is not None or not reads_count
+    has_keywords = has_keywords or bool(lasting or together or check_params or prepare or pure)
 
     def tree_stage(template: Recipe) -> Stage:
         if names is None:
@@ -296,9 +294,8 @@ def wrapper(
 
     def decorate(function: Callable[..., Any]) -> Any:
         arguments = list(signature_of(function).parameters)
-        if period is not None and (
-            clock is None or not (period in arguments or type(period) is int)
-        ):
+        is_valid_period = period in arguments or type(period) is int
+        if period is not None and (clock is None or not is_valid_period):
             raise ValueError(
                 f"period needs a clock, and must be a number or among {arguments}, got {period!r}"
             )

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._numerics.arrays import cast, compute_dtype, is_explicitly_sharded, is_inexact
-from .._numerics.leaves import Rows, as_arrays, is_rows
+from .._numerics.leaves import Rows, as_arrays, is_none, is_rows
 from .._numerics.paths import flatten_like_params, format_path, leaf_name
 from .._numerics.types import Array, Buffers, Updates
 from .._stages import rows
@@ -31,13 +31,12 @@ def gradient_leaves(layout: Layout, grads: Updates) -> list[Any]:
         # Put each gradient's position in its place, and expand each None to a subtree of -1.
         position_tree = structure.unflatten(range(len(values)))
         all_missing = layout.tree_def.unflatten([-1] * len(layout.leaves))
+
+        def expand(n: int | None, missing: Any) -> Any:
+            return missing if n is None else n
+
         with contextlib.suppress(ValueError):  # Then `flatten_like_params` names the difference.
-            position_tree = jax.tree.map(
-                lambda n, missing: missing if n is None else n,
-                position_tree,
-                all_missing,
-                is_leaf=lambda n: n is None,
-            )
+            position_tree = jax.tree.map(expand, position_tree, all_missing, is_leaf=is_none)
         positions = flatten_like_params(layout.tree_def, position_tree, "the gradients")
         values = [None if n < 0 else values[n] for n in positions]
     for n, value in enumerate(values):

@@ -16,9 +16,8 @@ def _clip_elements(g: kit.Array, limit: kit.Number) -> kit.Array:
     """Returns `g` with each finite element's modulus at most `limit`. Signs and phases stay."""
     if jnp.iscomplexobj(g):
         is_over_limit = jnp.abs(g) > limit
-        limited = jnp.where(
-            is_over_limit, ops.ratio(g, jnp.abs(g)) * jnp.where(is_over_limit, limit, 0), g
-        )
+        at_limit = ops.ratio(g, jnp.abs(g)) * jnp.where(is_over_limit, limit, 0)
+        limited = jnp.where(is_over_limit, at_limit, g)
     else:
         limited = jnp.clip(g, -limit, limit)
     return jnp.where(jnp.isfinite(g), limited, g).astype(g.dtype)
@@ -108,9 +107,8 @@ def all_reduce(
     def update(
         i: kit.Step, grads: kit.Params, state: kit.State, own: kit.Own
     ) -> tuple[kit.State, kit.Own]:
-        if any(
-            _is_same_on_replicas(grads[key], axis_name) for key in inner.params(state, frozen=False)
-        ):
+        trained = inner.params(state, frozen=False)
+        if any(_is_same_on_replicas(grads[key], axis_name) for key in trained):
             raise TypeError(
                 f"all_reduce got a gradient that is already the same along {axis_name!r}, since in "
                 "shard_map JAX sums the gradients of replicated weights. Leave all_reduce out, and "

@@ -43,8 +43,7 @@ def lookahead(
     ) -> tuple[kit.State, kit.Own]:
         steps = own["steps_since_sync"]
         state = inner.update(steps if reset_state else i, grads, state)
-        return ops.when(
-            steps + 1 >= sync_period, sync, (state, own | {"steps_since_sync": steps + 1})
-        )
+        own = own | {"steps_since_sync": steps + 1}
+        return ops.when(steps + 1 >= sync_period, sync, (state, own))
 
     return init, update

@@ -112,10 +112,11 @@ def get_state(opt: Optimizer, opt_state: Any, params: Any = None) -> tuple[Optim
         step, state = plain
         jax.eval_shape(triple_of(opt).params, state)  # This refuses another optimizer's state.
         params = with_boxes_of(state.tree_def, filtered_like(state.tree_def, params))
-    return jax.tree.map(
-        lambda x: arrays.copy_aliased(x, x) if jnp.size(x) <= SHARE_LIMIT else x,
-        (with_weights(state, params), step),
-    )
+
+    def copy_if_small(x: Array) -> Array:
+        return arrays.copy_aliased(x, x) if jnp.size(x) <= SHARE_LIMIT else x
+
+    return jax.tree.map(copy_if_small, (with_weights(state, params), step))
 
 
 def _without_evaluated(state: OptimizerState) -> OptimizerState:

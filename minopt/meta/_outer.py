@@ -164,9 +164,8 @@ def online_loop(
         center, unravel = ravel_pytree(meta_params)
         noise = float(sigma) * jax.random.normal(noise_key, center.shape, center.dtype)
         perturbed = jax.vmap(unravel)(jnp.stack([center + noise, center - noise]))
-        values, pair = jax.vmap(unroll_window, (0, None, None, 0))(
-            perturbed, problem_key, age, pair
-        )
+        unroll_pair = jax.vmap(unroll_window, (0, None, None, 0))
+        values, pair = unroll_pair(perturbed, problem_key, age, pair)
         grads = noise * (values[0] - values[1]) / (2 * sigma**2)
         return (values.mean(), pair), unravel(grads.astype(center.dtype))
 

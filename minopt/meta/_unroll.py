@@ -46,9 +46,8 @@ def unroll_scan(
     block_size = max(math.isqrt(num_steps), 1)
     steps_in_blocks = num_steps - num_steps % block_size
     steps = jnp.arange(num_steps)
-    state, losses = jax.lax.scan(
-        decorator(block), init(initial_params), steps[:steps_in_blocks].reshape(-1, block_size)
-    )
+    blocks = steps[:steps_in_blocks].reshape(-1, block_size)
+    state, losses = jax.lax.scan(decorator(block), init(initial_params), blocks)
     losses = losses.reshape(steps_in_blocks)
     if steps_in_blocks < num_steps:
         state, rest = decorator(block)(state, steps[steps_in_blocks:])
