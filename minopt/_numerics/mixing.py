@@ -31,7 +31,7 @@ _ALWAYS_MIXING = {
     *("tridiagonal_solve", *FACTORIZATIONS),
 }
 # minopt's own functions, which unpack an array for an author's function and pack it again.
-_OWN_CALLS = {"_concatenate", "_decode_8_bit", "_piece_at_sum", "piece"}
+_OWN_CALLS = {"_concatenate", "_decode_8_bit", "_piece", "_piece_at_sum"}
 
 
 def _equations_that_read(jaxpr: Any, sources: set[Any]) -> Iterator[tuple[Any, list[bool]]]:

@@ -63,11 +63,6 @@ class Optimizer(NamedTuple):
         return (load_made, (recipe,)) if recipe else (Optimizer, tuple(self))
 
 
-def _has_bare_rule(recipe: Recipe) -> bool:
-    """Returns whether a recipe is, or wraps, a bare rule. That may be any Python, so no `jit`."""
-    return recipe.maker.bare or any(map(_has_bare_rule, recipe.inner.values()))
-
-
 class _Program(NamedTuple):
     """A template's jitted update and `get_params`. JAX keeps their code as long as they live."""
 
@@ -83,7 +78,7 @@ def _new_program(template: Recipe) -> _Program:
     get_buffers = functools.partial(boundary.weight_buffers, template)
     # Profiles and JAX's errors show these names.
     vars(opt_update)["__name__"], vars(get_params)["__name__"] = "opt_update", "get_params"
-    if not _has_bare_rule(template):
+    if not any(part.maker.bare for part in template.walk()):  # A bare rule may be any Python.
         jitted_params, jitted_buffers = jax.jit(get_params), jax.jit(get_buffers)
 
         def params(inputs: list[Any], state: OptimizerState) -> Params:

@@ -21,7 +21,7 @@ IDS = np.array([2, 0, 0, -1, 3])
 def test_a_time_that_set_step_gave_a_new_wrapper_is_kept():
     old, opt = train(ADAM, PARAMS, 3), minopt.guarded(ADAM)
     like = jax.jit(set_step)(pickle.loads(pickle.dumps(opt.init_fn(ADAM.params_fn(old)))), 3)
-    got = opt.params_fn(opt.update_fn(0, gradients(PARAMS, 3), carry_over(old, like)))
+    got = opt.params_fn(opt.update_fn(None, gradients(PARAMS, 3), carry_over(old, like)))
     assert_close(got, ADAM.params_fn(train(ADAM, PARAMS, 4)))
 
 
