@@ -17,13 +17,14 @@ import operator
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from .._numerics.arrays import is_traced
-from .._numerics.checks import as_python_scalar, as_scalar, check_number
+from .._numerics.checks import as_python_scalar, as_scalar, check_number, step_as_int32
 from .._numerics.paths import is_function
 from .._numerics.types import Scalar, Step
-from .._state.counts import Pace, step_inside, time_of
+from .._state.counts import time_of
 from .._state.node import Node
 from .kinds import Hyperparam, LeafOption, RandomSeed, factors_of
 from .recipe import BUILT_IN, Recipe, TreeFunction, Wrapped, same_value
@@ -73,21 +74,31 @@ class _Clock(NamedTuple):
     """The clock of a wrapper such as `accumulate`, which schedules inside it read for `i`."""
 
     path: tuple[str, ...]  # The labels that lead to the wrapper's node.
-    name: str  # Of its counter.
-    pace: Pace
+    wrapper: Recipe
     outer: "Clock"
 
 
 Clock = _Clock | None  # None stands for the `i` of `opt_update`.
 
 
-def pace_of(recipe: Recipe) -> Pace:
-    """Returns the pace of a wrapper's clock. Its period is a number, a hyperparameter or None."""
-    period = recipe.maker.roles.period
-    if isinstance(period, str):
-        period = as_python_scalar(recipe.arguments[period])
-    # Any other clock replaces the step, so the kit has no keyword for this.
-    return Pace(period, is_limit=recipe.maker.public is BUILT_IN["guarded"])
+def period_of(wrapper: Recipe) -> Any:
+    """Returns the calls for each tick of a wrapper's clock: a number, a hyperparameter or None."""
+    period = wrapper.maker.roles.period
+    return as_python_scalar(wrapper.arguments[period]) if isinstance(period, str) else period
+
+
+def step_inside(wrapper: Recipe, time: Step, outer_step: Step) -> Step:
+    """Returns the step that schedules read inside a wrapper whose clock shows this `time`.
+
+    The clock of `guarded` only limits the step. Any other replaces it, so the kit has no keyword.
+    """
+    if outer_step is None or wrapper.maker.public is not BUILT_IN["guarded"]:
+        return time
+    if not (is_traced(time) or is_traced(outer_step)):
+        return min(as_python_scalar(time), as_python_scalar(outer_step))
+    with jax.numpy_dtype_promotion("standard"):
+        is_whole = jnp.issubdtype(jnp.result_type(outer_step), jnp.integer)
+        return jnp.minimum(time, step_as_int32(outer_step) if is_whole else outer_step)
 
 
 class _ScheduledInput(NamedTuple):
@@ -108,7 +119,7 @@ class _ScheduledInput(NamedTuple):
             except AttributeError:  # It is written for an array, which is all that optax passes.
                 if not isinstance(step, int | float):
                     raise
-                factor = schedule(jax.numpy.asarray(step))
+                factor = schedule(jnp.asarray(step))
             if type(factor) is not float:
                 factor = as_scalar(f"the value of the schedule {self.name}", factor)
             value = factor if value is None else value * factor
@@ -126,8 +137,8 @@ def _read_clock(clock: Clock, i: Step, node: Node) -> Step:
     for label in clock.path:
         node = node.children.get(label, node)
     # Another optimizer's state may lack the counter. The update then raises a better error.
-    time = time_of(node.counters.get(clock.name, 0), outer_step, clock.pace)
-    return step_inside(time, outer_step, clock.pace)
+    stored, wrapper = node.counters.get(clock.wrapper.maker.roles.clock or "", 0), clock.wrapper
+    return step_inside(wrapper, time_of(stored, outer_step, period_of(wrapper)), outer_step)
 
 
 class SplitRecipe:
@@ -168,12 +179,12 @@ class SplitRecipe:
         if maker.bare:
             return recipe
         if maker.roles.clock:
-            clock = _Clock(path, maker.roles.clock, pace_of(recipe), clock)
+            clock = _Clock(path, recipe, clock)
         split_inner = functools.partial(self._split, clock=clock)
         for name, value in maker.prepare(recipe.arguments).items():
             kind = maker.kind(name)
             if name == maker.roles.period:  # The stage must know a constant for one, too.
-                value = pace_of(recipe).period
+                value = period_of(recipe)
             if value is not None and value is not recipe.arguments[name]:  # `prepare` changed it.
                 value = maker.accept(name, value)
             if isinstance(kind, Wrapped) and kind.by_label:

@@ -110,9 +110,9 @@ def hyperparams(opt: Optimizer, i: Step, state: OptimizerState) -> dict[str, Any
     >>> minopt.hyperparams(opt, 2, opt.init_fn(0.0))
     {'step_size': 0.5, 'mass': 0.9}
     """
-    triple = triple_of(opt)
+    triple, i = triple_of(opt), as_step(i)
     layout, root = triple.checked_layout_and_root(state)
-    inputs = triple.split_recipe.inputs(as_step(i), root.inner)
+    inputs = triple.split_recipe.inputs(i, root.inner)
     root = root.replace(counters=jax.tree.map(jnp.copy, root.counters))
     context = root_context(triple.split_recipe.template, layout, root, inputs)
     with jax.numpy_dtype_promotion("standard"):

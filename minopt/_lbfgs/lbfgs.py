@@ -353,7 +353,7 @@ class _LbfgsStage(TreeRule):
     needs_gradients = False
 
     def __init__(self, template: Recipe) -> None:
-        super().__init__(template, _SLOTS, elementwise=True, counters=_COUNTERS)
+        super().__init__(template, _SLOTS, elementwise=True, entry_names=LbfgsState._fields)
 
     def _view_functions_and_state(self, context: StageContext, node: Node) -> Any:
         """Gives the update the context too, with which it makes the pytree that the loss takes."""

@@ -158,7 +158,8 @@ def as_scalar(name: str, value: Any) -> Any:
     A JAX array stays one. Anything that is not real, or has another size than 1, is a `TypeError`.
     """
     if not is_real(value) or np.size(value) != 1:
-        raise TypeError(f"{name} must be one real number, got {describe(value)}")
+        advice = ". Swap the state and the step" if hasattr(value, "tree_def") else ""
+        raise TypeError(f"{name} must be one real number, got {describe(value)}{advice}")
     return value.reshape(()) if isinstance(value, jax.Array) else np.asarray(value).item()
 
 

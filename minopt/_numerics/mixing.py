@@ -11,16 +11,15 @@ from typing import Any
 import jax
 from jax.extend.core import Literal
 
-from .arrays import is_traced
+from .arrays import is_inexact, is_traced
 from .jaxprs import FACTORIZATIONS
 
 REDUCTIONS = {
     *("argmax", "argmin", "reduce", "reduce_and", "reduce_max", "reduce_min", "reduce_or"),
     *("reduce_prod", "reduce_sum", "reduce_xor"),
 }
-SUMS = {*REDUCTIONS, "dot_general"}
+SUMS = {*REDUCTIONS, "concatenate", "dot_general"}  # What a sum over a whole tree is written with.
 _PARTS = {"dynamic_slice", "slice", "split", "squeeze", "unstack"}
-_WRITES = ("dynamic_update_slice", "scatter")
 _ALWAYS_MIXING = {
     *("cumlogsumexp", "cummax", "cummin", "cumprod", "cumsum", "approx_top_k", "sort", "top_k"),
     *("conv_general_dilated", "dot_general", "ragged_dot_general", "scaled_dot", "fft"),
@@ -68,7 +67,7 @@ def _mixes(equation: Any, n: int, is_shard: bool) -> bool:
         )
     if name in _PARTS:
         return n == 0 and (is_shard or result_size < x.size)
-    if name.startswith(_WRITES):
+    if name.startswith(("dynamic_update_slice", "scatter")):
         return result_size == x.size
     if name == "gather":  # To look the elements up in a table is elementwise.
         return n == 0
@@ -88,14 +87,14 @@ def mixing_primitives(
 ) -> Iterator[str]:
     """Yields the name of each primitive that mixes the elements of a function's chosen inputs.
 
-    Those are the arguments, and the tracers closed over, whose type `is_source`. An array of
-    another size than theirs has an axis of the function's own, such as a stack of features, along
-    which it may be mixed. For shards, which have many sizes, no such exception is made.
+    Those are the floats, passed or closed over, whose type `is_source`. An array of another size
+    than theirs has an axis of the function's own, such as a stack of features, along which it may
+    be mixed. For shards, which have many sizes, no such exception is made.
     """
     jaxpr = closed_jaxpr.jaxpr
     closed_over = zip(jaxpr.constvars, closed_jaxpr.consts, strict=True)
     inputs = [*jaxpr.invars, *(x for x, value in closed_over if is_traced(value))]
-    sources = {x for x in inputs if is_source(x.aval)}
+    sources = {x for x in inputs if is_inexact(x.aval.dtype) and is_source(x.aval)}
     sizes = {x.aval.size for x in sources}
     for equation, flags in _equations_that_read(jaxpr, sources):
         for n, x in enumerate(equation.invars):

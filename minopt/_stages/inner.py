@@ -13,16 +13,7 @@ import jax.numpy as jnp
 
 from .._arguments.recipe import Recipe
 from .._arguments.template import given_names
-from .._numerics.arrays import (
-    add,
-    cast,
-    compute_dtype,
-    is_inexact,
-    is_narrow,
-    is_traced,
-    widen,
-    widen_tree,
-)
+from .._numerics.arrays import add, cast, compute_dtype, is_inexact, is_narrow, widen, widen_tree
 from .._numerics.checks import describe
 from .._numerics.coding import decode_tree
 from .._numerics.norms import l2_norm, l2_norms
@@ -58,8 +49,9 @@ class Inner:
     @property
     def given(self) -> dict[str, Any]:
         """The values of the `given` hyperparameters of the inner optimizer. In `init`, all NaN."""
-        nan = float("nan")
-        return {name: self._context.given.get(name, nan) for name in given_names(self._template)}
+        return {
+            name: self._context.given.get(name, jnp.nan) for name in given_names(self._template)
+        }
 
     @property
     def given_rates(self) -> list[str]:
@@ -128,7 +120,7 @@ class Inner:
         protocol does, XLA would copy them all first. So then the branch only reads them, and leaves
         the new weights where their gradient was, from where a select takes them.
         """
-        spared = self._weights_to_spare(grads, state) if is_traced(condition) else {}
+        spared = self._weights_to_spare(grads, state)
         blanks = dict.fromkeys(spared)
 
         def update(carry: tuple[Node, Buffers]) -> tuple[Node, Buffers]:

@@ -18,12 +18,12 @@ from jax.sharding import PartitionSpec
 from .._arguments.recipe import Recipe
 from .._matrices.owners import mesh_of
 from .._numerics import workarounds
-from .._numerics.arrays import is_explicitly_sharded, is_key
+from .._numerics.arrays import is_explicitly_sharded, is_traced, known_sharding, with_sharding
 from .._numerics.jaxprs import equations
 from .._numerics.mixing import mixing_primitives
 from .._numerics.types import Array, Buffers
 from .._state.grams import is_gram
-from .._state.node import Node, read_params
+from .._state.node import Node, map_nodes, read_params
 from .context import StageContext
 
 # The fields of a `StageContext` that a rule reads and that may hold tracers.
@@ -55,6 +55,21 @@ def on_shards(
 def spec_of(x: Array) -> PartitionSpec:
     """Returns the `PartitionSpec` in the type of `x`, which names only explicit axes."""
     return jax.typeof(x).sharding.spec
+
+
+def with_counters_on_mesh(root: Node, weights: Buffers) -> Node:
+    """Returns a fresh `root` with its scalar counters replicated over the mesh of the weights.
+
+    That is where an update puts them, and where Orbax must restore them.
+    """
+    shardings = [known_sharding(x) for x in weights.values() if not is_traced(x)]
+    if not (mesh := next((sharding.mesh for sharding in shardings if sharding), None)):
+        return root
+
+    def replicate(x: Any) -> Any:
+        return x if is_traced(x) or x.ndim else with_sharding(x, jax.NamedSharding(mesh, jax.P()))
+
+    return map_nodes(lambda node: node.with_counters(jax.tree.map(replicate, node.counters)), root)
 
 
 def has_slots_sharded_unlike_weights(root: Node) -> bool:
@@ -133,11 +148,7 @@ def refuse_mixing(
     jaxpr = jax.make_jaxpr(update)()
     if any(step.primitive.name.startswith(_COLLECTIVES) for step in equations(jaxpr)):
         return
-
-    def is_shard(x: Any) -> bool:
-        return bool(workarounds.varying_axes(x) & axes) and not is_key(x)
-
-    if any(mixing_primitives(jaxpr, is_shard, are_shards=True)):
+    if any(mixing_primitives(jaxpr, lambda x: workarounds.varying_axes(x) & axes, are_shards=True)):
         name = context.layout.names[context.layout.leaf_indices[min(sharded)][0]]
         raise TypeError(
             f"inside shard_map, {node.maker_name} would see only one shard of {name}, which is "

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._numerics import workarounds
-from .._numerics.arrays import as_strongly_typed, is_inexact
+from .._numerics.arrays import as_strongly_typed
 from .._numerics.mixing import mixing_primitives
 from .._numerics.types import Array, Slots
 from .._state.array_states import SlotNames, find_form, to_array_state, to_entries
@@ -82,7 +82,7 @@ def require_common_scalars(node: Node, update: Callable[..., Slots], call: Any) 
 
 def require_elementwise(node: Node, jaxpr: Any, size: int, allowed: Iterable[str] = ()) -> None:
     """Raises if the traced update of a buffer with `size` elements mixes those elements."""
-    found = mixing_primitives(jaxpr, lambda x: x.size == size and is_inexact(x.dtype))
+    found = mixing_primitives(jaxpr, lambda x: x.size == size)
     for primitive in (name for name in found if name not in allowed):
         raise TypeError(
             f"{node.maker_name} is declared elementwise, but its update applies {primitive} to the "

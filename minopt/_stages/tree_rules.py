@@ -24,12 +24,7 @@ class TreeRule(TreeStage):
     The author's state is a tuple of the slots and then the counters.
     """
 
-    counters: SlotNames = ()
-
-    @property
-    def entry_names(self) -> SlotNames:
-        """The slots and then the counters, in the order that the rule's state has them."""
-        return (*self.slots, *self.counters)
+    entry_names: SlotNames = ()  # The slots and then the counters.
 
     def sharing_tags(self, context: StageContext) -> list[Hashable]:
         """Lets any leaves share a buffer, since the view can split them."""

@@ -6,11 +6,11 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from .._arguments.template import pace_of
+from .._arguments.template import period_of, step_inside
 from .._numerics.arrays import as_strongly_typed, widen, widen_tree
 from .._numerics.checks import describe
 from .._numerics.types import Buffers, State
-from .._state.counts import FRESH, step_inside, time_of
+from .._state.counts import FRESH, time_of
 from .._state.node import Node
 from .._state.roles import VERDICT
 from . import meshes
@@ -79,9 +79,10 @@ class Wrapper(TreeStage):
     def step(self, context: StageContext, grads: Buffers, node: Node) -> Node:
         """Returns the node after the author's `update`, which itself calls `inner.update`."""
         if clock := self.template.maker.roles.clock:
-            stored, pace = node.counters[clock], pace_of(self.template)
-            time = jnp.asarray(time_of(stored, context.step, pace), stored.dtype)
-            node, step = node.with_counters({clock: time}), step_inside(time, context.step, pace)
+            stored, period = node.counters[clock], period_of(self.template)
+            time = jnp.asarray(time_of(stored, context.step, period), stored.dtype)
+            node = node.with_counters({clock: time})
+            step = step_inside(self.template, time, context.step)
             context = context._replace(step=step, update_count=None)
         self._check_nesting(node)
         widened, keys_with_slots = widen_tree(grads), node.buffer_keys

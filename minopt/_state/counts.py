@@ -12,14 +12,14 @@ started it holds a mark, and takes its time from the step around it. The clock o
 a limit, so that a guard with nothing to skip changes no schedule.
 """
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
 from .._numerics.arrays import is_narrow, is_traced
-from .._numerics.checks import as_python_scalar, step_as_int32
+from .._numerics.checks import step_as_int32
 from .._numerics.types import Array, Step
 
 COUNT, CALLS = NAMES = "update_count", "call_count"
@@ -97,19 +97,13 @@ FRESH = -1
 CARRIED = -(2**30)  # `carry_over` added it, and it goes on from the step that schedules read.
 
 
-class Pace(NamedTuple):
-    """How a wrapper's clock relates to the step around it."""
-
-    period: Any  # The number of the wrapper's calls for each tick, or None if it declares none.
-    is_limit: bool  # If True, schedules go on reading the step, but never more than the clock.
-
-
-def time_of(clock: Any, outer_step: Step, pace: Pace) -> Step:
+def time_of(clock: Any, outer_step: Step, period: Any) -> Step:
     """Returns a wrapper's clock without its marks, given the step around it.
 
-    A fresh clock starts at 0 if its period is no constant, or if the outer step is None.
+    `period` is the number of the wrapper's calls for each tick, or None if it declares none. A
+    fresh clock starts at 0 if that is no constant, or if the outer step is None.
     """
-    outer_step, period = 0 if outer_step is None else step_as_int32(outer_step), pace.period
+    outer_step = 0 if outer_step is None else step_as_int32(outer_step)
     starts = {CARRIED: outer_step}
     if period is not None:
         starts[FRESH] = outer_step // int(period) if isinstance(period, int | float) else 0
@@ -120,14 +114,3 @@ def time_of(clock: Any, outer_step: Step, pace: Pace) -> Step:
     for mark, start in starts.items():
         time = jnp.where(clock.astype(jnp.int32) == mark, jnp.asarray(start, clock.dtype), time)
     return time
-
-
-def step_inside(time: Step, outer_step: Step, pace: Pace) -> Step:
-    """Returns the step that schedules read inside a wrapper whose clock shows this `time`."""
-    if outer_step is None or not pace.is_limit:
-        return time
-    if not (is_traced(time) or is_traced(outer_step)):
-        return min(as_python_scalar(time), as_python_scalar(outer_step))
-    with jax.numpy_dtype_promotion("standard"):
-        is_whole = jnp.issubdtype(jnp.result_type(outer_step), jnp.integer)
-        return jnp.minimum(time, step_as_int32(outer_step) if is_whole else outer_step)

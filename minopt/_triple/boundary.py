@@ -17,15 +17,7 @@ import jax.numpy as jnp
 from .._arguments.recipe import Recipe
 from .._arguments.template import SplitRecipe
 from .._numerics import workarounds
-from .._numerics.arrays import (
-    cast,
-    copy_aliased,
-    is_inexact,
-    is_traced,
-    known_sharding,
-    widen,
-    with_sharding,
-)
+from .._numerics.arrays import cast, copy_aliased, is_inexact, widen
 from .._numerics.leaves import as_arrays
 from .._numerics.paths import leaf_names
 from .._numerics.types import Buffers, Params, Step, Updates
@@ -33,7 +25,7 @@ from .._stages import meshes, rows
 from .._stages.context import StageContext
 from .._stages.stage import is_checked
 from .._state.layout import Layout, Leaf, plan_layout
-from .._state.node import Node, map_nodes, named_counters
+from .._state.node import Node, named_counters
 from .._state.state import OptimizerState, layout_and_root, make_state
 from .gradients import bare_gradient_buffers, gradient_buffers
 from .regrouping import divided_layout, regrouped
@@ -62,23 +54,23 @@ def init(
         tags = stage.sharing_tags(context)
         stored_layout = plan_layout(tree_def, leaves, tags) if share_buffers else apart
         layout = divided_layout(template, context._replace(layout=stored_layout))
-        all_weights = {key: cast(x, x.dtype) for key, x in layout.join(leaves).items()}
-        floats = {key: widen(x) for key, x in all_weights.items() if is_inexact(x.dtype)}
+        weights = {key: cast(x, x.dtype) for key, x in layout.join(leaves).items()}
+        floats = {key: widen(x) for key, x in weights.items() if is_inexact(x.dtype)}
     else:
         layout = stored_layout = Layout(tree_def, [Leaf()] * len(leaves))
-        all_weights, floats, context = {}, layout.join(leaves), StageContext(layout, {}, inputs, {})
+        weights, floats, context = {}, layout.join(leaves), StageContext(layout, {}, inputs, {})
     adjustables = {name: jnp.array(x, jnp.result_type(float)) for name, x in adjustables.items()}
     shard_axes = meshes.shard_axes(floats) if checked else {}
     # Which weights are fixed is known only after `stage.init`, so the context has them all.
     context = context._replace(
-        layout=layout, fixed_weights=all_weights, adjustables=adjustables, shard_axes=shard_axes
+        layout=layout, fixed_weights=weights, adjustables=adjustables, shard_axes=shard_axes
     )
     with jax.numpy_dtype_promotion("standard"):
         # This is not jitted, since only an eager `zeros_like` gives a slot its leaf's sharding.
         node = stage.init(context, floats)
         trained = stage.params(context, node) if checked else {}
-    fixed_weights = {key: x for key, x in all_weights.items() if key not in trained}
-    root = _with_counters_on_mesh(Node(node, {"params": fixed_weights}, adjustables), all_weights)
+    fixed_weights = {key: x for key, x in weights.items() if key not in trained}
+    root = meshes.with_counters_on_mesh(Node(node, {"params": fixed_weights}, adjustables), weights)
     if clashes := [name for name in named_counters(node) if name in adjustables]:
         raise ValueError(f"the adjustable {clashes[0]!r} has the name of a counter: choose another")
     return regrouped(make_state(layout, copy_aliased(root, leaves)), stored_layout)
@@ -168,21 +160,6 @@ def match_varying_axes(split: SplitRecipe, state: OptimizerState) -> OptimizerSt
         return state
     marked = structure.unflatten(map(workarounds.mark_varying, leaves, axes_after_update))
     return match_varying_axes(split, marked)
-
-
-def _with_counters_on_mesh(root: Node, weights: Buffers) -> Node:
-    """Returns a fresh `root` with its scalar counters replicated over the mesh of the weights.
-
-    That is where an update puts them, and where Orbax must restore them.
-    """
-    shardings = [known_sharding(x) for x in weights.values() if not is_traced(x)]
-    if not (mesh := next((sharding.mesh for sharding in shardings if sharding), None)):
-        return root
-
-    def replicate(x: Any) -> Any:
-        return x if is_traced(x) or x.ndim else with_sharding(x, jax.NamedSharding(mesh, jax.P()))
-
-    return map_nodes(lambda node: node.with_counters(jax.tree.map(replicate, node.counters)), root)
 
 
 def root_context(template: Recipe, layout: Layout, root: Node, inputs: list[Any]) -> StageContext:

@@ -201,7 +201,7 @@ def optimizer(
         if names is None:
             return SelfNamingRule(template, slots=(), elementwise=False)
         entries = as_names("slots and counters", (*names, *as_names("counters", counters)))
-        return TreeRule(template, names, checked_elementwise, evaluated, entries[len(names) :])
+        return TreeRule(template, names, checked_elementwise, evaluated, entries)
 
     def array_stage(template: Recipe) -> Stage:
         return ArrayRule(template, names, checked_elementwise, evaluated, together, check_params)

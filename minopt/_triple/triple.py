@@ -208,7 +208,7 @@ def triple_of(opt: Any) -> Triple:
     """Returns the `Triple` behind the argument `opt`, or raises if minopt did not make that."""
     if recipe_of(opt) is None:
         raise TypeError(
-            f"expected a triple made by minopt, as the opt of to_optax(opt), got {describe(opt)}"
+            f"expected a triple made by minopt, the opt of tx = to_optax(opt), got {describe(opt)}"
         )
     return opt[0].__self__
 

@@ -8,11 +8,10 @@ import jax
 import jax.numpy as jnp
 from jax.tree_util import PyTreeDef
 
-from .._arguments.recipe import recipe_of
 from .._inspect.slots_and_params import match_shardings, with_weights
 from .._matrices.owners import mesh_of
 from .._numerics import arrays
-from .._numerics.checks import as_whole_step, describe
+from .._numerics.checks import as_whole_step
 from .._numerics.leaves import is_none, is_rows, read_references
 from .._numerics.paths import by_keys, is_variable, keys_where, simple_paths, unboxed
 from .._numerics.types import Array, Params, Step
@@ -86,11 +85,7 @@ def get_state(opt: Optimizer, opt_state: Any, params: Any = None) -> tuple[Optim
     >>> print(minopt.eval_params(state)["w"], step)
     -2.0 1
     """
-    if recipe_of(opt) is None:
-        raise TypeError(
-            "get_state(opt, ...) takes the triple first, which is the opt of tx = to_optax(opt) "
-            f"and not that tx. Got {describe(opt)}"
-        )
+    triple = triple_of(opt)
     found = _holders.find_state(opt_state)
     if _holders.is_nnx_optimizer(opt_state):
         params = None if params is None else _holders.parameters(opt_state, params)
@@ -110,7 +105,7 @@ def get_state(opt: Optimizer, opt_state: Any, params: Any = None) -> tuple[Optim
         state, step = _dicts.from_optax_dicts(plain, params, like), plain["step"]
     else:
         step, state = plain
-        jax.eval_shape(triple_of(opt).params, state)  # This refuses another optimizer's state.
+        jax.eval_shape(triple.params, state)  # This refuses another optimizer's state.
         params = with_boxes_of(state.tree_def, filtered_like(state.tree_def, params))
 
     def copy_if_small(x: Array) -> Array:

@@ -22,6 +22,7 @@ from .._state.node import Node, read_params, write_params
 from .._state.state import OptimizerState, is_optax_state, layout_and_root, make_state
 from .._triple.decorators import OneTriple, stage_maker
 from .._triple.triple import Optimizer, accepted_keywords, triple_of
+from ..kit.ops import increment
 from ._dicts import arrays_by_path, from_optax_dicts, in_structure_of, to_optax_dicts
 from ._states import filtered_like, with_boxes_of
 
@@ -122,8 +123,8 @@ def _require_gradients(grads: Updates, dicts: Any) -> None:
 class _WithOwnState:
     """optax's `init` and `update`, for a state that holds the triple's own."""
 
-    def __init__(self, opt: Optimizer, increment: Any) -> None:
-        self._opt, self._increment = opt, increment
+    def __init__(self, opt: Optimizer) -> None:
+        self._opt = opt
 
     def init(self, params: Params) -> _OptaxState:
         if any(map(_is_annotated, jax.tree.leaves(params, is_leaf=is_box))):
@@ -146,7 +147,7 @@ class _WithOwnState:
             params = filtered_like(state.tree_def, params)
             state = set_params(state, with_boxes_of(state.tree_def, params))
         state = _update(opt, step, grads, state, extra)
-        return _changes(opt, state, params), _OptaxState(self._increment(step), state)
+        return _changes(opt, state, params), _OptaxState(increment(step), state)
 
 
 class _BesideOldWeights(Unfused):
@@ -164,15 +165,16 @@ def _beside_old_weights(opt: OneTriple) -> None:
 class _LikeParams:
     """optax's `init` and `update`, for a state of dicts of trees like the parameters."""
 
-    def __init__(self, opt: Optimizer, increment: Any) -> None:
+    def __init__(self, opt: Optimizer) -> None:
         if recipe_of(opt) is None:
             raise TypeError("to_optax needs a triple made by minopt, or else like_params=False")
-        self._opt, self._increment = unfused(opt), increment
-        self._with_params = _beside_old_weights(opt)
+        self._opt, self._with_params = unfused(opt), _beside_old_weights(opt)
         self._slot_names: list[str] | None = None  # Only `tree_map_params` gets to see them.
 
     def init(self, params: Params) -> dict[str, Any]:
         dicts = to_optax_dicts(_fresh_state(self._opt, params), params)
+        # `optax.inject_hyperparams` makes a new transformation at each call, from arrays.
+        inputs = triple_of(self._opt).split_recipe.constant_inputs
         # `optax.tree_map_params` finds the slots by calling `init` on a placeholder. Whether there
         # are master copies or scales depends on dtypes and sizes, and it has none. So the answer
         # can only be that for the last real parameters. If it is not the state's, optax raises.
@@ -180,17 +182,12 @@ class _LikeParams:
             self._slot_names = list(dicts["slots"])
         elif _is_placeholder(params) and self._slot_names is not None:
             dicts["slots"] = dict.fromkeys(self._slot_names, params)
-        elif _is_placeholder(params) and self._has_injected_values():
+        elif _is_placeholder(params) and any(isinstance(x, jax.Array) for x in inputs):
             raise TypeError(
                 "inside inject_hyperparams, tree_map_params cannot find the slots of to_optax: "
                 "leave inject_hyperparams out, and make the value minopt.adjustable(name, value)"
             )
         return dicts | {"step": jnp.zeros((), jnp.int32)}
-
-    def _has_injected_values(self) -> bool:
-        """Returns whether an argument is an array, as from `optax.inject_hyperparams`."""
-        inputs = triple_of(self._opt).split_recipe.constant_inputs
-        return any(isinstance(x, jax.Array) for x in inputs)
 
     def update(self, grads: Updates, old: Any, params: Params = None, **extra: Any) -> Any:
         if not isinstance(old, Mapping) and is_optax_state(old):
@@ -206,7 +203,7 @@ class _LikeParams:
             state = set_params(from_optax_dicts(old, params, like), params)
             state = _update(self._with_params, old["step"], grads, state, extra)
             updates, new = _changes(self._opt, state, params), to_optax_dicts(state, params)
-        return updates, in_structure_of(old, new | {"step": self._increment(old["step"])})
+        return updates, in_structure_of(old, new | {"step": increment(old["step"])})
 
     def _own_params(self, grads: Updates, params: Params) -> tuple[Params, OptimizerState]:
         """Returns the parameters that `init` got, and an abstract state for them.
@@ -241,18 +238,14 @@ class _LikeParams:
         """
         zeros = jax.tree.map(_zeros_like_gradient, grads)
         like = jax.eval_shape(self._opt.init_fn, zeros)
-        stored, expected = (
-            _leaves_with_masters(old),
-            _leaves_with_masters(to_optax_dicts(like, zeros)),
-        )
+        stored, expected = map(_leaves_with_masters, (old, to_optax_dicts(like, zeros)))
         if stored - expected:
             raise ValueError(
                 f"a half-precision weight has a gradient of another dtype, {_PASS_PARAMS}"
             )
         if wide := expected - stored:
-            leaves = (
-                widen(x) if keys in wide else x for keys, x in by_keys(unboxed(zeros)).items()
-            )
+            plain = by_keys(unboxed(zeros))
+            leaves = (widen(x) if keys in wide else x for keys, x in plain.items())
             zeros = jax.tree.structure(zeros).unflatten(leaves)
             like = jax.eval_shape(self._opt.init_fn, zeros)
         return zeros, like
@@ -320,6 +313,5 @@ def to_optax(opt: Optimizer, *, like_params: bool = True) -> Any:
     """
     import optax
 
-    form = _LikeParams if as_flag(like_params=like_params) else _WithOwnState
-    functions = form(opt, optax.safe_increment)
+    functions = _LikeParams(opt) if as_flag(like_params=like_params) else _WithOwnState(opt)
     return optax.GradientTransformationExtraArgs(functions.init, functions.update)

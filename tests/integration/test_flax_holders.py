@@ -288,3 +288,14 @@ def test_a_model_may_be_a_dict_of_modules():
     sevens = jax.tree.map(lambda x: 0 * x + 7, opt.params_fn(state))
     set_state(optimizer, minopt.set_params(state, sevens), i, model)
     assert model["head"].bias[...] == 7
+
+
+def test_a_state_in_the_place_of_the_step_is_told_to_swap_them():
+    opt = minopt.sgd(1.0)
+    state, opt_state = opt.init_fn(0.0), to_optax(opt).init(0.0)
+    for call in (minopt.summary, minopt.hyperparams):
+        with pytest.raises(TypeError, match="Swap the state and the step"):
+            call(opt, *get_state(opt, opt_state, 0.0))
+    with pytest.raises(TypeError, match="Swap the state and the step"):
+        set_state(opt_state, 3, state)
+    assert set_state(opt_state, state, 3)["step"] == 3

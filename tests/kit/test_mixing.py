@@ -210,5 +210,7 @@ def test_an_elementwise_maker_on_trees_may_sum_a_shared_buffer_but_not_move_it(k
     assert_close(
         path(on_each(jnp.flip, False, kind), params, grads)[0], [-g[::-1] for g in grads[0]]
     )
-    summed = path(on_each(lambda g: g / g.sum(), True, kind), params, grads)[0]
+    summed = path(
+        on_each(lambda g: g / jnp.concatenate([g, 0 * g]).sum(), True, kind), params, grads
+    )[0]
     assert_close(summed, [-g / 10 for g in grads[0]])
