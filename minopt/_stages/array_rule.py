@@ -155,7 +155,7 @@ class ArrayRule(Stage):
         self._check_update(node, context, update_buffer, calls)
         if not self.together and any(map(is_traced, grads.values())):
             return {key: update_buffer(*call) for key, call in calls.items()}
-        # The updates run side by side, so that they can meet in `together`.
+        # Otherwise the updates run side by side, so that those of matrices can meet in `together`.
         begun = {key: call_update(*call) for key, call in calls.items()}
         new = self._run_generators(i, {key: result for key, (result, _) in begun.items()})
         return {key: stored_like(old, new[key], context) for key, (_, old) in begun.items()}

@@ -33,7 +33,7 @@ class StageContext(NamedTuple):
     fixed_weights: Buffers  # The weights that no rule moves: integers, keys and frozen leaves.
     inputs: Sequence[Any]  # What the template's `InputPlaceholder`s stand for at this step.
     adjustables: dict[str, Any]  # The current value of each adjustable, by name.
-    step: Step = None  # The time that schedules read.
+    step: Step = None  # The time that schedules have read, which wrappers get as `i`.
     # The rule's count. On the way to a rule, it is None unless a wrapper has passed another `i`.
     update_count: Step = None
     call_count: Step = None  # A number that is new at each of this stage's updates, to draw noise.

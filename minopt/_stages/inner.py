@@ -102,8 +102,11 @@ class Inner:
         frozen = buffers.keys() & self._context.fixed_weights.keys()
         buffers |= dict.fromkeys((*self._view.hidden_keys, *frozen))
         context = self._context._replace(given={**self._context.given, **given})
+        # A rule counts its own updates, so `i` goes no further. Another number in its place serves
+        # only an old state, which lacks that count: see `_triple/unusual_states.py`.
         if i is not context.step:
             context = context._replace(update_count=i)
+        # This is the inner stage's `update`, unless a `compact` outside wants to round its result.
         update = context.update_inner or type(self._stage).update
         new = state if self._is_idle else update(self._stage, context, buffers, state)
         self._last_update = {self._stand_ins.setdefault(x, object()) for x in (state, new)}
@@ -118,7 +121,8 @@ class Inner:
 
         A branch overwrites its arrays. If the caller still needs the old weights, as optax's
         protocol does, XLA would copy them all first. So then the branch only reads them, and leaves
-        the new weights where their gradient was, from where a select takes them.
+        the new weights where their gradient was, from where a select takes them. Without
+        `to_optax` no weights are spared, and this is `when(condition, update, state)`.
         """
         spared = self._weights_to_spare(grads, state)
         blanks = dict.fromkeys(spared)

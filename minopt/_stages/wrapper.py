@@ -79,6 +79,7 @@ class Wrapper(TreeStage):
     def step(self, context: StageContext, grads: Buffers, node: Node) -> Node:
         """Returns the node after the author's `update`, which itself calls `inner.update`."""
         if clock := self.template.maker.roles.clock:
+            # Schedules were called outside `jit`, at this same step. A bare rule calls its own.
             stored, period = node.counters[clock], period_of(self.template)
             time = jnp.asarray(time_of(stored, context.step, period), stored.dtype)
             node = node.with_counters({clock: time})

@@ -44,7 +44,7 @@ def on_named_state(step: StateFn, init_like: StateFn) -> StateFn:
     It is checked against the fresh state `init_like(template, inputs, state)`, and packed like it.
     """
 
-    def update(
+    def named_step(
         template: Recipe, inputs: Any, i: Step, grads: Updates, state: OptimizerState, given: Any
     ) -> OptimizerState:
         layout, root = layout_and_root(state)
@@ -63,13 +63,13 @@ def on_named_state(step: StateFn, init_like: StateFn) -> StateFn:
         # list lacks the hints from which `OptimizerState` would restore the names.
         return OptimizerState(packed, tree_def, list(defs))
 
-    return update
+    return named_step
 
 
 def on_automatic_mesh(step: StateFn) -> StateFn:
     """Returns `step`, but XLA chooses the shardings where those of an explicit mesh disagree."""
 
-    def update(
+    def sharded_step(
         template: Recipe, inputs: Any, i: Step, grads: Updates, state: OptimizerState, given: Any
     ) -> OptimizerState:
         run: StateFn = functools.partial(step, template)
@@ -78,7 +78,7 @@ def on_automatic_mesh(step: StateFn) -> StateFn:
             run = workarounds.with_automatic_axes(run, mesh, specs)
         return run(inputs, i, grads, state, given)
 
-    return update
+    return sharded_step
 
 
 def node_for_update(template: Recipe, node: Node, i: Step) -> Node:

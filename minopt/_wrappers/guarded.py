@@ -111,14 +111,14 @@ def initial_skip_counters(
 @kit.wrapper(
     elementwise=True,
     roles=dict(should_skip="verdict"),
-    clock="gradient_step",
+    clock="gradient_step",  # Unlike other clocks, it only limits the step: see `step_inside`.
     period=1,
     lasting=lambda name: True,
     sparse=True,
     pure=True,
 )
 def guarded(inner: kit.Inner, skip: kit.Function = skip_not_finite) -> kit.WrapperPair:
-    """Drops a bad gradient: `inner` does not run, and its schedules do not advance.
+    """Drops a bad gradient: the state of `inner` stays as it is, and its schedules wait.
 
     They read `i`, but never more than `gradient_step`, the count of finished updates. In a fresh
     state that starts from the first `i`. If `i` is None, they read the count.
