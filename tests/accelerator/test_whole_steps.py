@@ -122,7 +122,7 @@ def test_small_steps_add_up_as_on_a_cpu(name, form, accelerator_jit):
             assert np.linalg.norm(got[leaf] - want) < 0.03 * np.linalg.norm(want), leaf
 
 
-def test_the_manuals_loss_scaling(accelerator_jit):
+def test_the_manuals_loss_scaling_works_on_an_accelerator(accelerator_jit):
     page = (ROOT / "docs" / "guide" / "models.md").read_text()
     [recipe] = [
         block for block in re.findall(r"```python\n(.*?)```", page, re.S) if "2.0**45" in block

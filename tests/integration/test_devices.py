@@ -51,7 +51,7 @@ def check(name, weights):
 @each_optimizer
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=["auto", "explicit"])
 @pytest.mark.sampled(4)
-def test_sharded_state(name, kind):
+def test_a_state_stays_sharded_and_only_small_arrays_are_exchanged(name, kind):
     mesh, opt = make_mesh(kind), ALL[name](0.01)
     shardings = on(mesh, SPECS)
     with set_mesh(mesh):
@@ -78,7 +78,7 @@ def test_sharded_state(name, kind):
 @each_optimizer
 @pytest.mark.parametrize("how", ["shard_map", "pmap"])
 @pytest.mark.sampled(4)
-def test_replicas_with_all_reduce(name, how):
+def test_replicas_with_all_reduce_take_the_steps_of_one_device(name, how):
     opt = minopt.all_reduce(ALL[name](0.01), "d", mean=how == "pmap")
     weights = np.array([0.5, 0.5, 1, 2], "float32") / (1 if how == "pmap" else 4)
 
@@ -118,7 +118,7 @@ def test_varying_and_invariant_leaves_do_not_share(name):
     assert_close(jax.jit(sharded)(params), run(params, lambda x: x))
 
 
-def test_norms_of_sharded_arrays():
+def test_norms_of_sharded_arrays_are_right():
     tree, specs = [jnp.full(4, 1e20), jnp.full(5, 1e20)], [P("d"), P()]
     want = [np.full(4, 1 / 3), np.full(5, 1 / 3)]
     clip = functools.partial(minopt.clip_grads, max_norm=1.0, axis_name="d")

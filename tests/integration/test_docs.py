@@ -39,7 +39,7 @@ REFERENCE = (ROOT / "docs" / "reference.md").read_text()
 
 
 @pytest.mark.parametrize("module", MODULES)
-def test_docstrings(module, tmp_path, monkeypatch):
+def test_every_example_in_a_docstring_runs(module, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = {"jax": jax, "jnp": jnp, "minopt": minopt, "__name__": "example"}
     if "interop" in module or module.endswith("trees"):
@@ -88,7 +88,7 @@ def imported(block):
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_pages(page, tmp_path, monkeypatch, capsys):
+def test_the_code_on_a_page_of_the_manual_runs(page, tmp_path, monkeypatch, capsys):
     """A page's blocks run in order as one program, with their own assertions.
 
     A block of text shows what the program has printed last.
@@ -107,7 +107,7 @@ def test_pages(page, tmp_path, monkeypatch, capsys):
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links(page):
+def test_every_link_on_a_page_has_a_target(page):
     prose = re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
     for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", prose):
         target = page.parent / name if name else page

@@ -261,7 +261,7 @@ def test_the_plain_containers_lose_nothing(name):
 
 
 @pytest.mark.parametrize("name", ["recipe", "changing", "partition", "wrapped_bare", "prodigy"])
-def test_it_follows_the_triple(name):
+def test_to_optax_like_params_follows_the_triple(name):
     opt, params = (
         ALL[name](0.1),
         {"w": jnp.ones((2, 2)), "b": jnp.ones(2), "t": jnp.ones((1, 1, 2))},

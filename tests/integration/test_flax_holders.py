@@ -131,7 +131,7 @@ def test_flaxs_step_moves_along_unless_it_counts_differently(wrap, want):
     assert get_state(OPT, set_state(run.opt_state, state, 3), run.params)[1] == 3
 
 
-def test_both_work_under_jit():
+def test_get_state_and_set_state_work_under_jit():
     def edited(state, i):
         return minopt.set_params(state, jax.tree.map(jnp.zeros_like, OPT.params_fn(state))), i + 3
 

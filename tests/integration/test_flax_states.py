@@ -144,7 +144,7 @@ def test_a_linen_train_state_takes_the_models_changed_weights():
 @each_optimizer
 @either_form
 @pytest.mark.sampled(4)
-def test_every_state_goes_there_and_back(name, like_params):
+def test_every_state_survives_set_state_and_get_state(name, like_params):
     opt, params = ALL[name](0.1), mixed_tree() | {"large": jnp.ones((3, 3000), jnp.bfloat16)}
     params = jax.tree.map(jnp.asarray, params)
 

@@ -36,13 +36,13 @@ def make(name):
     return function(*[0.1] * takes_rate, **ARGUMENTS.get(name, {}))
 
 
-def test_the_list_has_all_of_optaxs_optimizers():
+def test_all_of_optaxs_optimizers_are_tested():
     assert len(NAMES) >= 28 and {"adam", "nadamw", "lbfgs", "polyak_sgd", "yogi"} <= set(NAMES)
 
 
 @pytest.mark.parametrize("name", [name for name in NAMES if name != "lbfgs"])
 @pytest.mark.sampled(6)
-def test_it_takes_optaxs_steps_bare_wrapped_and_across_a_checkpoint(name, tmp_path):
+def test_from_optax_takes_optaxs_steps_bare_wrapped_and_across_a_checkpoint(name, tmp_path):
     tx, needs_loss = make(name), name == "polyak_sgd"
     given = {"loss": 2.0} if needs_loss else {}
     with_loss = optax.GradientTransformation(tx.init, lambda *args: tx.update(*args, value=2.0))
@@ -103,7 +103,7 @@ def test_the_loss_arrives_as_value():
     assert opt.params_fn(opt.update_fn(0, [8.0], opt.init_fn([4.0]), loss=16.0)) == [2]
 
 
-def test_the_tools_see_its_slots():
+def test_the_tools_see_the_slots_of_from_optax():
     state = train(ADAM, PARAMS, 2)
     row = minopt.summary(ADAM, 2, state)[-1]
     assert (row["rule"], row["bytes"]) == ("from_optax", {"params": 48, "mu": 48, "nu": 48})
@@ -132,7 +132,7 @@ def test_another_transformations_state_is_refused():
         ADAM.update_fn(0, PARAMS, by_hand(optax.adam(0.1)).init_fn(PARAMS))
 
 
-def test_the_pair_that_it_once_stored_opens():
+def test_the_pair_that_from_optax_once_stored_opens():
     params = {"half": jnp.ones(2, "bfloat16"), "n": jnp.int32(3), "w": jnp.ones(2)}
     old = train(by_hand(optax.adam(0.1)), {"half": params["half"], "w": params["w"]}, 2)
     old = old[0] | {"n": params["n"]}, old[1]

@@ -1,5 +1,7 @@
 """The real client libraries: none is mocked."""
 
+import pickle
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -57,7 +59,7 @@ def through_triple(opt, params, loss):
     return opt.params_fn(state)
 
 
-def test_linen():
+def test_a_linen_model_trains_as_with_optax():
     model = linen.Sequential([linen.Dense(4), linen.tanh, linen.Dense(2)])
     params = model.init(jax.random.key(0), X)
 
@@ -78,7 +80,7 @@ def test_linen():
     )
 
 
-def test_nnx():
+def test_an_nnx_model_trains_as_with_optax():
     def new_model():
         rngs = nnx.Rngs(0)
         return nnx.Sequential(nnx.Linear(3, 4, rngs=rngs), nnx.Linear(4, 2, rngs=rngs))
@@ -99,7 +101,7 @@ def test_nnx():
     assert_close([through_optimizer(to_optax(OURS)), direct], [through_optimizer(THEIRS)] * 2)
 
 
-def test_equinox():
+def test_an_equinox_model_trains_as_with_optax():
     params, rest = eqx.partition(eqx.nn.MLP(3, 2, 4, 1, key=jax.random.key(0)), eqx.is_array)
 
     def loss(p):
@@ -285,3 +287,31 @@ def test_accumulate_makes_no_copy_of_the_weights_through_to_optax():
 
     lowered = jax.jit(step, donate_argnums=(0, 1)).lower(params, tx.init(params), params)
     assert lowered.compile().memory_analysis().temp_size_in_bytes < 2 * params[0].nbytes + 4096
+
+
+@pytest.mark.parametrize("method", ["update", "stable_update"])
+def test_svi_gives_the_loss_to_a_rule_that_wants_it(method):
+    def model():
+        numpyro.sample("x", distributions.Normal(3.0))
+
+    optim = pickle.loads(
+        pickle.dumps(to_numpyro(minopt.sgd(minopt.product(0.01, minopt.given("loss")))))
+    )
+    svi = infer.SVI(model, infer.autoguide.AutoDelta(model), optim, infer.Trace_ELBO())
+    state = svi.init(jax.random.key(0))
+    x = svi.get_params(state)["x_auto_loc"]
+    state, loss = getattr(svi, method)(state)
+    assert_close(svi.get_params(state)["x_auto_loc"], x - 0.01 * loss * (x - 3))
+
+
+@pytest.mark.parametrize(("saved", "wanted"), [(8, 16), (16, 8)])
+def test_orbax_does_not_cast_codes(saved, wanted, tmp_path):
+    old, new = (
+        minopt.compact(minopt.momentum(0.1, 0.9), moments=n).init_fn(jnp.ones(9024))
+        for n in (saved, wanted)
+    )
+    with ocp.StandardCheckpointer() as checkpointer:
+        checkpointer.save(tmp_path / "run", old)
+        assert_same_bits(checkpointer.restore(tmp_path / "run", old), old)
+        with pytest.raises(ValueError, match="scales"):
+            checkpointer.restore(tmp_path / "run", new)

@@ -124,7 +124,7 @@ def test_transforms_and_layouts_agree_with_an_eager_loop(name):
 
 
 @each_optimizer
-def test_slots_and_set_params(name):
+def test_set_params_changes_the_weights_and_no_other_slot(name):
     opt = ALL[name](0.1)
     state = train(opt, PARAMS, 3)
     assert_same_bits(minopt.get_slot(state, "params"), opt.params_fn(state))

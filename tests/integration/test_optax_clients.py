@@ -114,7 +114,7 @@ def test_a_list_that_was_restored_as_a_dict_keeps_each_leafs_moments():
 
 
 @either_form
-def test_init_takes_shapes(like_params):
+def test_the_init_of_to_optax_takes_shapes(like_params):
     tx, params = to_optax(ADAM, like_params=like_params), {"w": jnp.ones(2, "bfloat16"), "b": 1.0}
     blank, real = tx.init(jax.eval_shape(lambda: params)), tx.init(params)
     assert_same_bits(*(tx.update(params, state, params) for state in (blank, real)))
@@ -210,3 +210,16 @@ def test_without_params_only_some_boxed_leaves_may_have_master_copies():
     params = nnx.state(nnx.Sequential(half, nnx.LayerNorm(2, rngs=nnx.Rngs(0))))
     grads, tx = jax.tree.map(jnp.ones_like, params), to_optax(minopt.sgd(0.5))
     assert_same_bits(tx.update(grads, tx.init(params))[0], jax.tree.map(lambda g: -g / 2, grads))
+
+
+def test_to_optax_takes_rows_and_none_without_params():
+    labels = {"table": "train", "base": "keep"}
+    tx = to_optax(
+        minopt.partition({"train": minopt.sgd(1.0), "keep": minopt.frozen()}, labels),
+        like_params=False,
+    )
+    params = {"table": jnp.ones(3), "base": [jnp.ones(2), jnp.ones(2)]}
+    want = {"table": np.array([0, -2, 0]), "base": [np.zeros(2)] * 2}
+    for base in (None, params["base"]):
+        grads = {"table": minopt.rows([1], [2.0]), "base": base}
+        assert_close(tx.update(grads, tx.init(params))[0], want)

@@ -85,7 +85,7 @@ def test_a_device_multiplies_one_matrix_and_nothing_else_moves(spec, collectives
 
 
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=["auto", "explicit"])
-def test_transformations(kind):
+def test_map_matrices_on_a_mesh_is_right_under_transformations(kind):
     mesh, want = make_mesh((4,), kind), STACK @ STACK @ STACK
     x = jax.device_put(STACK, NamedSharding(mesh, P(None, "a")))
     runs = jax.device_put(np.stack([STACK] * 4), NamedSharding(mesh, P("a")))

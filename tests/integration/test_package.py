@@ -84,3 +84,7 @@ def test_no_generic_code_names_a_rule_or_a_wrapper():
         texts = {n.value for n in ast.walk(ast.parse(file.read_text())) if type(n) is ast.Constant}
         assert not texts & {"mini_step", "should_skip", "gradient_step", "axis_name"}, file
         assert not texts & makers - {"adjustable", "frozen", "given"}, file  # Also fields' names.
+
+
+def test_at_most_four_warnings_remain():
+    assert sum(f.read_text().count("warnings.warn(") for f in ROOT.glob("minopt/**/*.py")) <= 4

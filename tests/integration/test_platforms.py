@@ -74,7 +74,7 @@ def control_flow(lowering):
 
 
 @pytest.mark.parametrize("name", CONTROL_FLOW)
-def test_branches_and_loops(name):
+def test_a_gpu_and_a_tpu_get_only_the_expected_branches_and_loops(name):
     opt, on_gpu, on_tpu = CONTROL_FLOW[name]
     gpu = lowered(opt, "cuda")
     assert control_flow(gpu) == on_gpu
@@ -170,7 +170,7 @@ TRANSFORMS = {
 
 @pytest.mark.parametrize("name", TRANSFORMS)
 @pytest.mark.sampled(4)
-def test_when_under_transformations(name, platform):
+def test_when_equals_a_mask_under_transformations(name, platform):
     got, wanted = (jax.jit(TRANSFORMS[name](f)) for f in (read_then_clear, by_masks))
     for due in (True, False):
         arguments = np.bool_(due), np.float32([0.5, 1.5]), np.float32(0.7)
@@ -226,7 +226,7 @@ def test_wrappers_give_the_same_weights_and_derivatives_on_a_gpu():
         assert_close(results(), wanted)
 
 
-def test_an_explicit_mesh(platform):
+def test_a_branching_wrapper_runs_on_an_explicit_mesh(platform):
     mesh = jax.make_mesh((2,), ("d",), axis_types=(AxisType.Explicit,))
     skip = minopt.skip_not_finite
     opt = minopt.accumulate(minopt.clipped(minopt.sgd(1.0), global_norm=5), 1, skip=skip)

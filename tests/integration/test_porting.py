@@ -192,7 +192,7 @@ DIFFERENT |= {(name, "average") for name in ("decayed", "projected", "clip_updat
 
 @pytest.mark.parametrize("inside", INSIDE)
 @pytest.mark.parametrize("around", AROUND)
-def test_a_row_around_another_optimizer(around, inside):
+def test_a_row_around_another_optimizer_takes_the_steps_of_optax(around, inside):
     theirs, ours = map(str.format, AROUND[around], INSIDE[inside])
     params, grads = problem()
     if (around, inside) == ("decayed", "free"):
@@ -236,7 +236,7 @@ UNEQUAL = [
 
 
 @pytest.mark.parametrize(("theirs", "ours"), UNEQUAL)
-def test_steps_that_cannot_be_made_equal(theirs, ours):
+def test_steps_that_cannot_be_made_equal_differ_from_optaxs(theirs, ours):
     want, got = both_paths(theirs, ours, *problem_for(theirs))
     assert distance(got, want) > 1e-5
     if theirs.startswith(("adamax", "sm3")):  # Only small gradients feel `eps`.
@@ -267,7 +267,7 @@ def test_radam_with_a_beta_very_near_one_agrees_only_in_float64():
     assert distance(*both_paths(row, row, *problem())) > 1e-4
 
 
-def test_an_infinite_gradient_and_a_norm_at_the_limit():
+def test_an_infinite_gradient_and_a_norm_at_the_limit_act_as_the_guide_says():
     opt = minopt.clipped(minopt.sgd(1.0), value=1.0)
     assert opt.params_fn(opt.update_fn(0, jnp.inf, opt.init_fn(0.0))) == -jnp.inf
     assert optax.clip(1.0).update(jnp.array(jnp.inf), ())[0] == 1
@@ -275,7 +275,7 @@ def test_an_infinite_gradient_and_a_norm_at_the_limit():
     assert optax.skip_large_updates(*arguments)[0] and not minopt.skip_large_updates(*arguments)[0]
 
 
-def test_the_counters_after_a_skipped_call():
+def test_the_counters_after_a_skipped_call_are_as_the_guide_says():
     params, grads = problem()
     grads["w"][[3, -2, -1]] = np.nan
     tx = optax.MultiSteps(optax.sgd(0.1), 1, should_skip_update_fn=optax.skip_not_finite)
@@ -319,7 +319,7 @@ def test_chained_can_be_wrapped_and_saved(tmp_path):
 
 
 @pytest.mark.parametrize("example", [row[2] for row in table("Keeping your optax loop", "Place")])
-def test_where_to_optax_can_sit(example):
+def test_to_optax_works_where_the_guide_says_it_can_sit(example):
     """With these wide weights even the last row agrees, which would stall in bfloat16."""
     example = example.strip("`")
     params, grads = problem_for(example)

@@ -1,3 +1,5 @@
+import json
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -170,3 +172,53 @@ def seeded(seed: m.kit.Seed = 0):
 def test_a_new_users_mistake_names_the_way_out(attempt, message):
     with pytest.raises((TypeError, ValueError), match=message):
         attempt()
+
+
+@pytest.mark.parametrize(
+    ("wrong", "message", "right"),
+    [
+        (
+            lambda: m.cosine_decay(3e-4, 1000, 0.1),
+            r"final_step_size=\.\.\.",
+            lambda: m.cosine_decay(3e-4, 1000, final_step_size=3e-5),
+        ),
+        (
+            lambda: m.polynomial_decay(0.1, 0.01, 2, 1000),
+            "looks like optax's order.*decay_steps=1",
+            lambda: m.polynomial_decay(0.1, 1, 0.01),
+        ),
+        (
+            lambda: m.decayed(m.momentum(0.1, 0.9), 5e-4),
+            "torch's weight_decay.*coupled=True",
+            lambda: m.decayed(m.momentum(0.1, 0.9), 5e-4, coupled=True),
+        ),
+        *(
+            (
+                lambda name=name: m.clipped(m.sgd(1.0), **{name: 0}),
+                f"write {name}=None",
+                lambda name=name: m.clipped(m.sgd(1.0), **{name: m.warmup(1.0, 5)}),
+            )
+            for name in ("value", "leaf_norm", "global_norm")
+        ),
+        (
+            lambda: m.from_config(json.loads('{"name": "sgd", "args": {"step_size": 1e999}}')),
+            "step_size must be a finite",
+            lambda: m.clipped(m.sgd(1.0), global_norm=np.inf),
+        ),
+        (
+            lambda: m.sgd(m.product(np.inf, m.given("x"))),
+            "finite",
+            lambda: m.sgd(-1),
+        ),
+        (lambda: m.warmup(np.inf, 3), "finite", lambda: m.constant(np.inf)),
+        (
+            lambda: m.by_path({"bias|scael": 0}, default=1)({"bias": 0, "scale": 0}),
+            r"'scael'.*matches no leaf.*\(\?:bias\|scael\)",
+            lambda: m.by_path({r"(?:bias|x)": 0, r"(?i)SCALE|[|a]\|?": 1})({"bias": 0, "scale": 0}),
+        ),
+    ],
+)
+def test_a_refusal_shows_the_line_and_spares_its_neighbour(wrong, message, right):
+    with pytest.raises((TypeError, ValueError), match=message):
+        wrong()
+    assert right() is not None

@@ -47,7 +47,7 @@ def check_explicit_placement(opt, of_weights, of_slots):
 
 @each_optimizer
 @pytest.mark.sampled(4)
-def test_zero_1_on_an_explicit_mesh(name):
+def test_zero_1_trains_on_an_explicit_mesh(name):
     check_explicit_placement(ALL[name](0.01), *PLACEMENTS["zero_1"])
 
 

@@ -83,7 +83,7 @@ def transformed(how, opt, run=False):
 @pytest.mark.parametrize("how", TRANSFORMS)
 @pytest.mark.parametrize("name", [name for name in ALL if name != "wrapped_bare"])
 @pytest.mark.sampled(4)
-def test_each_lowers(name, how):
+def test_each_optimizer_lowers_under_each_transformation(name, how):
     transformed(how, ALL[name](0.1))
 
 
@@ -96,12 +96,12 @@ def pairs(count):
 
 @pytest.mark.parametrize(("outer", "inner", "how"), pairs(3))
 @pytest.mark.sampled(4)
-def test_a_sample_of_the_pairs_gives_the_plain_result(outer, inner, how):
+def test_a_wrapped_optimizer_gives_the_plain_result_under_a_transformation(outer, inner, how):
     transformed(how, WRAPPERS[outer](ALL[inner](0.1)), run=True)
 
 
 @pytest.mark.parametrize("how", ["shard_map", "checkified_vmap", "sharded_vmap"])
-def test_runs_that_disagree_on_a_branch(how):
+def test_runs_that_disagree_on_a_branch_each_take_their_own(how):
     def skip(grads, step, params):
         return grads.sum() > 0, ()
 

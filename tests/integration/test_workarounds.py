@@ -37,7 +37,7 @@ TABLE = jax.ShapeDtypeStruct((50_000, 32), "float32")
 ROWS = minopt.rows(np.arange(8), np.ones((8, 32), "float32"))
 
 
-def test_compute_once_on_cpu():
+def test_compute_once_on_cpu_keeps_the_noise_from_being_computed_twice():
     opt, params = minopt.compact(minopt.adam(0.1), moments=8), jnp.ones((128, 128))
 
     def reverses_the_steps_bits_once():
@@ -47,12 +47,12 @@ def test_compute_once_on_cpu():
     check_needed("compute_once_on_cpu", lambda x: x, reverses_the_steps_bits_once)
 
 
-def test_wait_for():
+def test_wait_for_avoids_a_copy_of_the_table():
     opt = minopt.monitored(minopt.adam(0.1))
     check_needed("wait_for", lambda x, scalars: x, lambda: copies_nothing(opt, TABLE, ROWS))
 
 
-def test_compute_first():
+def test_compute_first_avoids_a_copy_of_compact_weights():
     opt, x = minopt.compact(minopt.adam(0.1), weights=16), jnp.ones((256, 256), jnp.bfloat16)
     plain = lambda function, like, token: (function(), token)  # noqa: E731
     check_needed("compute_first", plain, lambda: copies_nothing(opt, x, x))
@@ -68,15 +68,15 @@ def keeps_its_sharding(spec):
     return all(y.sharding.is_equivalent_to(x.sharding, 3) for y in jax.jit(squared)(x))
 
 
-def test_block_sharding_propagation():
+def test_block_sharding_propagation_keeps_a_stack_replicated():
     check_needed("block_sharding_propagation", lambda x, axis: x, lambda: keeps_its_sharding(P()))
 
 
-def test_shard_like():
+def test_shard_like_keeps_a_stacks_sharding():
     check_needed("shard_like", lambda x, partner: x, lambda: keeps_its_sharding(P(None, "d")))
 
 
-def test_copy_key():
+def test_copy_key_copies_a_key_that_jit_closes_over():
     key = jax.random.key(0)
 
     def a_closed_over_key_is_copied():

@@ -58,7 +58,7 @@ if sys.version_info >= (3, 14):
     def test_a_bare_rules_annotation_may_be_undefined(annotation):
         assert path(rule_with(annotation)(0.5), 0.0, [1.0]) == [-0.5]
 
-    def test_so_may_a_wrappers_and_a_partials():
+    def test_a_wrappers_or_a_partials_annotation_may_be_undefined():
         names = defined("""
 @kit.wrapper
 def scaled(inner: kit.Inner, factor: kit.Number) -> Undefined:

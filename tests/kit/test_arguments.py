@@ -132,7 +132,7 @@ def test_options_that_differ_between_small_leaves_stay_python_values(sort, value
     ]  # As the releases stored it.
 
 
-def test_such_options_give_each_leaf_its_own_step():
+def test_per_leaf_options_give_each_leaf_its_own_step():
     @kit.optimizer(elementwise=True, slots=("params", "m"))
     def powers(power: Option):
         def update(i, g, slots):

@@ -57,7 +57,7 @@ def test_computed_weights_work_until_they_must_be_written():
 
 
 @pytest.mark.parametrize("lift", [minopt.optimizer, minopt.optimizer(elementwise=True)])
-def test_structures_must_match(lift):
+def test_a_state_or_gradient_of_another_structure_is_refused(lift):
     opt = lift(lambda: (lambda x: (x, x), lambda i, g, state: state[:1], lambda state: state[0]))()
     with pytest.raises(TypeError, match="changed the structure"):
         opt.update_fn(0, PARAMS, opt.init_fn(PARAMS))
@@ -88,7 +88,7 @@ def test_keywords_give_names_and_shared_buffers(elementwise):
     assert minopt.unpack_optimizer_state(state)["w"].subtree[2] == 2
 
 
-def test_keywords_without_names():
+def test_an_elementwise_rule_shares_buffers_without_naming_its_slots():
     opt = minopt.optimizer(elementwise=True)(heavy_ball.__wrapped__)(0.1)
     assert_close(path(opt, PARAMS, GRADS), path(heavy_ball(0.1), PARAMS, GRADS))
     state = opt.init_fn(PARAMS)

@@ -1,5 +1,6 @@
 """Annotations, and what they make of an argument."""
 
+import functools
 import pickle
 from typing import Annotated
 
@@ -253,3 +254,52 @@ def test_a_count_arrives_as_an_int():
         return lambda x: (x, jnp.zeros(length)), lambda i, g, slots: slots, kit.first_slot
 
     assert minopt.get_slot(remembering(2.0).init_fn(0.0), "ring").shape == (2,)
+
+
+TOO_LARGE = functools.partial(minopt.skip_large_updates, max_squared_norm=9.0)
+
+
+each_guard = pytest.mark.parametrize(
+    "guard",
+    [minopt.guarded, functools.partial(minopt.accumulate, every=1)],
+    ids=["guarded", "accumulate"],
+)
+
+
+@each_guard
+@pytest.mark.parametrize("skip", [minopt.skip_not_finite, TOO_LARGE], ids=["not_finite", "large"])
+def test_a_bad_given_value_skips_the_step(guard, skip):
+    rule = minopt.clipped(minopt.sgd(minopt.product(0.1, given("loss"))), value=given("limit"))
+    opt = guard(rule, skip=skip)
+    for loss, limit, moved in [(np.inf, 1, 0), (np.nan, 1, 0), (1, np.nan, 0), (1, np.inf, -0.2)]:
+        state = opt.update_fn(0, 2.0, opt.init_fn(0.0), loss=loss, limit=limit)
+        assert_close(opt.params_fn(state), moved)
+        assert minopt.counters(state)["should_skip"] == (moved == 0)
+
+
+def test_the_mean_of_infinite_limits_is_infinite():
+    opt = minopt.accumulate(minopt.clipped(SGD, global_norm=given("limit")), 2)
+    state = opt.init_fn(0.0)
+    for i in range(2):
+        state = opt.update_fn(i, 3.0, state, limit=np.inf)
+    assert opt.params_fn(state) == -3
+
+
+def test_a_given_step_size_is_not_summed():
+    def four_calls(opt, **values):
+        state = opt.init_fn(0.0)
+        for i in range(4):
+            state = opt.update_fn(i, 1.0, state, **values)
+        return opt.params_fn(state)
+
+    by_call = minopt.sgd(given("lr"))
+    with pytest.raises(TypeError, match=r"sum the step size.*adjustable\('lr'"):
+        four_calls(minopt.accumulate(by_call, 4, mean=False), lr=0.1)
+    with pytest.raises(TypeError, match="sum the step size"):
+        summed = minopt.all_reduce(by_call, "d", mean=False)
+        jax.vmap(lambda lr: four_calls(summed, lr=lr), axis_name="d")(jnp.ones(2))
+    assert_close(four_calls(minopt.accumulate(by_call, 4), lr=0.1), -0.1)
+    assert (
+        four_calls(minopt.accumulate(minopt.clipped(SGD, value=given("n")), 4, mean=False), n=0.5)
+        == -2
+    )

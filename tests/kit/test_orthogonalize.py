@@ -23,7 +23,7 @@ def spectra(rows, columns):
 
 @pytest.mark.parametrize("shape", [(16, 64), (64, 16), (16, 16)])
 @pytest.mark.parametrize("rows", [[JORDAN] * 5, POLAR_EXPRESS], ids=["jordan", "polar_express"])
-def test_five_steps(shape, rows):
+def test_five_steps_of_orthogonalize_follow_the_plain_iteration(shape, rows):
     x = spectra(*shape)
     error = np.asarray(orthogonalize(x, coefficients=rows)) - plain(x.astype(float), rows)
     assert np.linalg.norm(error, 2, axis=(1, 2)).max() < 5e-4
@@ -38,20 +38,20 @@ def test_twelve_steps_are_as_stable_as_plain_ones():
 
 
 @pytest.mark.parametrize("platform", ["cuda", "tpu"])
-def test_an_accelerators_method(platform):
+def test_orthogonalize_follows_the_plain_iteration_on_an_accelerator(platform):
     x = spectra(8, 24)
     with pretending(platform):
         assert_close(orthogonalize(x), plain(x.astype(float), [JORDAN] * 5), 1e-4)
 
 
-def test_bfloat16_products():
+def test_orthogonalize_stays_close_with_bfloat16_products():
     x = spectra(16, 64)
     got, want = orthogonalize(x, dtype=jnp.bfloat16), plain(x.astype(float), [JORDAN] * 5)
     assert got.dtype == x.dtype and np.linalg.norm(got, 2, axis=(1, 2)).max() < 1.3
     assert 1e-4 < np.abs(got[0] - want[0]).max() < 3e-2
 
 
-def test_complex_matrices():
+def test_orthogonalize_follows_the_plain_iteration_on_complex_matrices():
     x = spectra(6, 2) + 1j * spectra(6, 2)[::-1, ::-1]
     assert_close(orthogonalize(x), plain(x.astype(complex), [JORDAN] * 5), 1e-4)
 
@@ -75,6 +75,12 @@ def test_the_derivative_is_right_and_finite_at_zero():
         ({"x": 1j * np.eye(2), "dtype": jnp.bfloat16}, "complex64 in bfloat16"),
     ],
 )
-def test_bad_arguments(arguments, message):
+def test_orthogonalize_names_a_bad_argument(arguments, message):
     with pytest.raises((TypeError, ValueError), match=message):
         orthogonalize(**{"x": np.eye(2)} | arguments)
+
+
+@pytest.mark.parametrize(("scale", "eps"), [(1e-20, 1e-30), (1e-30, 0), (1e25, 0.0)])
+def test_orthogonalize_takes_a_matrix_whose_squares_are_out_of_range(scale, eps):
+    want = orthogonalize(jnp.eye(2))
+    assert_close(orthogonalize(scale * jnp.eye(2), eps=eps), want, 1e-4)

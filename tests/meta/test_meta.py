@@ -146,7 +146,7 @@ def late_rate(opt):
     return jnp.log(curve[-10:].mean()) / 100
 
 
-def test_finds_the_best_step_size_and_polyaks_settings(x64):
+def test_the_outer_loop_finds_the_best_step_size_and_polyaks_settings(x64):
     def tune(rule, start):
         outer = minopt.adam(minopt.cosine_decay(0.05, 1000), b2=0.9)
         logs, _ = meta.outer_loop(
@@ -219,7 +219,7 @@ def test_the_outer_loop_fetches_nothing_until_it_ends(monkeypatch):
     assert fetched == [] and params == -4
 
 
-def test_clip_and_losses():
+def test_clip_and_the_scores_of_losses_give_their_documented_values():
     assert meta.clip(jnp.array([-np.inf, np.inf, 0.5]), 1).tolist() == [-1, 1, 0.5]
     assert meta.clip(jnp.int32(16777217)) == 16777217
     assert meta.clip(jnp.bfloat16(3), jnp.float32(2)).dtype == jnp.bfloat16
@@ -227,7 +227,7 @@ def test_clip_and_losses():
     assert meta.losses.nanmin([2.0, 8, np.nan, 4]) == 2
 
 
-def test_quadratics_and_evaluate():
+def test_a_quadratic_has_its_spectrum_and_evaluate_gives_its_losses():
     x, loss = meta.tasks.quad(40, -2, 1)(KEY)
     hessian = np.asarray(jax.hessian(loss)(x, 0), float)
     logs = np.log10(np.linalg.eigvalsh(hessian))
@@ -308,3 +308,14 @@ def test_bad_arguments_are_named(error, bad):
 def test_complex_meta_parameters_descend():
     z, _ = meta.outer_loop(KEY, 1 + 1j, lambda z, keys: jnp.abs(z) ** 2, minopt.sgd(0.1), [0])
     assert_close(z, 0.8 + 0.8j)
+
+
+@pytest.mark.parametrize("score", [meta.losses.mean, meta.losses.final, meta.losses.nanmin])
+def test_a_negative_first_loss_does_not_turn_a_score_around(score):
+    def problem(key):
+        return jnp.ones(()), lambda x, step: x**2 / 2 - 10
+
+    objective = meta.build_metaobj(problem, minopt.sgd, 3, score)
+    sizes = jnp.array([0.0025, 0.5, 1.0, 1.5])
+    scores, _ = jax.vmap(objective, (0, None))(sizes, jax.random.key(0))
+    assert sizes[scores.argmin()] == 1

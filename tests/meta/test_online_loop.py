@@ -239,7 +239,7 @@ def test_the_outer_step_clips_schedules_and_saves_as_outer_loops_does():
     assert_close((level, store), want)
 
 
-def test_it_compiles_once_and_memory_ignores_the_horizon(compilations):
+def test_the_online_loop_compiles_once_and_its_memory_ignores_the_horizon(compilations):
     def cost(horizon):
         gc.collect()
         live = []
@@ -282,7 +282,7 @@ def test_it_compiles_once_and_memory_ignores_the_horizon(compilations):
         (TypeError, "initial_meta_params", jnp.bfloat16(1)),
     ],
 )
-def test_bad_arguments_are_named(error, name, bad):
+def test_the_online_loop_names_bad_arguments(error, name, bad):
     good = {"initial_meta_params": 1.0, "steps": [0], "horizon": 10, "window": 5}
     with pytest.raises(error, match=f"^{name} must"):
         meta.online_loop(

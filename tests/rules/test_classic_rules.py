@@ -38,7 +38,7 @@ def expected(name, step_size=0.1):
     return jax.tree.map(run, PARAMS, *GRADS)
 
 
-def test_follows_jax_and_keeps_its_state_order(name):
+def test_a_rule_follows_jax_and_keeps_its_state_order(name):
     ours, theirs = make(minopt, name, 0.1), make(optimizers, name, 0.1)
     mine, other = ours.init_fn(PARAMS), theirs.init_fn(PARAMS)
     for i, g in enumerate(GRADS):
@@ -51,7 +51,7 @@ def test_follows_jax_and_keeps_its_state_order(name):
 
 
 @either_layout
-def test_eagerly_and_under_jit(name, layout):
+def test_a_rule_follows_numpy_eagerly_and_under_jit(name, layout):
     opt, want = layout(make(minopt, name, 0.1)), expected(name)
     assert_close(stack(path(opt, PARAMS, GRADS)), want)
     assert_close(stack(path(map(jax.jit, opt), PARAMS, GRADS)), want)
@@ -59,7 +59,7 @@ def test_eagerly_and_under_jit(name, layout):
 
 @either_layout
 @pytest.mark.sampled(4)
-def test_under_scan_vmap_and_grad(name, layout):
+def test_a_rule_follows_numpy_under_scan_vmap_and_grad(name, layout):
     def score(step_size):
         weights = scan(layout(make(minopt, name, step_size)), PARAMS, stack(GRADS))[1]
         return jnp.sum(weights["w"] ** 2), weights

@@ -154,7 +154,7 @@ def test_layers_that_repeat_have_one_line():
 
 
 @pytest.mark.parametrize("rule", [minopt.muon, minopt.soap])
-def test_the_list_runs_once_it_is_filled_in(rule):
+def test_the_errors_list_of_axes_runs_once_it_is_filled_in(rule):
     params = nnx_transformer(True)
     source = proposed_source(rule(0.02), params)
     for layer, letters in {"query|key|value": "bioo", "out": "biio", "up|down": "bio"}.items():

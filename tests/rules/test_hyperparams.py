@@ -4,7 +4,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from catalog import RULES, assert_close, by_hand, gradients, path, small_tree, train
+from catalog import (
+    RULES,
+    assert_close,
+    assert_same_bits,
+    by_hand,
+    gradients,
+    path,
+    small_tree,
+    train,
+)
 from clients import client
 
 import minopt
@@ -199,6 +208,16 @@ def test_a_schedule_that_starts_at_one_is_never_read_at_zero():
         ),
     ],
 )
-def test_errors_name_the_cause(attempt, error, message):
+def test_a_bad_hyperparameter_is_refused_with_the_cause(attempt, error, message):
     with pytest.raises(error, match=message):
         attempt()
+
+
+@pytest.mark.parametrize("name", ["params", "evaluated"])
+def test_an_adjustable_may_have_the_name_of_a_slot(name, tmp_path):
+    opt, params = minopt.sgd(minopt.adjustable(name, 0.1)), {"w": 1.0, "n": 3}
+    state = minopt.set_params(minopt.adjust(opt.init_fn(params), **{name: 0.5}), params)
+    minopt.save(tmp_path / "run", state, 0, frozen=False)
+    assert_same_bits(minopt.load(tmp_path / "run", opt.init_fn(params))[0], state)
+    assert minopt.counters(state) == {name: 0.5}
+    assert jax.tree.structure(minopt.state_shardings(state, jax.P())) == jax.tree.structure(state)

@@ -28,7 +28,7 @@ def dtype(request):
 
 
 @pytest.mark.sampled(1)
-def test_standard_problems_beside_scipy(dtype):
+def test_minimize_solves_the_standard_problems_as_well_as_scipy(dtype):
     # One program serves all the problems. The padding has no gradient, so it never moves.
     losses = [lambda x, p=p: p.loss(x[: len(p.start)]) for p in PROBLEMS.values()]
     loss = jax.jit(lambda n, x: jax.lax.switch(n, losses, x))
@@ -56,7 +56,7 @@ def test_standard_problems_beside_scipy(dtype):
         assert mine <= 1.25 * other
 
 
-def test_logistic_regression_beside_scipy(dtype):
+def test_minimize_solves_logistic_regression_as_well_as_scipy(dtype):
     loss, start, _ = logistic_regression()
     ours = minopt.minimize(loss, start)
     theirs = with_scipy(jax.jit(jax.value_and_grad(loss)), start, 1e-5)
@@ -99,7 +99,7 @@ def awkward(name, tolerance=1e-5, max_steps=1000):
 
 
 @pytest.mark.parametrize("name", ["optimal", "nan", "infinite", "nan gradient"])
-def test_one_evaluation_settles_it(name):
+def test_minimize_ends_after_one_evaluation_where_that_settles_it(name):
     result = awkward(name)
     assert (result.steps, result.evaluations, result.converged) == (0, 1, name == "optimal")
     assert result.params.tolist() == AWKWARD[name][1]
@@ -125,7 +125,7 @@ def test_no_smooth_minimum_ends_promptly(name):
 @pytest.mark.parametrize(
     ("name", "least"), [("barrier", 0.01), ("huge", 1), ("tiny", 1), ("offset", 1), ("far", 1e9)]
 )
-def test_bad_scales_and_trials_outside_the_domain(name, least):
+def test_minimize_survives_bad_scales_and_trials_outside_the_domain(name, least):
     result = awkward(name, tolerance=0)
     np.testing.assert_allclose(result.params, least, rtol=1e-3)
     assert result.evaluations < 150
@@ -140,13 +140,13 @@ def test_rounding_does_not_end_the_run_in_a_long_narrow_valley():
     assert jax.lax.map(lambda x: minopt.minimize(chained, x).loss, starts).max() < 5
 
 
-def test_max_steps():
+def test_minimize_stops_unconverged_at_max_steps():
     result = awkward("plain", max_steps=3)
     assert result.steps == 3 and not result.converged
 
 
 @pytest.mark.parametrize("params", [{}, {"a": np.zeros((0, 3))}], ids=["no leaves", "no entries"])
-def test_no_weights(params):
+def test_minimize_converges_at_once_without_weights(params):
     result = minopt.minimize(lambda p: sum(x.sum() for x in p.values()), params)
     assert (result.loss, result.steps, result.evaluations, result.converged) == (0, 0, 1, True)
 
@@ -314,7 +314,7 @@ def test_the_triple_says_where_it_cannot_nest(opt, message):
         steps(opt, opt.init_fn([0.0, 0.0]), 1, [1.0, 1.0])
 
 
-def test_mixed_leaves_under_strict_promotion(x64):
+def test_minimize_takes_mixed_leaves_under_strict_promotion(x64):
     params = {
         "half": jnp.zeros(2, "bfloat16"),
         "single": jnp.zeros((2, 2), "float32"),
@@ -352,7 +352,7 @@ def test_vmap_gives_each_problem_its_own_end():
 
 
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=lambda kind: kind.name)
-def test_sharded_weights(kind):
+def test_minimize_keeps_the_weights_sharding(kind):
     mesh = jax.make_mesh((4,), ("x",), axis_types=(kind,))
     x = jax.device_put(np.zeros((8, 2), "float32"), NamedSharding(mesh, PartitionSpec("x")))
     target = np.linspace(0, 2, 16).reshape(8, 2)
@@ -395,7 +395,7 @@ def test_another_call_sees_a_changed_closure_and_keeps_nothing():
         ({"tolerance": np.nan}, ValueError, "tolerance"),
     ],
 )
-def test_refusals(arguments, error, message):
+def test_minimize_refuses_bad_arguments(arguments, error, message):
     with pytest.raises(error, match=message):
         minopt.minimize(**{"loss_fn": jnp.sum, "params": np.ones(2)} | arguments)
 
@@ -466,3 +466,8 @@ def test_make_step_refuses_another_loss_than_that_of_lbfgs():
         with pytest.raises(TypeError, match="lbfgs would minimize its own loss_fn"):
             step(0, opt.init_fn(0.0), *batch)
     assert jax.eval_shape(minopt.make_step(opt, loss), 0, opt.init_fn(0.0))[0].shape == ()
+
+
+def test_minimize_refuses_a_python_int():
+    with pytest.raises(TypeError, match=r"\['a'\] is a Python int"):
+        minopt.minimize(lambda p: (p["a"] - 3) ** 2 + p["b"] ** 2, {"a": 1, "b": 1.0})

@@ -79,7 +79,7 @@ def optax_maker(name):
 
 @pytest.mark.parametrize(("name", "options"), CASES)
 @pytest.mark.numerical
-def test_follows_optax(name, options):
+def test_a_newer_rule_follows_optax(name, options):
     init, update, get_params = by_hand(optax_maker(name)(SCHEDULE, **options))
     want = path((init, jax.jit(update), get_params), PARAMS, GRADS)
     options = options | BY_RANK.get(name, {})

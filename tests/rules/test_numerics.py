@@ -14,7 +14,7 @@ def after(opt, x, g, i=0):
 
 
 @pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
-def test_half_precision_adam(dtype):
+def test_adam_takes_the_right_step_in_half_precision(dtype):
     got = after(minopt.adam(0.1), jnp.ones(4, dtype), jnp.array([1, 1e-3, 0, 300], dtype))
     assert got.dtype == dtype
     np.testing.assert_array_equal(got, jnp.array([0.9, 0.9, 1, 0.9], dtype))
@@ -32,7 +32,7 @@ def test_small_half_precision_steps_add_up(project):
 
 
 @pytest.mark.parametrize("derivative", [jax.grad, jax.jacfwd])
-def test_adams_derivative_at_a_zero_gradient(derivative):
+def test_adams_derivative_is_right_at_a_zero_gradient(derivative):
     def final(step_size):
         init, update, get_params = minopt.adam(step_size)
         state = init(jnp.array([1.0, 0.0]))
@@ -99,7 +99,7 @@ def test_a_huge_step_still_updates(i):
 @pytest.mark.parametrize(
     "i", [127.0, np.int8(127), jnp.int8(127), np.array([127]), jnp.array([127.0])]
 )
-def test_any_kind_of_step(i):
+def test_the_step_may_be_any_kind_of_number(i):
     opt = minopt.adam(minopt.warmup(minopt.exponential_decay(0.1, 300, 0.5), 200))
     assert_close(after(opt, 1.0, 1.0, i), after(opt, 1.0, 1.0, 127))
 
@@ -109,7 +109,7 @@ def test_the_step_may_be_none_where_nothing_reads_it():
     assert_close(after(minopt.accumulate(minopt.adam(lambda i: 0.5 + i), 1), 0.0, 1.0, None), -0.5)
 
 
-def test_sm3_under_jit():
+def test_sm3_takes_scalar_leaves_under_jit():
     opt = minopt.sm3(0.1)
     assert_close(scan(opt, [1.0, 1.0], [jnp.ones(1)] * 2)[1], [np.array([0.99])] * 2)
 
@@ -123,7 +123,7 @@ def test_a_nan_gradient_is_not_hidden(name):
     assert np.isnan(after(RULES[name](0.1), jnp.ones(2), jnp.array([np.nan, 1]))[0])
 
 
-def test_zero_eps_negative_step_size_and_numpy_scalars():
+def test_adam_takes_zero_eps_a_negative_step_size_and_numpy_scalars():
     opt = minopt.adam(np.float32(-0.5), b1=np.float64(0), eps=np.int64(0))
     assert_close(after(opt, jnp.zeros(2), jnp.array([0.0, 3.0])), np.array([0, 0.5]))
 
@@ -175,3 +175,49 @@ def test_a_rounded_average_does_not_stall(make, slot, dtype):
 def test_a_rounded_accumulator_does_not_stall():
     opt = minopt.accumulate(minopt.sgd(1.0), 1000, mean=False, accumulator_dtype="bfloat16")
     assert scan(opt, 0.0, jnp.ones(1000))[1][-1] == pytest.approx(-1000, rel=0.03)
+
+
+def test_muon_without_eps_survives_a_matrix_that_gets_no_gradient():
+    opt, x = minopt.muon(0.01, eps=0), np.random.default_rng(0).normal(size=(4, 4))
+    state = opt.update_fn(0, x, opt.init_fn(x))
+    state = jax.lax.fori_loop(1, 2500, lambda i, state: opt.update_fn(i, 0 * x, state), state)
+    assert np.isfinite(opt.params_fn(state)).all()
+
+
+def long_run(opt, steps, x, gradient):
+    def body(i, state):
+        return opt.update_fn(0, gradient(i, state), state)
+
+    return jax.lax.fori_loop(0, steps, body, opt.init_fn(x))
+
+
+@pytest.mark.numerical
+def test_a_tiny_decay_is_that_of_adamw_on_average():
+    def noise(i, state):
+        return jax.random.normal(jax.random.key(i), (1000,))
+
+    opts = minopt.adam(1e-5), minopt.adamw(1e-5, weight_decay=1e-3)
+    opts += (minopt.decayed(opts[0], 1e-8, coupled=False),)
+    plain, own, wrapped = (o.params_fn(long_run(o, 2000, jnp.full(1000, 1.5), noise)) for o in opts)
+    for decay in (np.mean(plain - own), np.mean(plain - wrapped)):
+        assert decay == pytest.approx(2000 * 1.5e-8, rel=0.05)
+
+
+@pytest.mark.numerical
+def test_a_slow_average_arrives_at_its_own_pace():
+    opt = minopt.average_params(minopt.sgd(1.0), 0.99999)
+    for steps in (300_000, 1_500_000):
+        state = long_run(opt, steps, 1.0, lambda i, state: opt.params_fn(state) - 1.05)
+        assert minopt.eval_params(state) == pytest.approx(1.05 - 0.05 * 0.99999**steps, abs=2e-5)
+
+
+@pytest.mark.numerical
+def test_schedule_frees_weights_add_up_for_ten_million_steps():
+    """The sum is started at 9.9 million steps. Rounded to nearest, it would grow 19% too fast."""
+    opt, weight = minopt.schedule_free_adamw(0.0025), 0.0025**2
+    arrays = minopt.state_dict(minopt.set_step(long_run(opt, 1, 0.0, lambda *_: 0.0), 9_900_000))
+    arrays["counters/schedule_free_adamw/weight_sum"] = np.float32(9.9e6 * weight)
+    state = minopt.load_state_dict(opt.init_fn(0.0), arrays)
+    state = jax.lax.fori_loop(0, 100_000, lambda i, state: opt.update_fn(i, 0.0, state), state)
+    added = minopt.counters(state)["weight_sum"] - 9.9e6 * weight
+    assert added == pytest.approx(1e5 * weight, rel=1e-3)

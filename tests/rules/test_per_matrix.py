@@ -61,7 +61,7 @@ def test_each_row_has_its_own_trust_ratio():
     assert_close(path(minopt.per_matrix(minopt.lamb(0.1), "bo"), x, [x]), [0.9 * x])
 
 
-def test_per_leaf_values_masks_and_leaves_without_letters():
+def test_per_matrix_takes_per_leaf_values_masks_and_leaves_without_letters():
     def lamb(factors, mask):
         size = minopt.product(0.1, minopt.per_leaf(factors))
         return minopt.lamb(size, weight_decay=0.5, mask=mask)

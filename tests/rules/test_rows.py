@@ -1,6 +1,7 @@
 """Gradients that name some rows, and None for frozen leaves."""
 
 import contextlib
+import functools
 import re
 
 import jax
@@ -54,13 +55,13 @@ def test_the_named_rows_get_the_dense_update_and_no_other_changes(name):
 
 
 @pytest.mark.parametrize("name", sorted(set(ALL) - TAKE_ROWS - {"partition"}))
-def test_all_others_refuse_by_name(name):
+def test_an_optimizer_that_cannot_take_rows_refuses_them_by_name(name):
     opt = ALL[name](0.1)
     with pytest.raises(TypeError, match=r"^\w+ cannot take the rows\(...\) of \['(small|table)'\]"):
         jax.eval_shape(opt.update_fn, 0, gradients(0)[0], jax.eval_shape(opt.init_fn, PARAMS))
 
 
-def test_it_is_sparse_adam():
+def test_adam_on_rows_is_torchs_sparse_adam():
     """The formula of torch.optim.SparseAdam, whose eps comes before the bias correction."""
     x = PARAMS["table"].astype(float)
     m, v, grads = np.zeros_like(x), np.zeros_like(x), []
@@ -144,7 +145,7 @@ def test_the_table_is_never_copied_or_gathered(kind):
         ("table", None, TypeError, "is missing: None is only for a frozen leaf"),
     ],
 )
-def test_errors_name_the_leaf(name, given, error, message):
+def test_bad_rows_are_refused_by_their_leafs_name(name, given, error, message):
     with pytest.raises(error, match=rf"\['{name}'\] {message}"):
         ADAM.update_fn(0, PARAMS | {name: given}, ADAM.init_fn(PARAMS))
 
@@ -173,7 +174,7 @@ def test_none_for_frozen_leaves_counts_as_zeros(name):
     assert_close(*jax.jit(lambda: (step(None), step(zeros)))())
 
 
-def test_none_costs_nothing():
+def test_none_for_frozen_leaves_costs_no_arithmetic():
     def flops(opt, params, grads):
         opt = minopt.guarded(minopt.lookahead(minopt.clipped(opt, global_norm=1.0)))
         update = jax.jit(opt.update_fn, donate_argnums=2)
@@ -217,7 +218,7 @@ def test_a_rule_on_each_row_takes_rows(mesh):
     assert_close([totals["table"], totals["small"]], [total, total[:7]])
 
 
-def test_it_copies_no_table_and_needs_a_b_on_axis_0():
+def test_a_rule_on_each_row_copies_no_table_and_needs_a_b_on_axis_0():
     table = jax.ShapeDtypeStruct((50_000, 32), "float32")
     grads = rows(np.arange(8), np.ones((8, 32), "float32"))
     opt = minopt.per_matrix(rowwise_adagrad(0.1), "bo")
@@ -229,3 +230,62 @@ def test_it_copies_no_table_and_needs_a_b_on_axis_0():
         TypeError, match=r"rows\(...\) of params, whose axes are 'ob': axis 0 must be a b"
     ):
         jax.eval_shape(opt.update_fn, 0, grads, jax.eval_shape(opt.init_fn, table))
+
+
+# A table with a buffer of its own, and one that shares a buffer.
+each_length = pytest.mark.parametrize("length", [2000, 20], ids=["alone", "shared"])
+
+
+def table_with_a_large_last_row(length):
+    return {"table": jnp.ones((length, 8)).at[-1].set(100), "other": jnp.zeros(2)}
+
+
+def row_gradient(ids, value):
+    return {"table": rows(ids, jnp.full((len(ids), 8), value)), "other": jnp.zeros(2)}
+
+
+@each_length
+def test_padding_and_unnamed_rows_stay_out_of_a_norm_inside_decayed(length):
+    opt = minopt.decayed(
+        minopt.monitored(minopt.clipped(minopt.sgd(1.0), global_norm=1)), 0.1, coupled=True
+    )
+    state = opt.init_fn(table_with_a_large_last_row(length))
+    state = opt.update_fn(0, row_gradient([0, 0], 0.05), state)
+    assert_close(opt.params_fn(state)["table"][:2, 0], np.array([0.8, 1]))
+    assert_close(minopt.counters(state)["grad_norm"], 0.2 * 8**0.5)
+
+
+@each_length
+def test_padding_and_unnamed_rows_stay_out_of_a_norm_inside_trace(length):
+    opt = minopt.trace(minopt.monitored(minopt.sgd(1.0)), 0.5)
+    state = opt.init_fn(table_with_a_large_last_row(length))
+    state = opt.update_fn(0, row_gradient([length - 1], 100.0), state)
+    state = opt.update_fn(1, row_gradient([0, -1], 1.0), state)
+    assert_close(minopt.counters(state)["grad_norm"], 8**0.5)
+
+
+@each_length
+def test_the_weights_norm_survives_a_row_that_held_nearly_all_of_it(length):
+    opt = minopt.monitored(minopt.sgd(1.0))
+    params = {"table": jnp.full((length, 8), 1e-3).at[3].set(1e4), "other": jnp.zeros(2)}
+    state = opt.update_fn(0, row_gradient([3], 1e4), opt.init_fn(params))
+    assert_close(minopt.counters(state)["param_norm"], 1e-3 * (8 * (length - 1)) ** 0.5)
+
+
+@pytest.mark.parametrize("form", [np.array, list, lambda ids: np.array(ids, "uint64")])
+def test_an_id_beyond_32_bits_is_padding(form):
+    grads = rows(form([2**32 + 3, 1]), jnp.ones(2))
+    assert path(minopt.sgd(1.0), jnp.zeros(5), [grads])[0].tolist() == [0, -1, 0, 0, 0]
+
+
+@pytest.mark.parametrize("compiled", [jax.jit, lambda f: f], ids=["jit", "eager"])
+def test_the_ids_of_rows_take_no_arithmetic_but_move_as_any_array(compiled):
+    g = rows([1], [1.0])
+    for change in (
+        lambda g: jax.tree.map(jnp.add, g, g),
+        functools.partial(jax.tree.map, lambda x: 2 * x),
+    ):
+        with pytest.raises(TypeError, match=r"ids of rows\(\.\.\.\)"):
+            compiled(change)(g)
+    joined = compiled(lambda g: jax.tree.map(lambda x: jnp.concatenate([x, x]), g))(g)
+    assert path(minopt.sgd(1.0), jnp.zeros(3), [joined])[0].tolist() == [0, -2, 0]

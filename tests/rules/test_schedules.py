@@ -45,7 +45,7 @@ PAIRS = [
 
 
 @pytest.mark.parametrize(("ours", "theirs"), PAIRS)
-def test_follows_its_peer(ours, theirs):
+def test_a_schedule_follows_jaxs_or_optaxs(ours, theirs):
     want = np.array([theirs(i) for i in STEPS])
     assert_close(np.array([ours(i) for i in STEPS]), want)
     assert_close(np.broadcast_to(ours(np.array(STEPS)), want.shape), want)
@@ -100,7 +100,7 @@ def test_polynomial_decay_refuses_the_order_of_optax(rest):
     assert [schedule(i) for i in range(3)] == pytest.approx([0.5, rest[1], rest[1]])
 
 
-def test_make_schedule():
+def test_make_schedule_takes_only_a_function_or_a_number():
     assert minopt.make_schedule(abs) is abs
     assert minopt.make_schedule(np.float32(2))(None) == 2
     for bad in ("0.1", None, [0.1], jnp.ones(2)):
@@ -111,3 +111,8 @@ def test_make_schedule():
 def test_a_joined_schedule_is_called_only_in_its_turn():
     schedule = minopt.join_schedules([[3, 2].__getitem__, [1].__getitem__, 0.5], [2, 3])
     assert [schedule(i) for i in range(5)] == [3, 2, 1, 0.5, 0.5]
+
+
+def test_a_rate_near_one_keeps_its_digits_under_jit():
+    schedule = minopt.exponential_decay(1.0, 1, 0.999999)
+    assert jax.jit(schedule)(10**6) == pytest.approx(0.999999**10**6, rel=1e-6)

@@ -54,7 +54,7 @@ def test_the_first_pattern_that_is_found_decides():
     assert labels == {"head": {"kernel": None}, "layers": [{"bias": "other", "kernel": "first"}]}
 
 
-def test_it_serves_as_a_mask_for_minopt_and_for_optax():
+def test_by_path_serves_as_a_mask_for_minopt_and_for_optax():
     ours = minopt.adamw(0.1, weight_decay=1.0, mask=DECAYS)
     theirs = by_hand(optax.adamw(0.1, weight_decay=1.0, mask=DECAYS))
     [moved] = path(ours, PARAMS, ONES)
@@ -62,7 +62,7 @@ def test_it_serves_as_a_mask_for_minopt_and_for_optax():
     assert_close([moved["head"]["kernel"][0, 0], moved["layers"][0]["kernel"][0, 0]], [0.9, 0.8])
 
 
-def test_it_serves_for_labels_axes_and_per_leaf_values():
+def test_by_path_serves_for_labels_axes_and_per_leaf_values():
     sizes = minopt.per_leaf(by_path({"bias": 0.5, "kernel": np.array([0.0, 1.0])}))
     groups = {"a": minopt.sgd(sizes), "b": minopt.frozen()}
     [moved] = path(minopt.partition(groups, by_path({"head": "b"}, default="a")), PARAMS, ONES)
@@ -86,13 +86,13 @@ def test_it_serves_for_labels_axes_and_per_leaf_values():
         (lambda: minopt.product(0.1, by_path({"": 0.1})), r"per_leaf\(by_path"),
     ],
 )
-def test_mistakes_are_named(attempt, message):
+def test_by_path_names_a_mistake(attempt, message):
     with pytest.raises((TypeError, ValueError), match=message):
         attempt()
 
 
 @pytest.mark.parametrize("default", [{}, {"default": None}])
-def test_it_compares_pickles_and_keeps_its_order_through_sorted_json(default):
+def test_by_path_compares_pickles_and_keeps_its_order_through_sorted_json(default):
     def make(*patterns):
         return minopt.muon(0.1, axes=by_path(dict(patterns), **default))
 
@@ -120,7 +120,7 @@ def test_strict_is_stored_only_when_it_is_false():
     assert pickle.loads(pickle.dumps(lax)) == minopt.from_config(minopt.get_config(lax)) == lax
 
 
-def test_equal_triples_with_it_share_their_compiled_code(compilations):
+def test_equal_triples_with_by_path_share_their_compiled_code(compilations):
     path(minopt.adamw(0.1, mask=DECAYS), PARAMS, ONES)
     compilations.clear()
     path(minopt.adamw(0.2, mask=pickle.loads(pickle.dumps(DECAYS))), PARAMS, ONES)

@@ -2,6 +2,7 @@
 
 import contextlib
 import pickle
+import warnings
 
 import jax
 import jax.numpy as jnp
@@ -132,7 +133,7 @@ def test_set_slot_resumes_from_optax():
         (lambda s: minopt.set_slot(s, "m", PARAMS | {"b": None}), TypeError, r"\['b'\].*array"),
     ],
 )
-def test_errors_name_the_cause(attempt, error, message):
+def test_carry_over_names_the_cause_of_a_refusal(attempt, error, message):
     with pytest.raises(error, match=message):
         attempt(ADAM.init_fn(PARAMS))
 
@@ -276,3 +277,59 @@ def test_a_counter_that_is_a_tree_keeps_its_name_and_its_values():
         minopt.carry_over(old, noting(minopt.sgd(0.1)).init_fn(dict.fromkeys("abc", 0.0)))
     )
     assert [new[f"norms/{name}"] for name in "abc"] == [2, 3, 0]
+
+
+def test_carry_over_refuses_a_given_that_joins_in_mid_window():
+    old, new = (minopt.accumulate(minopt.sgd(size), 4) for size in (0.1, minopt.given("lr")))
+    with warnings.catch_warnings(action="error"):
+        minopt.carry_over(old.init_fn(0.0), new.init_fn(0.0))
+    with pytest.raises(ValueError, match="middle of a window.*'lr'"):
+        minopt.carry_over(old.update_fn(0, 1.0, old.init_fn(0.0)), new.init_fn(0.0))
+
+
+SQUARE = jnp.arange(9.0).reshape(3, 3)
+
+
+@pytest.mark.parametrize(
+    ("before", "new", "take"),
+    [
+        (minopt.soap(0.1), minopt.soap(0.1), np.array([2, 0, 1])),
+        (minopt.soap(0.1), minopt.soap(0.1, axes="oi"), None),
+        (minopt.soap(0.1, axes="oi"), minopt.soap(0.1, axes="io"), None),
+        (*(minopt.per_matrix(minopt.sm3(0.1), x) for x in ("io", "oi")), None),
+    ],
+)
+def test_the_sides_of_a_square_leaf_are_not_confused(before, new, take):
+    old, like = pickle.loads(pickle.dumps(train(before, SQUARE, 2))), new.init_fn(SQUARE)
+    with pytest.raises(ValueError, match="cannot go on.*-1"):
+        minopt.carry_over(old, like, take=take)
+    assert_same_bits(minopt.carry_over(old, like, take=-1), like)
+
+
+@pytest.mark.parametrize(("rule", "axes"), [(minopt.soap, "io"), (minopt.muon, "oi")])
+def test_other_axes_are_harmless_if_the_slots_mean_the_same(rule, axes):
+    old = train(rule(0.1), SQUARE, 2)
+    new = minopt.carry_over(old, rule(0.1, axes=axes).init_fn(rule(0.1).params_fn(old)))
+    assert_same_bits(minopt.state_dict(new), minopt.state_dict(old))
+
+
+def test_moments_follow_a_key_that_became_a_string_or_lost_its_box():
+    boxed = client("flax.linen").Partitioned(1.0, (None,))
+    for params in ({0: 1.0, 1: 1.0}, {"0": boxed, "1": boxed}):
+        old = jax.tree.map(jnp.ones_like, minopt.momentum(0.1, 0.9).init_fn(params))
+        new = minopt.carry_over(old, minopt.momentum(0.1, 0.9).init_fn({"0": 1.0, "1": 1.0}))
+        assert minopt.get_slot(new, "velocity") == {"0": 1, "1": 1}
+
+
+def test_prodigys_estimate_cannot_lose_leaves():
+    def grouped(*labels):
+        return minopt.partition({"a": minopt.prodigy(), "ice": minopt.frozen()}, list(labels))
+
+    params = [jnp.zeros(2), jnp.zeros(300)]
+    old = train(grouped("a", "a"), params, 3)
+    with pytest.raises(ValueError, match="numerator of prodigy is a sum.*anew"):
+        minopt.carry_over(old, grouped("a", "ice").init_fn(params))
+    anew = grouped("a", "ice").init_fn(params)
+    assert_same_bits(minopt.carry_over(old, anew, take=[-1, None]), anew)
+    same = minopt.carry_over(old, grouped("a", "a").init_fn(params))
+    assert minopt.counters(same) == minopt.counters(old)

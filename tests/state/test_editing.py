@@ -96,7 +96,7 @@ def test_take_may_be_a_function_beside_a_rename_on_a_compact_state():
 
 
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=["auto", "explicit"])
-def test_take_on_a_mesh(kind):
+def test_take_works_on_a_mesh(kind):
     opt, x, ids = minopt.momentum(0.1, 0.5), PARAMS["w"], np.array([3, 3, 1, 0, 2, 2, 1, 1])
     with set_mesh(jax.make_mesh((4,), ("d",), axis_types=(kind,))):
         before, after = jax.device_put((x, x[ids]), P("d"))

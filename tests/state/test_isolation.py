@@ -77,12 +77,12 @@ class Only:
         Only(["a"]),
     ],
 )
-def test_masks_of_any_booleans(mask):
+def test_a_mask_may_hold_any_kind_of_boolean(mask):
     assert decayed(mask) == ["a"]
 
 
 @pytest.mark.parametrize("entry", ["no_decay", 0.5, None, np.ones(2, bool)])
-def test_masks_of_anything_else_are_refused(entry):
+def test_a_mask_of_anything_but_booleans_is_refused(entry):
     with pytest.raises(TypeError, match=r"mask of \['b'\] must be True or False"):
         decayed({"a": True, "b": entry})
 

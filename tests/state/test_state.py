@@ -32,7 +32,7 @@ def test_small_leaves_share_and_large_ones_do_not():
     assert len(set(map(jax.tree.structure, inits))) == 1
 
 
-def test_unpacks_as_jaxs_does():
+def test_a_state_unpacks_as_jaxs_does():
     ours, theirs = train(ADAM, PARAMS, 2), train(optimizers.adam(0.1), PARAMS, 2)
     packed, tree_def, subtree_defs = ours
     assert (tree_def, subtree_defs) == (theirs.tree_def, theirs.subtree_defs)
@@ -100,7 +100,7 @@ def test_new_join_points_packed_like_the_state_are_a_scan_carry():
     assert jax.lax.scan(repacked, state, length=2)[0] == state
 
 
-def test_surgery_on_the_unpacked_form():
+def test_an_unpacked_state_can_be_edited_and_packed():
     marked = minopt.unpack_optimizer_state(train(ADAM, PARAMS, 2))
     marked["renamed"] = marked.pop("w")
     marked["b"].subtree = tuple(jnp.pad(x, (0, 2)) for x in marked["b"].subtree)
@@ -144,7 +144,7 @@ def test_a_rule_refuses_plain_cells_with_other_slots():
         minopt.momentum(0.1, 0.9).update_fn(0, PARAMS, plain)
 
 
-def test_states_with_leading_axes():
+def test_a_state_may_have_leading_axes():
     batch = stack([small_tree(0), small_tree(1)])
     states = jax.vmap(lambda p: ADAM.update_fn(0, p, ADAM.init_fn(p)))(batch)
     singles = [ADAM.update_fn(0, p, ADAM.init_fn(p)) for p in (small_tree(0), small_tree(1))]

@@ -88,7 +88,7 @@ def test_wrappers_of_one_name_and_axes_have_their_own_keys():
 
 
 @pytest.mark.parametrize("bits", [32, 8])
-def test_it_finds_the_leaf_and_the_slot_that_are_not_finite(bits):
+def test_summary_finds_the_leaf_and_the_slot_that_are_not_finite(bits):
     opt = minopt.compact(minopt.adam(0.1), moments=bits)
     params = {"large": [jnp.ones(9000)] * 2, "small": [jnp.ones(2)] * 3}
     state, bad = opt.init_fn(params), jax.tree.map(jnp.zeros_like, params)
@@ -108,14 +108,14 @@ def test_the_table_folds_layers_and_says_once_what_they_share():
     assert text.endswith("Total: 144 trained weights, 16 frozen weights, 1.79 kB")
 
 
-def test_it_gives_the_weights_spec():
+def test_summary_gives_the_weights_spec():
     mesh = jax.make_mesh((4,), ("d",), axis_types=(AxisType.Auto,))
     params = {"w": jax.device_put(jnp.ones((96, 96)), NamedSharding(mesh, P(None, "d")))}
     opt = minopt.adam(0.1)
     assert rows_of(opt, opt.init_fn(params))["w"]["sharding"] == P(None, "d")
 
 
-def test_a_bare_rule_one_array_no_leaves_and_odd_names():
+def test_summary_takes_a_bare_rule_one_array_no_leaves_and_odd_names():
     opt = heavy_ball(0.1)
     [row] = summary = minopt.summary(opt, 0, opt.init_fn(jnp.array([np.nan, 1])))
     assert (row["path"], row["rule"], row["not_finite"]) == ("", "heavy_ball", ["params"])
@@ -124,7 +124,7 @@ def test_a_bare_rule_one_array_no_leaves_and_odd_names():
     assert r"a\nb {0}" in str(minopt.summary(opt, 0, opt.init_fn({"a\nb {0}": 1.0})))
 
 
-def test_refusals():
+def test_summary_refuses_a_foreign_traced_or_stacked_state():
     opt, state = minopt.adam(0.1), minopt.adam(0.1).init_fn(small_tree())
     with pytest.raises(TypeError, match="another optimizer"):
         minopt.summary(minopt.sgd(0.1), 0, state)
@@ -132,3 +132,20 @@ def test_refusals():
         jax.jit(lambda state: minopt.summary(opt, 0, state))(state)
     with pytest.raises(ValueError, match="index it first"):
         minopt.summary(opt, 0, jax.vmap(opt.init_fn)(jnp.ones((2, 3))))
+
+
+def test_a_summary_prints_only_what_is_so():
+    names = ["x07", "x08", "x09", "x10", "y1", "y3", "y5", "y7", "y9"]
+    params = dict.fromkeys(names, 0.0) | {"l": {str(n): {str(n): 0.0} for n in range(3)}}
+    params["grid"] = [[0.0, 0.0]] * 3
+    opt = minopt.adam(0.1, b2=0.99999, b1=minopt.adjustable("b1", 0.9))
+    text = str(minopt.summary(opt, 0, opt.init_fn(params)))
+    for part in (
+        "b1=0.9,",
+        "b2=0.99999",
+        "x{07..10}",
+        "y{1,3,5,7,9}",
+        "l/1/1",
+        "grid/{0..2}/{0..1}",
+    ):
+        assert part in text

@@ -374,5 +374,17 @@ def test_a_killed_writer_leaves_the_last_good_file(delay, tmp_path):
     assert np.all(ADAM.params_fn(state) == step)
 
 
+def test_a_file_loads_though_an_offset_in_it_spells_the_zips_last_mark(tmp_path):
+    file, state = tmp_path / "run", minopt.sgd(1.0).init_fn({"w": jnp.zeros(25252429)})
+    minopt.save(file, state, 1000)
+    assert minopt.load(file, state)[1] == 1000
+    with file.open("r+b") as stream:  # Earlier releases ended a file with a comment.
+        stream.seek(-6, 2)
+        assert stream.read(4) == b"PK\5\6"
+        stream.write(b"\x08\x000123abcd")
+    assert minopt.load(file, state)[1] == 1000
+    assert minopt.load_params(file, minopt.sgd(1.0).params_fn(state))["w"].size == 25252429
+
+
 if __name__ == "__main__":
     globals()[sys.argv[1]](*sys.argv[2:])

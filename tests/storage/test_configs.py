@@ -205,3 +205,46 @@ def test_a_users_dtype_argument_survives(dtype):
 
     config = json.loads(json.dumps(minopt.get_config(typed(dtype))))
     assert minopt.from_config(config, {"typed": typed}) == typed(dtype)
+
+
+def config(name, **arguments):
+    return {"name": name, "args": arguments}
+
+
+@pytest.mark.parametrize(
+    ("old", "meaning"),
+    [
+        (config("muon", step_size=0.1), minopt.muon(0.1, axes="*")),
+        (
+            config("decayed", inner=config("soap", step_size=0.1, axes=None), decay=0.1),
+            minopt.decayed(minopt.soap(0.1, axes="*"), 0.1, coupled=False),
+        ),
+        (
+            config("clipped", inner=config("sgd", step_size=1.0), value=0),
+            minopt.clipped(minopt.sgd(1.0), value=minopt.constant(0.0)),
+        ),
+        (
+            config("polynomial_decay", step_size=1, decay_steps=0.5, final_step_size=2),
+            minopt.polynomial_decay(1, 1, 2),
+        ),
+        (
+            config("by_path", patterns=[["a|b", 1], ["(?i)c|d", 2], ["(e|f)", 3]]),
+            minopt.by_path({"(?:a|b)": 1, "(?i)(?:c|d)": 2, "(e|f)": 3}),
+        ),
+    ],
+)
+def test_an_old_config_keeps_its_meaning(old, meaning):
+    assert minopt.from_config(old | {"version": 1}) == meaning
+
+
+def test_a_config_without_a_version_is_a_new_one_and_may_hold_a_stored_one():
+    assert minopt.from_config(config("muon", step_size=0.1)) == minopt.muon(0.1)
+    with pytest.raises(TypeError, match="which decay is meant"):
+        minopt.from_config(config("decayed", inner=minopt.get_config(minopt.sgd(1.0)), decay=0.1))
+    assert minopt.from_config(
+        config("guarded", inner=minopt.get_config(minopt.sgd(1.0)))
+    ) == minopt.guarded(minopt.sgd(1.0))
+    old = config("muon", step_size=0.1) | {"version": 1}
+    assert minopt.from_config(config("guarded", inner=old)) == minopt.guarded(
+        minopt.muon(0.1, axes="*")
+    )

@@ -374,5 +374,13 @@ def test_stored_schedules_open(folder):
         assert [pickled[name](i) for i in range(12)] == pytest.approx(record["values"])
 
 
+def test_an_old_file_loads_though_it_never_got_its_adjustable_named_params():
+    groups = {"a": minopt.momentum(minopt.adjustable("params", 0.1), 0.9), "f": minopt.frozen()}
+    opt = minopt.partition(groups, {"w": "a", "base": "f"})
+    file = THIRD / "adjustable_named_params.npz"
+    state, _ = minopt.load(file, opt.init_fn({"w": jnp.ones(2), "base": jnp.ones(3)}))
+    assert_close([opt.params_fn(state)["w"][0], minopt.counters(state)["params"]], [0.9, 0.1])
+
+
 if __name__ == "__main__":
     write(GOLDEN / sys.argv[1])

@@ -150,7 +150,7 @@ def test_the_old_default_of_to_optax_becomes_the_new_one(golden, name):
 
 @each_optimizer
 @pytest.mark.sampled(4)
-def test_any_state_of_that_form_does(name):
+def test_any_state_of_the_old_default_of_to_optax_migrates(name):
     opt, params = ALL[name](0.1), jax.tree.map(jnp.asarray, mixed_tree())
     params |= {"large": jnp.ones((3, 3000), "bfloat16")}
     state, tx = train(opt, params, 1), to_optax(opt)

@@ -2,12 +2,13 @@
 
 import pickle
 import re
+import warnings
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from catalog import RULES, assert_close, assert_same_bits, heavy_ball, scan, set_mesh, train
+from catalog import RULES, assert_close, assert_same_bits, heavy_ball, path, scan, set_mesh, train
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 from platforms import pretending
@@ -155,7 +156,7 @@ def size(state):
 
 
 @pytest.mark.parametrize(("moments", "weights", "most"), [(16, 32, 8), (16, 16, 6), (8, 16, 4.2)])
-def test_resident_and_temporary_bytes(moments, weights, most):
+def test_resident_and_temporary_bytes_stay_within_their_limits(moments, weights, most):
     params = [jax.ShapeDtypeStruct(s, jnp.bfloat16) for s in ((50257, 64), (64, 5027), (256, 256))]
     opt = minopt.compact(minopt.adamw(0.1), moments=moments, weights=weights)
     state, count = jax.eval_shape(opt.init_fn, params), size(params) / 2
@@ -192,7 +193,7 @@ def test_eight_bits_refuse_an_explicit_mesh_that_cuts_blocks():
 
 
 @pytest.mark.parametrize(("columns", "spec"), [(256, P(None, "d")), (170, P("d"))])
-def test_eight_bits_on_an_explicit_mesh(columns, spec):
+def test_eight_bits_run_on_an_explicit_mesh(columns, spec):
     opt, x = small(minopt.adamw(0.01), 8), jnp.asarray(normal(64, columns), jnp.bfloat16)
     want = opt.params_fn(opt.update_fn(1, x, opt.update_fn(0, x, opt.init_fn(x))))
     with set_mesh(jax.make_mesh((4,), ("d",), axis_types=(AxisType.Explicit,))):
@@ -259,7 +260,7 @@ def test_codes_shard_with_their_leaf_and_need_no_collective(bits, spec):
 
 
 @pytest.mark.parametrize("options", [{"moments": 4}, {"weights": 8}, {"seed": -1}, {"seed": 0.5}])
-def test_bad_arguments_are_named(options):
+def test_compact_names_bad_arguments(options):
     with pytest.raises(ValueError, match=next(iter(options))):
         minopt.compact(minopt.sgd(0.1), **options)
 
@@ -273,7 +274,7 @@ def test_a_state_of_other_widths_is_refused():
         train(small(minopt.adam(0.1), 8), ONES, 1, small(minopt.adam(0.1), 16).init_fn(ONES))
 
 
-def test_around_guarded_it_needs_no_wide_copy_and_takes_the_same_steps():
+def test_compact_around_guarded_needs_no_wide_copy_and_takes_the_same_steps():
     params = jnp.ones((512, 512), "bfloat16")
     opt, plain = (
         minopt.compact(x, weights=16) for x in (minopt.guarded(minopt.adam(0.1)), minopt.adam(0.1))
@@ -285,3 +286,13 @@ def test_around_guarded_it_needs_no_wide_copy_and_takes_the_same_steps():
     assert_same_bits(
         opt.params_fn(state), plain.params_fn(plain.update_fn(0, params, plain.init_fn(params)))
     )
+
+
+def test_monitored_refuses_16_bit_weights_that_make_its_update_norm_noise():
+    rule, x = minopt.adam(1e-6), jnp.ones(9000, jnp.bfloat16)
+    with pytest.raises(TypeError, match="put compact outside monitored"):
+        path(minopt.monitored(minopt.compact(rule, weights=16)), x, [x])
+    opt = minopt.compact(minopt.monitored(rule), weights=16)
+    with warnings.catch_warnings(action="error"):
+        state = opt.update_fn(0, x, opt.init_fn(x))
+    assert minopt.counters(state)["update_norm"] == pytest.approx(1e-6 * 9000**0.5, rel=0.05)

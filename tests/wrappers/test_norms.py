@@ -28,7 +28,7 @@ def platform(request):
 
 
 @pytest.mark.parametrize(("scale", "dtype"), SCALES)
-def test_no_overflow_or_underflow(scale, dtype):
+def test_a_norm_neither_overflows_nor_underflows(scale, dtype):
     x = jnp.array([3 * scale, 4 * scale], dtype)
     exact = np.linalg.norm(np.asarray(x, float))
     assert_close(minopt.l2_norm(x) / exact, 1, 1e-6)
@@ -39,17 +39,17 @@ def test_no_overflow_or_underflow(scale, dtype):
     assert_close(np.asarray(clipped, float) / limit, np.array([0.6, 0.8]), 1e-2)
 
 
-def test_clips_even_when_the_norm_itself_overflows():
+def test_clip_grads_clips_even_when_the_norm_itself_overflows():
     assert_close(minopt.clip_grads(jnp.full(4, 3e38), 1.0), np.full(4, 0.5))
 
 
-def test_float64(x64):
+def test_norms_keep_the_range_and_digits_of_float64(x64):
     assert_close(minopt.l2_norm([3e200, 4e200, jnp.float32(1)]) / 5e200, 1, 1e-14)
     assert minopt.clip_grads([3.0, jnp.float32(4)], 1)[1].dtype == jnp.float32
 
 
 @pytest.mark.parametrize("limit", [0.5, 100])
-def test_follows_jax_with_derivatives(limit):
+def test_norms_and_their_derivatives_follow_jax(limit):
     def score(module):
         def function(tree):
             return module.clip_grads(tree, limit)["w"].sum() + module.l2_norm(tree)
@@ -76,7 +76,7 @@ def test_what_is_not_finite_stays_so(bad):
     assert minopt.counters(opt.update_fn(0, g, opt.init_fn(jnp.zeros(2))))["should_skip"]
 
 
-def test_other_leaves():
+def test_norms_take_empty_complex_and_integer_leaves():
     assert minopt.l2_norm({}) == 0 and minopt.clip_grads({}, 1) == {}
     assert minopt.l2_norm([3 + 4j, jnp.zeros(0)]) == 5 == minopt.l2_norm([3, 4])
     grads = jax.grad(lambda p: 2 * p[0], allow_int=True)((1.0, 7))
@@ -88,7 +88,7 @@ def test_each_row_of_a_batch_has_its_own_scale():
     assert_close(jax.vmap(minopt.l2_norm)(rows) / np.array([5e20, 5, 5e-30]), np.ones(3))
 
 
-def test_elements_and_leaves_of_every_size():
+def test_a_norm_is_right_for_elements_and_leaves_of_every_size():
     """Sizes a factor of 2 apart, so that some lie either side of each change of scale."""
     sizes = 2.0 ** np.arange(-120, 126)
     rows = np.float32(sizes[:, None] * [0.7, 1.5, 1e-3])
@@ -105,7 +105,7 @@ def test_a_nan_beside_any_size_makes_the_norm_nan():
 
 @pytest.mark.parametrize("limit", [1.0, 1e30])
 @pytest.mark.parametrize("size", [0, 1e-30, 1, 1e20, 3e38])
-def test_no_infinity_on_the_way(size, limit):
+def test_clip_grads_computes_no_infinity_on_the_way(size, limit):
     x = jnp.full(4, size, "float32")
     with jax.disable_jit(), jax.debug_infs(), jax.debug_nans():
         clipped = minopt.clip_grads(x, limit)

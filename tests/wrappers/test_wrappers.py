@@ -197,7 +197,7 @@ def test_half_precision_accumulators_lose_nothing(name, decay, want):
 
 
 @pytest.mark.parametrize("name", ["accumulate", "trace", "ema"])
-def test_accumulator_dtype(name):
+def test_an_accumulator_has_the_dtype_that_was_asked_for(name):
     opt = getattr(minopt, name)(
         minopt.sgd(0.1), 2 if name == "accumulate" else 0.5, accumulator_dtype="bfloat16"
     )
@@ -283,7 +283,7 @@ Group = enum.Enum("Group", "A B")
 @pytest.mark.parametrize(
     ("keys", "labels"), [(Group, Group), ((0, "b"), (0, "b")), ((0, 1), (False, True))]
 )
-def test_any_labels_in_any_container(keys, labels):
+def test_partition_takes_any_labels_in_any_container(keys, labels):
     params = OrderedDict(z=1.0, a=1.0)
     groups = dict(zip(keys, [minopt.sgd(SCHEDULE), minopt.frozen()], strict=True))
     opt = minopt.partition(groups, OrderedDict(zip(params, labels, strict=True)))
@@ -345,3 +345,47 @@ def test_accumulate_counts_what_it_skips():
         counters = minopt.counters(state := opt.update_fn(i, g, state))
         seen.append((counters["skipped"], counters["skipped_in_a_row"]))
     assert seen == [(1, 1), (2, 2), (2, 0), (3, 1)]
+
+
+def test_labels_that_freeze_every_leaf_are_refused():
+    groups, params = (
+        {"train": minopt.sgd(1.0), "keep": minopt.frozen()},
+        {"a": 1.0, "b": 1.0, "n": 1},
+    )
+    with pytest.raises(ValueError, match=r"freeze every leaf.*frozen\(\)"):
+        path(minopt.partition(groups, "keep"), params, [params])
+    nested = groups | {"inner": minopt.partition(groups, "keep")}
+    opt = minopt.partition(nested, {"a": "train", "b": "inner", "n": "keep"})
+    assert path(opt, params, [params]) == [{"a": 0, "b": 1, "n": 1}]
+
+
+LORA = minopt.partition({"train": minopt.sgd(1.0), "keep": minopt.frozen()}, ["train", "keep"])
+
+
+@minopt.wrapper
+def shifted(inner):
+    def update(i, grads, state, own):
+        return inner.update(i, jax.tree.map(lambda g: g + 1, grads), state), own
+
+    return lambda x: (inner.init(x), {}), update
+
+
+@pytest.mark.parametrize("frozen_gradient", [100.0, np.nan])
+@pytest.mark.parametrize(
+    "outer", [lambda opt: opt, functools.partial(minopt.accumulate, every=1), shifted]
+)
+def test_a_frozen_gradient_counts_nowhere(outer, frozen_gradient):
+    opt = outer(minopt.guarded(minopt.monitored(minopt.clipped(LORA, global_norm=1.0))))
+    state = opt.update_fn(
+        0, [float(outer is not shifted), frozen_gradient], opt.init_fn([0.0, 0.0])
+    )
+    assert opt.params_fn(state) == [-1, 0] and minopt.counters(state)["grad_norm"] == 1
+
+
+def test_schedule_free_takes_only_its_own_decay():
+    opt = minopt.decayed(minopt.schedule_free_adamw(1.0), 0.001, coupled=False)
+    with pytest.raises(TypeError, match=r"schedule_free_adamw\(\.\.\., weight_decay="):
+        path(opt, 1.0, [0.0])
+    assert (
+        path(minopt.decayed(minopt.schedule_free_adamw(0.5), 0.1, coupled=True), 1.0, [0.0])[0] < 1
+    )
