@@ -7,7 +7,6 @@ from pydoc_data.topics import topics
 import jax
 import jax.numpy as jnp
 import numpy as np
-from recipes import POLAR_EXPRESS, cautiously_decayed, normuon
 
 import minopt
 
@@ -52,7 +51,7 @@ def stacked(params):
 
 
 def apply_block(h, block):
-    qkv = (jax.nn.standardize(h) * block["gains"][0]) @ block["qkv"]
+    qkv = (jax.nn.standardize(h) * block["gains"][0]) @ block["qkv"].reshape(h.shape[-1], -1)
     q, k, v = qkv.reshape(len(h), CONTEXT, 3, HEADS, -1).transpose(2, 0, 3, 1, 4)
     scores = jnp.where(np.tri(CONTEXT, dtype=bool), q @ k.mT / np.sqrt(q.shape[-1]), -1e9)
     h += (jax.nn.softmax(scores) @ v).swapaxes(1, 2).reshape(h.shape) @ block["out"]
@@ -73,38 +72,16 @@ def loss(params, codes):
     return -jnp.take_along_axis(log_probabilities, codes[:, 1:, None], axis=-1).mean()
 
 
-def all_three(step_size):
-    rule = minopt.per_matrix(normuon(step_size, coefficients=POLAR_EXPRESS), "*")
-    return cautiously_decayed(rule, minopt.product(step_size, 0.1))
-
-
-# Rules for the blocks' matrices. `muon_decayed` shows what plain decay does.
-MUONS = {
-    "muon": minopt.muon,
-    "normuon": lambda s: minopt.per_matrix(normuon(s), "*"),
-    "polar_express": lambda s: minopt.muon(s, ns_coeffs=POLAR_EXPRESS),
-    "muon_decayed": lambda s: minopt.muon(s, weight_decay=0.1),
-    "cautious_decay": lambda s: cautiously_decayed(minopt.muon(s), minopt.product(s, 0.1)),
-    "all_three": all_three,
-}
-
-# The best step size of each rule in benchmarks/rules.py.
+# The best step size of each rule in benchmarks/rules.py. tuned.py has the rules on matrices.
 STEP_SIZES = {
     "adamw": 3e-3,
     "lion": 1e-3,
     "adafactor": 3e-2,
-    "muon": 3e-2,
     "schedule_free_adamw": 9e-3,
-    "soap": 1e-2,
     "radam": 1e-2,
     "lamb": 1e-2,
     "ademamix": 3e-3,
     "prodigy": 1 / 3,
-    "normuon": 3e-2,
-    "polar_express": 3e-2,
-    "muon_decayed": 3e-2,
-    "cautious_decay": 3e-2,
-    "all_three": 3e-2,
 }
 
 # Embeddings and the head are matrices, but not Muon's kind.
@@ -119,9 +96,9 @@ def make_optimizer(name, step_size, steps):
         opt = minopt.schedule_free_adamw(step_size, warm)
     elif name == "adafactor":  # By default it would factor none of these narrow matrices.
         opt = minopt.adafactor(schedule, min_dim_size_to_factor=WIDTH)
-    elif name in MUONS:
+    elif name == "muon":
         gains = minopt.adamw(schedule, weight_decay=0.0, nesterov=True)  # What `muon` gives them.
-        groups = {"matrices": MUONS[name](schedule), "gains": gains, "ends": minopt.adamw(schedule)}
+        groups = {"matrices": minopt.muon(schedule), "gains": gains, "ends": minopt.adamw(schedule)}
         opt = minopt.partition(groups, labels)
     else:
         opt = getattr(minopt, name)(schedule)

@@ -1,13 +1,15 @@
 """Pre-trains a character transformer with stacked layers, and checks it against a list of them.
 
 Muon with a momentum warm-up trains the matrices, and AdamW the rest, under warmup-stable-decay,
-clipping and accumulation. `--compare adamw muon soap` compares rules instead.
+clipping and accumulation. `--compare muon record` compares rules instead: those on matrices with
+the settings of tuned.json, and the others with their defaults and a tuned step size.
 """
 
 import argparse
 
 import char_model
 import jax
+import tuned
 from common import new_plot, output, save_plot
 from matplotlib.figure import Figure
 from tqdm import trange
@@ -15,6 +17,7 @@ from tqdm import trange
 import minopt
 
 LAYERS, MICRO_BATCHES = 4, 2
+SEED = 1  # That of the comparison. The rules were tuned on another.
 
 
 def warmup_stable_decay(peak, updates):
@@ -52,14 +55,19 @@ def train(params, matrix, updates):
 def compare(names, steps):
     """Trains a smaller model with each of these rules, and plots their held-out losses."""
     training, held_out = char_model.load_text()
-    held_out, loss = char_model.windows(held_out, 128, seed=0), jax.jit(char_model.loss)
+    held_out, loss = char_model.windows(held_out, 256, seed=0), jax.jit(char_model.loss)
     axes = new_plot(xlabel="step", ylabel="held-out loss, nats per character")
     for name in names:
-        opt = char_model.make_optimizer(name, char_model.STEP_SIZES[name], steps)
+        if name in tuned.RULES:
+            opt = tuned.make_optimizer(name, tuned.settings(name), steps)
+            params = tuned.init(SEED)
+        else:
+            opt = char_model.make_optimizer(name, char_model.STEP_SIZES[name], steps)
+            params = char_model.init(SEED)
         step = minopt.make_step(opt, char_model.loss)
-        state, curve = opt.init_fn(char_model.init(seed=0)), {}
+        state, curve = opt.init_fn(params), {}
         for i in trange(steps, desc=name):
-            _, state = step(i, state, char_model.windows(training, 16, seed=i))
+            _, state = step(i, state, char_model.windows(training, 16, (SEED, i)))
             if (i + 1) % 20 == 0 or i + 1 == steps:
                 curve[i + 1] = float(loss(minopt.eval_params(state), held_out))
         print(f"{name}: held-out loss {curve[steps]:.3f}")
@@ -90,13 +98,13 @@ def check_stacking(updates):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--compare", nargs="+", choices=char_model.STEP_SIZES)
-    parser.add_argument("--updates", type=int, help="400 by default, or 800 with --compare")
+    parser.add_argument("--compare", nargs="+", choices=[*tuned.RULES, *char_model.STEP_SIZES])
+    parser.add_argument("--updates", type=int, help="400 by default, or 300 with --compare")
     args = parser.parse_args()
     if args.updates is not None and args.updates < 1:
         parser.error("--updates must be 1 or more")
     if args.compare:
-        compare(args.compare, args.updates or 800)
+        compare(args.compare, args.updates or tuned.STEPS)
     else:
         check_stacking(args.updates or 400)
 

@@ -10,6 +10,7 @@ import lora
 import numpy as np
 import pretrain
 import pytest
+import tuned
 from catalog import ROOT, RULES, finish, python
 from char_model import init, load_text, stacked, windows
 
@@ -45,12 +46,14 @@ def test_scripts(name, least_accuracy, expected, tmp_path, monkeypatch, capsys):
         assert float(re.search(r"accuracy: ([\d.]+)%", output)[1]) >= least_accuracy
 
 
-def test_pretraining_compares_rules(tmp_path, monkeypatch, capsys):
+@pytest.mark.parametrize("name", ["adamw", *tuned.RULES])
+@pytest.mark.sampled(2)
+def test_pretraining_compares_rules(name, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    pretrain.compare(["adamw"], 2)
-    assert (
-        "adamw: held-out loss" in capsys.readouterr().out and (tmp_path / "out/rules.png").exists()
-    )
+    monkeypatch.setattr("char_model.init", lambda seed: init(seed, layers=1, width=8))
+    pretrain.compare([name], 4)
+    loss = re.search(f"{name}: held-out loss (.*)", capsys.readouterr().out)[1]
+    assert float(loss) < 4.85 and (tmp_path / "out/rules.png").exists()
 
 
 def test_pretraining_a_stack_gives_the_lists_losses():
