@@ -65,6 +65,7 @@ bench-more: .venv/test.installed
 	$(BIN)/python benchmarks/online_memory.py
 	$(BIN)/python benchmarks/memory.py
 	$(BIN)/python benchmarks/rules.py
+	$(BIN)/python benchmarks/time_to_loss.py
 	$(BIN)/python benchmarks/quality.py
 
 accelerators: .venv-accelerators/installed

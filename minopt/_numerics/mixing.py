@@ -27,7 +27,7 @@ _ALWAYS_MIXING = {
     *("select_and_gather_add", "select_and_scatter_add", "pad", "rev", "tile", "transpose"),
     *("cholesky_update", "custom_linear_solve", "geqp3", "hessenberg", "householder_product"),
     *("lu_pivots_to_permutation", "ormqr", "schur", "symmetric_product", "tridiagonal"),
-    *("tridiagonal_solve", *FACTORIZATIONS),
+    *("dot_general_ext", "tridiagonal_solve", *FACTORIZATIONS),
 }
 # minopt's own functions, which unpack an array for an author's function and pack it again.
 _OWN_CALLS = {"_concatenate", "_decode_8_bit", "_piece", "_piece_at_sum"}

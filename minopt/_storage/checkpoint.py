@@ -22,13 +22,6 @@ from .restore import restore
 Path = str | os.PathLike[str]
 
 
-def as_path(path: Path) -> str:
-    """Returns a `str` or a path object as a string, and raises for anything else."""
-    if not isinstance(path, str | os.PathLike):
-        raise TypeError(f"path must be a str or a Path, got {describe(path)}")
-    return os.fspath(path)
-
-
 def save(path: Path, state: OptimizerState, step: Step, *, frozen: bool = True) -> None:
     """Writes `state` and `step` to one `.npz` file at exactly `path`.
 
@@ -50,7 +43,7 @@ def save(path: Path, state: OptimizerState, step: Step, *, frozen: bool = True) 
             "this state does not know its rule, so it could not be loaded: pass "
             "like=opt_init(params) to pack_optimizer_state"
         )
-    path, step = as_path(path), np.asarray(as_scalar("step", step)).item()
+    path, step = os.fspath(path), np.asarray(as_scalar("step", step)).item()
     check_nonnegative(step=step)
     stored, checksums = state, {}
     if not as_flag(frozen=frozen):
@@ -85,7 +78,7 @@ def load(path: Path, like: OptimizerState) -> tuple[OptimizerState, Step]:
         raise TypeError(f"like must be a state: {error}. For weights, use load_params") from None
     # Checksums and evaluated weights can make a manifest more than twice that of a fresh state.
     room = 3 * len(json.dumps([rule, entry_types(like)]))
-    with open_checkpoint(as_path(path), room) as (reader, contents):
+    with open_checkpoint(os.fspath(path), room) as (reader, contents):
         is_same = migrations.is_same_optimizer(contents.optimizer, rule)
         other = "" if is_same else f"it holds a state of {contents.optimizer}, not of {rule}"
         is_lost = contents.version < 3 and migrations.NEVER_WRITTEN not in reader

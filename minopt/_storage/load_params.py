@@ -2,6 +2,7 @@
 
 import functools
 import json
+import os
 import re
 from typing import Any
 
@@ -17,7 +18,7 @@ from .._numerics.types import Params
 from .._stages.optax_states import FROM_OPTAX
 from .._state.state import OptimizerState
 from .archive import Reader
-from .checkpoint import Path, as_path, open_checkpoint
+from .checkpoint import Path, open_checkpoint
 from .entries import StoredArray
 from .manifest import LIMIT as MANIFEST_LIMIT
 from .manifest import Manifest, Type
@@ -40,7 +41,7 @@ def load_params(path: Path, like: Params, *, evaluate: bool = False) -> Params:
     >>> minopt.load_params("run.npz", like={"w": jax.ShapeDtypeStruct((2,), "float32")})
     {'w': Array([1., 1.], dtype=float32)}
     """
-    path, evaluate = as_path(path), as_flag(evaluate=evaluate)
+    path, evaluate = os.fspath(path), as_flag(evaluate=evaluate)
     if isinstance(like, OptimizerState):
         raise TypeError("like must be a tree of parameters: a whole state is opened with load")
     values, tree_def = jax.tree.flatten(like)

@@ -97,7 +97,7 @@ OTHERS = {
     *("bitcast_convert_type", "broadcast", "broadcast_in_dim", "broadcast_like", "collapse"),
     *("broadcast_to_rank", "expand_dims", "squeeze", "stack", "reduce_precision", "full_like"),
     *("convert_element_type", "sort_key_val", "index_take", "conv_transpose", "scaled_dot"),
-    *("conv_general_permutations", "conv_dimension_numbers"),
+    *("conv_general_permutations", "conv_dimension_numbers", "dot_general_ext"),
     *("conv_with_general_padding", "conv_general_dilated_local", "conv_general_dilated_patches"),
     *("dynamic_update_index_in_dim", "dynamic_update_slice_in_dim", "padtype_to_pads"),
 }

@@ -48,7 +48,7 @@ def test_a_row_says_what_its_leaf_gets():
 
 def test_an_abstract_state_takes_i_for_every_count_and_lacks_only_values():
     abstract = rows_of(OPT, jax.eval_shape(OPT.init_fn, PARAMS), i=5)
-    for name, row in rows_of(OPT, minopt.set_step(OPT.init_fn(PARAMS), 5)).items():
+    for name, row in rows_of(OPT, minopt.set_step(OPT.init_fn(PARAMS), 5), i=5).items():
         row["arguments"].pop("clipped/global_norm", None)
         assert abstract[name] == row | {"not_finite": None}
 
