@@ -18,7 +18,12 @@ def pytest_addoption(parser):
     parser.addoption(
         "--sample",
         action="store_true",
-        help="run every test, but only a few cases of those that are marked `sampled`",
+        help="run only a few cases of the tests that are marked `sampled`",
+    )
+    parser.addoption(
+        "--skipped",
+        action="store_true",
+        help="run only what the last run skipped, which may have had another Python",
     )
     parser.addoption(
         "--accelerator",
@@ -64,8 +69,22 @@ def pytest_collection_modifyitems(config, items):
         kept = [item for item in kept if item.get_closest_marker("numerical")]
     if config.getoption("--sample"):
         kept = sample(kept)
+    if config.getoption("--skipped"):
+        skipped = set(config.cache.get("minopt/skipped", []))
+        kept = [item for item in kept if skipped & {node.nodeid for node in item.listchain()}]
     config.hook.pytest_deselected(items=list(set(items) - set(kept)))
     items[:] = kept
+
+
+def pytest_terminal_summary(terminalreporter, config):
+    if hasattr(config, "cache"):
+        skipped = terminalreporter.stats.get("skipped", [])
+        config.cache.set("minopt/skipped", [report.nodeid for report in skipped])
+
+
+def pytest_sessionfinish(session, exitstatus):
+    if session.config.getoption("--skipped") and exitstatus == pytest.ExitCode.NO_TESTS_COLLECTED:
+        session.exitstatus = pytest.ExitCode.OK
 
 
 @pytest.fixture

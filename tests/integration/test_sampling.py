@@ -1,4 +1,4 @@
-"""`--sample` loses no test, and spreads the optimizers over the tests that it thins out."""
+"""`--sample` keeps as many cases as a mark says, and spreads the optimizers over the tests that it thins out."""
 
 import itertools
 import types
@@ -13,7 +13,8 @@ class Item:
     def __init__(self, test, count, **params):
         self.originalname, self.nodeid = test, f"file.py::{test}[{params}]"
         self.callspec = types.SimpleNamespace(params=params, indices=params)
-        self.get_closest_marker = lambda name: count and types.SimpleNamespace(args=(count,))
+        mark = None if count is None else types.SimpleNamespace(args=(count,))
+        self.get_closest_marker = lambda name: mark
 
 
 def grid(test, count, **axes):
@@ -31,3 +32,9 @@ def test_a_sample_has_every_test_and_each_optimizer_equally_often():
     assert Counter(item.callspec.params.get("name") for item in kept[:24]) == dict.fromkeys(
         names, 3
     )
+
+
+def test_a_test_of_one_case_can_be_left_out_of_the_sample():
+    slow, quick = Item("slow", 0), Item("quick", None)
+    del slow.callspec, quick.callspec
+    assert sample([slow, quick]) == [quick]

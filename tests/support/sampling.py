@@ -17,6 +17,7 @@ def sample(items):
     """All items, except that a test with the mark `sampled(n)` keeps only `n` of its cases.
 
     It keeps those whose values have been used least so far, so each optimizer meets several tests.
+    With `sampled(0)`, which suits a slow test of one case, it keeps none.
     """
     sampled = {}
     for item in items:
