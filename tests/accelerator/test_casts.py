@@ -103,6 +103,7 @@ GUARDS = {
 
 @pytest.mark.parametrize("name", GUARDS)
 @pytest.mark.parametrize("leaves", [1, 2], ids=["alone", "shared"])
+@pytest.mark.sampled(4)
 def test_a_float16_overflow_is_skipped(name, leaves, accelerator_jit):
     opt, params = GUARDS[name], [jnp.ones(4, jnp.float16)] * leaves
     step = accelerator_jit(lambda s: opt.update_fn(0, overflowing_gradient(opt.params_fn(s)), s))

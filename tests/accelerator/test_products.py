@@ -25,12 +25,14 @@ def relative_error(jit, shape, spectrum):
 @each_spectrum
 @each_shape
 @pytest.mark.numerical
+@pytest.mark.sampled(2)
 def test_orthogonalize_is_accurate_with_a_gpus_products(shape, spectrum, accelerator_jit):
     assert relative_error(accelerator_jit, shape, spectrum) < 0.015
 
 
 @each_spectrum
 @each_shape
+@pytest.mark.sampled(2)
 def test_orthogonalize_is_accurate_with_a_tpus_products(shape, spectrum):
     jit = functools.partial(imitation.jit, platform="tpu")
     assert 1e-4 < relative_error(jit, shape, spectrum) < 0.015

@@ -110,7 +110,7 @@ def in_separate_programs(name):
 
 @each_optimizer
 @pytest.mark.parametrize("form", FORMS)
-@pytest.mark.sampled(4)
+@pytest.mark.sampled(3)
 def test_small_steps_add_up_as_on_a_cpu(name, form, accelerator_jit):
     init, step, master_copies = FORMS[form](optimizer(name), jit=lambda function: function)
     got = movements(init, accelerator_jit(step), master_copies)

@@ -204,6 +204,7 @@ def test_clipping_the_update_takes_the_steps_of_optax():
     assert_close(after_minopt(opt, page.params, gradients), after_optax(tx, page.params, gradients))
 
 
+@pytest.mark.sampled(0)
 def test_bounds_reach_the_minimum_of_l_bfgs_b_and_clipping_does_not(request):
     page = recipe("Bounds for `minimize`")
     request.getfixturevalue("x64")  # Only now, since other tests share the page's opening.

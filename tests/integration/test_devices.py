@@ -50,7 +50,7 @@ def check(name, weights):
 
 @each_optimizer
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=["auto", "explicit"])
-@pytest.mark.sampled(4)
+@pytest.mark.sampled(2)
 def test_a_state_stays_sharded_and_only_small_arrays_are_exchanged(name, kind):
     mesh, opt = make_mesh(kind), ALL[name](0.01)
     shardings = on(mesh, SPECS)
@@ -77,7 +77,7 @@ def test_a_state_stays_sharded_and_only_small_arrays_are_exchanged(name, kind):
 
 @each_optimizer
 @pytest.mark.parametrize("how", ["shard_map", "pmap"])
-@pytest.mark.sampled(4)
+@pytest.mark.sampled(2)
 def test_replicas_with_all_reduce_take_the_steps_of_one_device(name, how):
     opt = minopt.all_reduce(ALL[name](0.01), "d", mean=how == "pmap")
     weights = np.array([0.5, 0.5, 1, 2], "float32") / (1 if how == "pmap" else 4)

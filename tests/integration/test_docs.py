@@ -88,6 +88,7 @@ def imported(block):
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.sampled(3)
 def test_the_code_on_a_page_of_the_manual_runs(page, tmp_path, monkeypatch, capsys):
     """A page's blocks run in order as one program, with their own assertions.
 

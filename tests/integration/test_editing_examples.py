@@ -3,6 +3,7 @@
 import gaussians
 import jax
 import numpy as np
+import pytest
 from catalog import assert_same_bits, set_mesh
 from clients import client, require
 from common import digits
@@ -53,6 +54,7 @@ def test_the_gaussians_fit_the_photograph_and_are_drawn(tmp_path, monkeypatch):
     assert (tmp_path / "out" / "gaussians.png").exists()
 
 
+@pytest.mark.sampled(0)
 def test_flax_unfreezes_with_its_moments_and_resumes_exactly(tmp_path, monkeypatch, capsys):
     for name in ("flax.nnx", "optax", "orbax.checkpoint"):
         require(name)

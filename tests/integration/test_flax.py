@@ -151,6 +151,7 @@ def per_leaf(entries):
 @pytest.mark.parametrize("like_params", [False, True])
 @pytest.mark.parametrize("entries", [by_name, as_a_tree])
 @pytest.mark.parametrize("make", [masked, labelled, with_axes, per_leaf])
+@pytest.mark.sampled(4)
 def test_nnx_shows_the_paths_that_optax_sees(make, entries, like_params):
     want = kernel_and_bias(optax.adamw(0.1, weight_decay=1.0, mask=by_name(True, False)))
     got = kernel_and_bias(to_optax(make(entries), like_params=like_params))

@@ -41,7 +41,7 @@ def test_all_of_optaxs_optimizers_are_tested():
 
 
 @pytest.mark.parametrize("name", [name for name in NAMES if name != "lbfgs"])
-@pytest.mark.sampled(6)
+@pytest.mark.sampled(3)
 def test_from_optax_takes_optaxs_steps_bare_wrapped_and_across_a_checkpoint(name, tmp_path):
     tx, needs_loss = make(name), name == "polyak_sgd"
     given = {"loss": 2.0} if needs_loss else {}
@@ -186,7 +186,7 @@ def trace_update(opt, params):
 
 
 @pytest.mark.parametrize("name", RULES)
-@pytest.mark.sampled(6)
+@pytest.mark.sampled(3)
 def test_compact_takes_optaxs_rules(name):
     trace_update(minopt.compact(from_optax(RULES[name]())), LARGE)
 
@@ -340,7 +340,7 @@ def test_a_reset_that_would_restart_a_schedule_or_noise_is_refused_at_update(tx)
 
 
 @pytest.mark.parametrize("name", sorted(RULES.keys() - {*MAY_HAVE_SCHEDULES.split()}))
-@pytest.mark.sampled(6)
+@pytest.mark.sampled(3)
 def test_a_reset_takes_optaxs_rules(name):
     trace_update(minopt.lookahead(from_optax(RULES[name]()), reset_state=True), PARAMS)
 

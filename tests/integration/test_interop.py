@@ -145,6 +145,7 @@ def test_to_optax_honours_changed_parameters_and_keeps_a_master_copy():
     ],
     ids=["adam", "sm3", "wrappers"],
 )
+@pytest.mark.sampled(1)
 def test_svi_recovers_a_known_posterior_with_one_trace(opt):
     data = jnp.array([1.0, 2.0, 3.0])
 

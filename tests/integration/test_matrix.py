@@ -47,7 +47,7 @@ def test_the_catalog_has_every_maker():
 
 
 @each_optimizer
-@pytest.mark.sampled(4)
+@pytest.mark.sampled(3)
 def test_any_leaf_trains_and_no_type_changes(name):
     params = mixed_tree()
     init, update, get_params = ALL[name](minopt.cosine_decay(0.1, 10))
@@ -98,6 +98,7 @@ def test_any_leaf_trains_and_no_type_changes(name):
 
 
 @each_optimizer
+@pytest.mark.sampled(4)
 def test_an_empty_tree_works(name):
     opt = ALL[name](0.1)
     state = train(opt, {}, 2)
@@ -108,7 +109,7 @@ def test_an_empty_tree_works(name):
 
 
 @each_optimizer
-@pytest.mark.sampled(4)
+@pytest.mark.sampled(1)
 def test_transforms_and_layouts_agree_with_an_eager_loop(name):
     want = stack(path(ALL[name](0.1), PARAMS, GRADS))
     assert not np.allclose(want["w"][-1], PARAMS["w"])
@@ -124,6 +125,7 @@ def test_transforms_and_layouts_agree_with_an_eager_loop(name):
 
 
 @each_optimizer
+@pytest.mark.sampled(4)
 def test_set_params_changes_the_weights_and_no_other_slot(name):
     opt = ALL[name](0.1)
     state = train(opt, PARAMS, 3)
@@ -148,6 +150,7 @@ def test_no_tracer_leaks(name, monkeypatch):
 
 
 @each_optimizer
+@pytest.mark.sampled(4)
 def test_a_round_trip_keeps_a_scan_carry(name):
     def round_trip(state, _):
         marked = minopt.unpack_optimizer_state(minopt.OptimizerState(*state))
@@ -159,6 +162,7 @@ def test_a_round_trip_keeps_a_scan_carry(name):
 
 
 @each_optimizer
+@pytest.mark.sampled(4)
 def test_no_buffer_is_shared_with_the_caller_or_within_a_state(name):
     params = {"large": jnp.ones(10_000), "w": jnp.ones((2, 2))}
     opt = ALL[name](0.1)
@@ -170,6 +174,7 @@ def test_no_buffer_is_shared_with_the_caller_or_within_a_state(name):
 
 
 @each_optimizer
+@pytest.mark.sampled(4)
 def test_float32_weights_stay_so_under_x64(name, x64):
     params = {"single": jnp.ones((2, 2), jnp.float32), "double": jnp.ones(2), "too": jnp.ones(3)}
     opt = ALL[name](lambda i: jnp.float64(0.1))
@@ -191,6 +196,7 @@ def test_triples_compare_pickle_and_go_through_json(name):
 
 
 @each_optimizer
+@pytest.mark.sampled(4)
 def test_another_optimizers_state_is_refused(name):
     other = minopt.adamax(0.1) if name != "adamax" else minopt.adam(0.1)
     with pytest.raises(TypeError, match="made by"):
@@ -200,7 +206,7 @@ def test_another_optimizers_state_is_refused(name):
 
 
 @pytest.mark.parametrize("name", [name for name in ALL if is_plain(ALL[name](0.1))])
-@pytest.mark.sampled(4)
+@pytest.mark.sampled(2)
 def test_a_new_step_size_compiles_nothing(name, compilations):
     state = train(ALL[name](0.1), PARAMS, 1)
     compilations.clear()

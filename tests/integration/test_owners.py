@@ -51,7 +51,7 @@ def on_one_device(name):
         ("per_matrix", AxisType.Explicit, (2, 2), (None, "b")),
     ],
 )
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(1)
 def test_a_mesh_gives_one_devices_result_and_keeps_the_placement(name, kind, shape, spec):
     mesh, opt = make_mesh(shape, kind), RULES[name]
     placed = {"stack": NamedSharding(mesh, P(None, *spec)), "layers": NamedSharding(mesh, P(*spec))}
@@ -85,6 +85,7 @@ def test_a_device_multiplies_one_matrix_and_nothing_else_moves(spec, collectives
 
 
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=["auto", "explicit"])
+@pytest.mark.sampled(1)
 def test_map_matrices_on_a_mesh_is_right_under_transformations(kind):
     mesh, want = make_mesh((4,), kind), STACK @ STACK @ STACK
     x = jax.device_put(STACK, NamedSharding(mesh, P(None, "a")))
@@ -154,7 +155,7 @@ def noisy(step_size: kit.Rate, seed: kit.Seed = 0):
 
 @pytest.mark.parametrize("spec", [P(), P(None, "a")], ids=str)
 @pytest.mark.parametrize("name", ["per_matrix", "soap"])
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(1)
 def test_counters_schedules_and_seeds_reach_the_owners_on_an_explicit_mesh(name, spec):
     size = minopt.product(minopt.cosine_decay(0.1, 9), minopt.adjustable("scale", 0.5))
     rule = (

@@ -142,6 +142,7 @@ def values(schedule, steps=1200):
 @pytest.mark.parametrize(
     ("theirs", "ours"), pairs("Rules") + pairs("Chains and wrappers") + pairs("What minopt lacks")
 )
+@pytest.mark.sampled(6)
 def test_a_row_takes_the_steps_of_optax(theirs, ours):
     params, grads = problem_for(theirs)
     want, got = both_paths(theirs, ours, params, grads)
@@ -162,6 +163,7 @@ def test_a_row_has_the_values_of_the_optax_schedule(theirs, ours):
         ("adagrad(lr)", "adagrad(lr)"),
     ],
 )
+@pytest.mark.sampled(1)
 def test_what_a_note_tells_apart_does_differ(theirs, ours):
     assert distance(*both_paths(theirs, ours, *problem())) > 1e-2
 
@@ -192,6 +194,7 @@ DIFFERENT |= {(name, "average") for name in ("decayed", "projected", "clip_updat
 
 @pytest.mark.parametrize("inside", INSIDE)
 @pytest.mark.parametrize("around", AROUND)
+@pytest.mark.sampled(2)
 def test_a_row_around_another_optimizer_takes_the_steps_of_optax(around, inside):
     theirs, ours = map(str.format, AROUND[around], INSIDE[inside])
     params, grads = problem()
@@ -236,6 +239,7 @@ UNEQUAL = [
 
 
 @pytest.mark.parametrize(("theirs", "ours"), UNEQUAL)
+@pytest.mark.sampled(2)
 def test_steps_that_cannot_be_made_equal_differ_from_optaxs(theirs, ours):
     want, got = both_paths(theirs, ours, *problem_for(theirs))
     assert distance(got, want) > 1e-5
@@ -254,6 +258,7 @@ def test_steps_that_cannot_be_made_equal_differ_from_optaxs(theirs, ours):
         ("MultiSteps(apply_if_finite(tx, 2), 3)", "accumulate(guarded(opt), 3)"),
     ],
 )
+@pytest.mark.sampled(1)
 def test_only_optax_ends_in_nan(theirs, ours):
     want, got = both_paths(theirs, ours, *problem_for(theirs))
     assert not is_finite(want) and is_finite(got)
@@ -319,6 +324,7 @@ def test_chained_can_be_wrapped_and_saved(tmp_path):
 
 
 @pytest.mark.parametrize("example", [row[2] for row in table("Keeping your optax loop", "Place")])
+@pytest.mark.sampled(2)
 def test_to_optax_works_where_the_guide_says_it_can_sit(example):
     """With these wide weights even the last row agrees, which would stall in bfloat16."""
     example = example.strip("`")
@@ -339,6 +345,7 @@ SLOTS = [
 
 
 @pytest.mark.parametrize(("rule", "slots", "fields"), SLOTS)
+@pytest.mark.sampled(3)
 def test_a_run_continues_from_the_state_of_optax(rule, slots, fields):
     theirs, ours = next(pair for pair in pairs("Rules") if pair[1].startswith(f"{rule}("))
     tx, opt, (params, grads) = in_optax(theirs), in_minopt(ours), problem()
@@ -443,6 +450,7 @@ class Torch:
 
 
 @pytest.mark.parametrize(("theirs", "ours"), pairs("torch", "torch"))
+@pytest.mark.sampled(4)
 def test_a_row_takes_the_steps_of_torch(theirs, ours):
     params, grads = problem()
     x = params["w"].T.copy()  # torch's matrices are the transposes of JAX's.

@@ -87,6 +87,7 @@ def resume_after_a_nan(file, whole):
     assert loaded == state and np.isnan(minopt.counters(loaded)["grad_norm"])
 
 
+@pytest.mark.sampled(0)
 def test_two_processes_train_and_resume_as_one_does(tmp_path):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))

@@ -1,4 +1,4 @@
-"""`--sample` keeps as many cases as a mark says, and spreads the optimizers over the tests that it thins out."""
+"""`--sample` keeps as many cases as a mark says, and spreads the optimizers over the tests."""
 
 import itertools
 import types

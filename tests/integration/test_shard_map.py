@@ -72,6 +72,7 @@ MIXING = {
 
 
 @pytest.mark.parametrize("name", MIXING)
+@pytest.mark.sampled(4)
 def test_what_combines_the_elements_of_one_shard_is_refused(name):
     function, x = functools.partial(step, MIXING[name]), WEIGHTS[0]
     with pytest.raises(TypeError, match="only one shard.*separate model.*check_vma=False"):
@@ -115,6 +116,7 @@ def test_what_is_right_on_a_shard_runs(name):
     [minopt.muon(0.1, axes="bio"), minopt.per_matrix(minopt.lamb(0.1), "bio")],
     ids=["muon", "per_matrix"],
 )
+@pytest.mark.sampled(1)
 def test_a_split_stack_of_matrices_is_refused_and_both_ways_out_are_right(opt):
     function, grads = functools.partial(step, opt), np.sin(7 * WEIGHTS**2)
     for spec in (P("d"), P(None, "d")):  # The types are the same for both.
@@ -136,6 +138,7 @@ BRANCHING = {
 
 @pytest.mark.parametrize("name", BRANCHING)
 @pytest.mark.parametrize("spec", [P("d"), P()], ids=["split", "replicated"])
+@pytest.mark.sampled(2)
 def test_a_branching_wrapper_runs_under_vmap_on_a_state_from_outside(name, spec):
     opt, x = BRANCHING[name], WEIGHTS[0]
     states = jax.vmap(opt.init_fn)(x)

@@ -46,14 +46,14 @@ def check_explicit_placement(opt, of_weights, of_slots):
 
 
 @each_optimizer
-@pytest.mark.sampled(4)
+@pytest.mark.sampled(1)
 def test_zero_1_trains_on_an_explicit_mesh(name):
     check_explicit_placement(ALL[name](0.01), *PLACEMENTS["zero_1"])
 
 
 @pytest.mark.parametrize("name", ["adam", "guarded", "accumulate", "compact"])
 @pytest.mark.parametrize("placement", ["another_axis", "whole_slots"])
-@pytest.mark.sampled(4)
+@pytest.mark.sampled(2)
 def test_slots_may_be_sharded_in_any_other_way(name, placement):
     check_explicit_placement(ALL[name](0.01), *PLACEMENTS[placement])
 
@@ -90,6 +90,7 @@ def drawn_in_shard_map(opt, params, specs):
     [draws(), minopt.accumulate(draws(), 1), minopt.per_matrix(draws(), "bo")],
     ids=["plain", "wrapped", "per_matrix"],
 )
+@pytest.mark.sampled(1)
 def test_shards_draw_independently_and_replicas_agree(opt):
     specs = {"four": P(("a", "b")), "two": P("b"), "whole": P()}
     params = dict.fromkeys(specs, jnp.zeros((8, 2)))

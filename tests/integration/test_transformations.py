@@ -95,12 +95,13 @@ def pairs(count):
 
 
 @pytest.mark.parametrize(("outer", "inner", "how"), pairs(3))
-@pytest.mark.sampled(4)
+@pytest.mark.sampled(2)
 def test_a_wrapped_optimizer_gives_the_plain_result_under_a_transformation(outer, inner, how):
     transformed(how, WRAPPERS[outer](ALL[inner](0.1)), run=True)
 
 
 @pytest.mark.parametrize("how", ["shard_map", "checkified_vmap", "sharded_vmap"])
+@pytest.mark.sampled(2)
 def test_runs_that_disagree_on_a_branch_each_take_their_own(how):
     def skip(grads, step, params):
         return grads.sum() > 0, ()

@@ -268,6 +268,7 @@ each_guard = pytest.mark.parametrize(
 
 @each_guard
 @pytest.mark.parametrize("skip", [minopt.skip_not_finite, TOO_LARGE], ids=["not_finite", "large"])
+@pytest.mark.sampled(2)
 def test_a_bad_given_value_skips_the_step(guard, skip):
     rule = minopt.clipped(minopt.sgd(minopt.product(0.1, given("loss"))), value=given("limit"))
     opt = guard(rule, skip=skip)

@@ -63,6 +63,7 @@ def test_a_wrapper_that_would_see_a_rounded_step_is_refused():
         (minopt.lion(0.1, mu_dtype=jnp.bfloat16), "m"),
     ],
 )
+@pytest.mark.sampled(1)
 def test_set_slot_rounds_without_bias(opt, slot):
     def shrink(i, state):
         return minopt.set_slot(state, slot, 0.999 * minopt.get_slot(state, slot).astype(float))
@@ -121,6 +122,7 @@ FREE = minopt.schedule_free_adamw(0.1)
     ],
     ids=["schedule_free", "lookahead", "average", "nested"],
 )
+@pytest.mark.sampled(1)
 def test_a_projection_keeps_every_point_in_a_box_and_finds_its_minimum(inner):
     opt = minopt.projected(inner, lambda params: [x.clip(0, 1) for x in params])
 
@@ -214,6 +216,7 @@ def test_roles_survive_a_pickle_and_change_no_structure():
 
 
 @pytest.mark.parametrize("name", ["lookahead", "monitored", "average_params"])
+@pytest.mark.sampled(1)
 def test_lbfgs_needs_no_gradient_inside_a_wrapper(name):
     opt = getattr(minopt, name)(minopt.lbfgs(lambda x: (x - 3) ** 2))
     assert path(opt, 0.0, [None] * 2)[-1] == pytest.approx(3)

@@ -74,7 +74,7 @@ CASES = (
 
 
 @pytest.mark.parametrize("name", CASES)
-@pytest.mark.sampled(4)
+@pytest.mark.sampled(1)
 def test_meta_gradients_match_finite_differences_on_digits(name, x64):
     images, labels = load_digits(return_X_y=True)
     images, targets = images[:100] / 16, np.eye(10)[labels[:100]]
@@ -240,6 +240,7 @@ def test_a_quadratic_has_its_spectrum_and_evaluate_gives_its_losses():
 
 
 @pytest.mark.parametrize("make_key", [jax.random.key, jax.random.PRNGKey])
+@pytest.mark.sampled(1)
 def test_each_rbg_key_of_a_batch_draws_its_own_problem(make_key):
     def problem(key):
         return jax.random.normal(key), lambda x, step: x

@@ -77,6 +77,7 @@ def test_each_run_has_its_own_problem_and_keeps_it():
 @pytest.mark.parametrize(
     ("kind", "estimator"), [("rbg", "persistent"), ("unsafe_rbg", "truncated")]
 )
+@pytest.mark.sampled(1)
 def test_a_run_keeps_its_problem_with_any_kind_of_key(kind, estimator):
     def solved(key):
         target = jax.random.normal(key)
@@ -115,6 +116,7 @@ def ramp(key):
 
 
 @pytest.mark.parametrize(("window", "batch_size"), [(1, 10), (3, 4), (4, 6)])
+@pytest.mark.sampled(1)
 def test_ages_are_even_from_the_first_step(window, batch_size):
     options = {"window": window, "batch_size": batch_size, "estimator": "truncated"}
     store = held_still(ramp, 9, dial, 2.0, horizon=10, **options)
@@ -129,6 +131,7 @@ def test_a_lone_run_visits_each_loss_once():
 
 
 @pytest.mark.parametrize(("estimator", "bad"), [("persistent", np.inf), ("truncated", np.nan)])
+@pytest.mark.sampled(1)
 def test_diverged_runs_are_replaced_and_leave_the_scale_alone(estimator, bad):
     def problem(key):
         factor = jnp.where(jax.random.uniform(key) < 0.25, bad, 1)
@@ -201,6 +204,7 @@ TRIPLES = {
 
 
 @pytest.mark.parametrize("name", TRIPLES)
+@pytest.mark.sampled(1)
 def test_any_triple_is_carried_across_windows_and_reset(name):
     rule = TRIPLES[name]
     options = {"horizon": 11, "window": 4, "batch_size": 6, "sigma": 1e-5, "save_every": 1}
@@ -211,6 +215,7 @@ def test_any_triple_is_carried_across_windows_and_reset(name):
 
 
 @pytest.mark.parametrize("estimator", ESTIMATORS)
+@pytest.mark.sampled(1)
 def test_a_problem_may_hold_integers_and_keys_in_any_precision(estimator, x64):
     def problem(key):
         params = {"x": jnp.ones(3, jnp.float32), "n": jnp.int32(2), "key": key}

@@ -26,6 +26,7 @@ def final(opt, params, grads):
 
 
 @pytest.mark.parametrize("name", MAKERS)
+@pytest.mark.sampled(1)
 def test_a_stack_trains_as_its_layers_do(name):
     def layers(tree):
         return [jax.tree.map(lambda x, n=n: x[n], tree) for n in range(3)]
@@ -85,6 +86,7 @@ def test_muon_multiplies_in_ns_dtype():
 
 
 @pytest.mark.parametrize("platform", ["cpu", "cuda"])
+@pytest.mark.sampled(1)
 def test_many_layers_of_one_shape_train_as_their_stack(platform):
     x = np.random.default_rng(0).normal(size=(16, 2, 3)).astype("float32")
     want = final(minopt.muon(0.1, axes="bio"), x, [x])

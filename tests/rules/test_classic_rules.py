@@ -58,7 +58,7 @@ def test_a_rule_follows_numpy_eagerly_and_under_jit(name, layout):
 
 
 @either_layout
-@pytest.mark.sampled(4)
+@pytest.mark.sampled(1)
 def test_a_rule_follows_numpy_under_scan_vmap_and_grad(name, layout):
     def score(step_size):
         weights = scan(layout(make(minopt, name, step_size)), PARAMS, stack(GRADS))[1]

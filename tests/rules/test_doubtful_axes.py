@@ -138,6 +138,7 @@ def proposal(opt, params):
 
 
 @pytest.mark.parametrize("name", MODELS)
+@pytest.mark.sampled(4)
 def test_the_error_lists_every_leaf_with_its_shape_and_fills_in_only_what_is_certain(name):
     make, expected = MODELS[name]
     params = make()

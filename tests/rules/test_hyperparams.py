@@ -65,7 +65,7 @@ def optax_path(tx):
 
 
 @pytest.mark.parametrize("name", MAKERS)
-@pytest.mark.sampled(4)
+@pytest.mark.sampled(1)
 def test_every_hyperparameter_takes_a_product_of_a_schedule_and_an_adjustable(name):
     make, values = defaults(name)
     live = {k: product(lambda i: 0.5, adjustable(f"my_{k}", 2 * x)) for k, x in values.items()}
@@ -73,7 +73,7 @@ def test_every_hyperparameter_takes_a_product_of_a_schedule_and_an_adjustable(na
 
 
 @pytest.mark.parametrize("name", [name for name in MAKERS if name != "prodigy"])  # It sums leaves.
-@pytest.mark.sampled(4)
+@pytest.mark.sampled(2)
 def test_per_leaf_values_equal_one_optimizer_for_each_value(name):
     make, high = defaults(name)
     low = {k: x if k in WHOLE_TREE else 0.7 * x for k, x in high.items()}

@@ -56,6 +56,7 @@ def test_minimize_solves_the_standard_problems_as_well_as_scipy(dtype):
         assert mine <= 1.25 * other
 
 
+@pytest.mark.sampled(1)
 def test_minimize_solves_logistic_regression_as_well_as_scipy(dtype):
     loss, start, _ = logistic_regression()
     ours = minopt.minimize(loss, start)
@@ -220,6 +221,7 @@ def bowl(center):
 
 
 @pytest.mark.parametrize("before", [1, 6], ids=["going", "stalled"])
+@pytest.mark.sampled(1)
 def test_the_triple_notices_another_loss(before):
     first, second = bowl(1), bowl(3)
     state = steps(first, first.init_fn(jnp.zeros(2)), before)
@@ -352,6 +354,7 @@ def test_vmap_gives_each_problem_its_own_end():
 
 
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=lambda kind: kind.name)
+@pytest.mark.sampled(1)
 def test_minimize_keeps_the_weights_sharding(kind):
     mesh = jax.make_mesh((4,), ("x",), axis_types=(kind,))
     x = jax.device_put(np.zeros((8, 2), "float32"), NamedSharding(mesh, PartitionSpec("x")))
@@ -435,7 +438,7 @@ READERS = {
 
 
 @pytest.mark.parametrize("reader", READERS)
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(1)
 def test_minimize_with_args_sees_a_change_in_what_the_loss_reads(reader):
     target = np.zeros(2000, "float32")
 

@@ -132,6 +132,7 @@ def test_adafactor_keeps_two_vectors_for_a_large_matrix():
 
 
 @pytest.mark.parametrize("name", ["adamw", "lion", "muon"])
+@pytest.mark.sampled(2)
 def test_mu_dtype_is_the_stored_dtype(name):
     state = train(
         getattr(minopt, name)(0.1, mu_dtype=jnp.bfloat16, **BY_RANK.get(name, {})), PARAMS, 2
@@ -151,6 +152,7 @@ def test_mu_dtype_is_the_stored_dtype(name):
         {"weight_decay": 0.3, "weight_decay_mask": MASK, "estim_lr0": 1e-3},
     ],
 )
+@pytest.mark.sampled(1)
 def test_prodigy_finds_optaxs_step_size(options, x64):
     def run(opt):
         def loss(params, i):

@@ -44,7 +44,7 @@ def test_adams_derivative_is_right_at_a_zero_gradient(derivative):
 
 
 @each_rule
-@pytest.mark.sampled(4)
+@pytest.mark.sampled(1)
 def test_derivatives_are_finite_where_gradients_are_zero(name):
     params = {
         "some": jnp.array([[1.0, 2.0], [0.0, 0.0]]),
@@ -68,6 +68,7 @@ def test_complex_weights_use_the_modulus():
 
 
 @each_rule
+@pytest.mark.sampled(4)
 def test_turning_the_complex_plane_turns_the_path(name):
     x, grads = jnp.ones((2, 2)), np.random.default_rng(0).normal(size=(4, 2, 2)).astype("float32")
     turn, opt = np.complex64(0.6 + 0.8j), RULES[name](0.1)
@@ -119,6 +120,7 @@ def test_an_integer_leaf_takes_an_integer_gradient():
 
 
 @each_rule
+@pytest.mark.sampled(4)
 def test_a_nan_gradient_is_not_hidden(name):
     assert np.isnan(after(RULES[name](0.1), jnp.ones(2), jnp.array([np.nan, 1]))[0])
 
@@ -137,6 +139,7 @@ def test_a_schedule_is_ordinary_python_without_jit():
 
 
 @each_rule
+@pytest.mark.sampled(4)
 def test_a_schedule_may_index_with_the_step(name):
     table = jnp.full(3, 0.1)
     got = after(RULES[name](lambda i: table[i]), 1.0, 1.0, jnp.int32(1))

@@ -51,6 +51,7 @@ def layers(x):
     ],
     ids=["bare", "adafactor", "muon", "adam"],
 )
+@pytest.mark.sampled(1)
 def test_a_stack_trains_as_its_layers_do(rule):
     got = path(minopt.per_matrix(rule, "obi"), X, GRADS)[-1]
     assert_close(layers(got), path(rule, layers(X), map(layers, GRADS))[-1])
@@ -141,6 +142,7 @@ def test_wrong_letters_and_states_are_refused():
             used.update_fn(0, {"w": X}, made.init_fn({"w": X}))
 
 
+@pytest.mark.sampled(0)
 def test_a_rule_that_calls_eigh_does_not_hang():
     """As many batches of `eigh` at once as there are cores would wait for each other."""
     program = """

@@ -39,7 +39,7 @@ def named(tree):
 
 
 @pytest.mark.parametrize("name", sorted(TAKE_ROWS - {"changing"}))
-@pytest.mark.sampled(4)
+@pytest.mark.sampled(1)
 def test_the_named_rows_get_the_dense_update_and_no_other_changes(name):
     opt = ALL[name](0.1)
     sparse, dense = fresh = opt.init_fn(PARAMS), opt.init_fn(named(PARAMS))
@@ -107,6 +107,7 @@ TABLE = jax.ShapeDtypeStruct((1_000_000, 32), "float32")
 
 
 @pytest.mark.parametrize("kind", [None, AxisType.Auto, AxisType.Explicit])
+@pytest.mark.sampled(1)
 def test_the_table_is_never_copied_or_gathered(kind):
     opt = minopt.guarded(minopt.clipped(ADAM, global_norm=1.0))
     mesh = jax.make_mesh((4 if kind else 1,), ("d",), axis_types=(kind or AxisType.Auto,))
@@ -199,6 +200,7 @@ ROWWISE = minopt.per_matrix(
 
 
 @pytest.mark.parametrize("mesh", [None, AxisType.Auto, AxisType.Explicit], ids=str)
+@pytest.mark.sampled(1)
 def test_a_rule_on_each_row_takes_rows(mesh):
     opt, params = minopt.guarded(minopt.trace(ROWWISE, 0.0)), PARAMS
     x, total = PARAMS["table"].astype(float), np.zeros(3000)
@@ -245,6 +247,7 @@ def row_gradient(ids, value):
 
 
 @each_length
+@pytest.mark.sampled(1)
 def test_padding_and_unnamed_rows_stay_out_of_a_norm_inside_decayed(length):
     opt = minopt.decayed(
         minopt.monitored(minopt.clipped(minopt.sgd(1.0), global_norm=1)), 0.1, coupled=True
@@ -256,6 +259,7 @@ def test_padding_and_unnamed_rows_stay_out_of_a_norm_inside_decayed(length):
 
 
 @each_length
+@pytest.mark.sampled(1)
 def test_padding_and_unnamed_rows_stay_out_of_a_norm_inside_trace(length):
     opt = minopt.trace(minopt.monitored(minopt.sgd(1.0)), 0.5)
     state = opt.init_fn(table_with_a_large_last_row(length))

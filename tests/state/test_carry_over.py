@@ -34,7 +34,7 @@ def moved(state, before, after, **options):
 
 
 @each_optimizer
-@pytest.mark.sampled(4)
+@pytest.mark.sampled(2)
 def test_carrying_into_the_same_optimizer_loses_nothing(name):
     opt, params = ALL[name](0.1), PARAMS | {"half": jnp.ones(3, jnp.bfloat16), "n": jnp.int32(1)}
     # Numbers that no fresh state has, without compiling an update.

@@ -68,13 +68,13 @@ SCHEDULED = {"recipe", "changing", "accumulate_sum", "wrapped_bare"}
 
 
 @pytest.mark.parametrize("name", [name for name in ALL if name not in SCHEDULED])
-@pytest.mark.sampled(4)
+@pytest.mark.sampled(1)
 def test_without_a_schedule_any_i_gives_the_same_steps(name):
     assert_i_changes_nothing(ALL[name](0.1), name)
 
 
 @pytest.mark.parametrize("seed", range(16))
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(1)
 def test_without_a_schedule_any_i_gives_the_same_steps_in_any_nesting(seed):
     rng = random.Random(seed)
     opt = RULES[rng.choice(list(RULES))](0.1)
@@ -176,6 +176,7 @@ def wandering(seed: kit.Seed = 0):
 
 
 @pytest.mark.parametrize("opt", [noisy(SGD), wandering()], ids=["wrapper", "rule"])
+@pytest.mark.sampled(1)
 def test_no_two_updates_draw_the_same_noise(opt):
     resetting = minopt.lookahead(opt, 2, 1.0, reset_state=True)
     made_anew = [run(opt, [i])[1][0] for i in range(6)]
@@ -185,6 +186,7 @@ def test_no_two_updates_draw_the_same_noise(opt):
 
 
 @pytest.mark.parametrize("name", ["adam", "adamax"])
+@pytest.mark.sampled(1)
 def test_a_state_can_be_averaged_and_differentiated(name):
     def final(module, size):
         init, update, get_params = getattr(module, name)(0.1)
@@ -284,6 +286,7 @@ def test_a_count_that_is_among_the_packed_arrays_of_any_leaf_survives():
     [guarded(ADAM), accumulate(ADAM, 2), guarded(accumulate(ADAM, 2))],
     ids=["guarded", "accumulate", "both"],
 )
+@pytest.mark.sampled(2)
 def test_without_i_moments_from_elsewhere_are_a_long_runs_inside_a_fresh_clock(opt, compiled):
     state = opt.init_fn(0.0)
     for name in "mv":
@@ -334,6 +337,7 @@ def test_set_step_sets_the_count_of_a_rule_that_is_not_fresh():
         (accumulate(RAMP, 1), [0] * 3, [0, 0.01, 0.02]),
     ],
 )
+@pytest.mark.sampled(4)
 def test_a_fresh_clock_starts_from_the_first_i(opt, steps, sizes, compiled):
     opt = opt._replace(update_fn=jax.jit(opt.update_fn)) if compiled else opt
     assert counters(opt.init_fn(0.0))["gradient_step"] == 0
@@ -389,7 +393,7 @@ READING_I = {
 
 @pytest.mark.parametrize("inner", READING_I)
 @pytest.mark.parametrize("name", IDLE)
-@pytest.mark.sampled(10)
+@pytest.mark.sampled(2)
 def test_a_wrapper_with_nothing_to_do_changes_no_step(name, inner):
     rng, opt = random.Random(name + inner), READING_I[inner]
     wrapped = IDLE[name](IDLE[rng.choice(list(IDLE))](opt))
@@ -432,6 +436,7 @@ CLOCKED = {
 
 @pytest.mark.parametrize("new", CLOCKED)
 @pytest.mark.parametrize("old", ["bare", *CLOCKED])
+@pytest.mark.sampled(6)
 def test_schedules_go_on_whatever_clocks_carry_over_adds_or_reorders(old, new):
     before, after = CLOCKED.get(old, RAMP), CLOCKED[new]
     state, _ = run(before, range(40))
@@ -523,6 +528,7 @@ EVALUATED = {
 
 @pytest.mark.parametrize("name", EVALUATED)
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.sampled(2)
 def test_copies_follow_weights_that_are_loaded_before_the_first_update(name, dtype):
     opt, zeros = EVALUATED[name], jnp.zeros(9000, dtype)
     tx = to_optax(opt)

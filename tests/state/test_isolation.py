@@ -104,6 +104,7 @@ def live_executables():
 
 
 @pytest.mark.parametrize("own_function", [False, True])
+@pytest.mark.sampled(1)
 def test_the_code_of_dropped_triples_is_freed(own_function):
     def run(decays):
         for decay in decays:
@@ -116,6 +117,7 @@ def test_the_code_of_dropped_triples_is_freed(own_function):
 
 
 @each_optimizer
+@pytest.mark.sampled(4)
 def test_no_cycle_keeps_an_old_state_alive(name):
     opt = ALL[name](minopt.cosine_decay(0.1, 9))
     state = train(opt, 1.0, 1)

@@ -51,6 +51,7 @@ def test_packed_state_is_read_only():
 
 
 @pytest.mark.parametrize("name", CLASSIC)
+@pytest.mark.sampled(2)
 def test_jaxs_pickles_resume(name):
     ours, theirs = (getattr(m, name)(0.1, **CLASSIC[name]) for m in (minopt, optimizers))
     stored = pickle.dumps(optimizers.unpack_optimizer_state(train(theirs, PARAMS, 2)))

@@ -54,6 +54,7 @@ def test_an_abstract_state_takes_i_for_every_count_and_lacks_only_values():
 
 
 @each_optimizer
+@pytest.mark.sampled(4)
 def test_the_bytes_add_up_to_the_states_and_the_arguments_are_hyperparams(name):
     opt, params = ALL[name](0.1), mixed_tree() | {"large": jnp.ones((3, 3000), jnp.bfloat16)}
     state = jax.eval_shape(opt.init_fn, params)
@@ -88,6 +89,7 @@ def test_wrappers_of_one_name_and_axes_have_their_own_keys():
 
 
 @pytest.mark.parametrize("bits", [32, 8])
+@pytest.mark.sampled(1)
 def test_summary_finds_the_leaf_and_the_slot_that_are_not_finite(bits):
     opt = minopt.compact(minopt.adam(0.1), moments=bits)
     params = {"large": [jnp.ones(9000)] * 2, "small": [jnp.ones(2)] * 3}

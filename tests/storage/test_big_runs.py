@@ -158,6 +158,7 @@ EVALUATED = {
 
 
 @pytest.mark.parametrize("name", EVALUATED)
+@pytest.mark.sampled(2)
 def test_load_params_gives_what_the_state_would(file, name):
     params = mixed_tree() | {"large": jnp.ones((90, 100), jnp.bfloat16), "a']/params:": 1.0}
     state = trained(EVALUATED[name], params)

@@ -263,6 +263,7 @@ def test_stored_triples_and_configs_equal_new_ones(folder, name):
 
 
 @each_case
+@pytest.mark.sampled(8)
 def test_a_resumed_run_ends_where_the_release_did(folder, name, tmp_path):
     case, (loaded, *pickled) = CASES[folder][name], stored_states(folder, name, tmp_path)
     like = jax.eval_shape(case.opt.init_fn, case.params())
@@ -321,6 +322,7 @@ def test_a_file_of_version_2_opens_whole(name, tmp_path):
     [(f, name) for f in (SECOND, THIRD, FIFTH) for name in RELEASES[f.name].like_params()],
     ids=lambda value: getattr(value, "name", value),
 )
+@pytest.mark.sampled(2)
 def test_a_stored_state_like_the_parameters_migrates_and_goes_on(folder, name):
     require("optax")
     case, old = CASES[folder][name], stored(folder, f"{name}/like_params.pickle")

@@ -40,6 +40,7 @@ def without_a_target(folder):
 
 
 @pytest.mark.parametrize(("release", "name"), [(x, name) for x in NAMES for name in NAMES[x]])
+@pytest.mark.sampled(6)
 def test_a_stored_tree_goes_on_as_in_the_release(releases, release, name):
     (case, run), folder = run_of(name, release), releases / release / name
     like = run.fresh()
@@ -137,6 +138,7 @@ def test_a_leaf_may_be_named_like_what_is_gone():
 
 
 @pytest.mark.parametrize("name", [f"to_optax-{name}" for name in CASES["v2-additions"]])
+@pytest.mark.sampled(3)
 def test_the_old_default_of_to_optax_becomes_the_new_one(golden, name):
     (case, run), folder = run_of(name.replace("to_optax", "like_params")), golden / name
     like, stored = run.fresh(), pickle.loads((folder / "pickle").read_bytes())
@@ -149,7 +151,7 @@ def test_the_old_default_of_to_optax_becomes_the_new_one(golden, name):
 
 
 @each_optimizer
-@pytest.mark.sampled(4)
+@pytest.mark.sampled(1)
 def test_any_state_of_the_old_default_of_to_optax_migrates(name):
     opt, params = ALL[name](0.1), jax.tree.map(jnp.asarray, mixed_tree())
     params |= {"large": jnp.ones((3, 3000), "bfloat16")}

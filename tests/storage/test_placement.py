@@ -126,6 +126,7 @@ def test_orbax_restores_shared_buffers_for_an_explicit_mesh_that_shards_them(tmp
 @pytest.mark.parametrize(
     ("old", "new", "length"), [((), ("d",), 8), (("d",), (), 8), (("d",), ("d",), 12)]
 )
+@pytest.mark.sampled(1)
 def test_carry_over_moves_and_grows_a_leaf_on_an_explicit_mesh(old, new, length):
     def carried(before, after):
         x = jax.device_put(np.ones((8, 4), jnp.bfloat16), before)

@@ -5,6 +5,7 @@ import time
 from pathlib import Path
 
 import jax
+import pytest
 from catalog import python
 from common import Classifier, batch_at, digits
 
@@ -30,6 +31,7 @@ def train(checkpoint: Path, on_save=lambda step: None):
     return start, state
 
 
+@pytest.mark.sampled(0)
 def test_a_killed_run_goes_on_from_its_checkpoint(tmp_path):
     with python(__file__, tmp_path / "killed") as child:
         assert child.stdout.readline(), child.stderr.read()

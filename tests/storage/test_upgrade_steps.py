@@ -38,6 +38,7 @@ def open_on_two_devices(path):
     assert_same_bits(run, sharded_run())
 
 
+@pytest.mark.sampled(0)
 def test_an_orbax_checkpoint_of_four_devices_opens_on_two(tmp_path):
     with ocp.StandardCheckpointer() as checkpointer:
         checkpointer.save(tmp_path / "run", sharded_run())

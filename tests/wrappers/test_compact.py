@@ -71,6 +71,7 @@ def test_tiny_steps_add_up_without_a_master_copy():
 
 
 @each_width
+@pytest.mark.sampled(1)
 def test_a_second_moment_goes_on_decaying(bits):
     opt = small(minopt.adam(0.0), bits)
     state = minopt.set_slot(opt.init_fn(ONES), "v", ONES)
@@ -115,6 +116,7 @@ def test_a_float16_slot_decays_to_nothing():
 
 @each_width
 @pytest.mark.parametrize("rule", ["adam", "adamax"])
+@pytest.mark.sampled(1)
 def test_no_step_is_much_larger_for_rare_rows_and_unequal_neighbours(rule, bits):
     sizes = 10.0 ** np.random.default_rng(0).integers(-6, 7, SHAPE)
     used = (
@@ -135,7 +137,7 @@ def test_no_step_is_much_larger_for_rare_rows_and_unequal_neighbours(rule, bits)
 
 
 @pytest.mark.parametrize("name", [*RULES, "bare", "wrapped"])
-@pytest.mark.sampled(4)
+@pytest.mark.sampled(1)
 def test_every_rule_follows_its_float32_self_in_fewer_bytes(name):
     others = {
         "bare": heavy_ball,
@@ -156,6 +158,7 @@ def size(state):
 
 
 @pytest.mark.parametrize(("moments", "weights", "most"), [(16, 32, 8), (16, 16, 6), (8, 16, 4.2)])
+@pytest.mark.sampled(2)
 def test_resident_and_temporary_bytes_stay_within_their_limits(moments, weights, most):
     params = [jax.ShapeDtypeStruct(s, jnp.bfloat16) for s in ((50257, 64), (64, 5027), (256, 256))]
     opt = minopt.compact(minopt.adamw(0.1), moments=moments, weights=weights)
@@ -166,6 +169,7 @@ def test_resident_and_temporary_bytes_stay_within_their_limits(moments, weights,
 
 
 @pytest.mark.parametrize("shape", [SHAPE, (130, 64), (1000, 9)], ids=str)
+@pytest.mark.sampled(1)
 def test_a_gpus_way_to_eight_bits_gives_the_same_state(shape):
     def run():
         opt, params = small(minopt.momentum(0.5, 0.5), 8), normal(*shape)  # Halving is exact.
@@ -193,6 +197,7 @@ def test_eight_bits_refuse_an_explicit_mesh_that_cuts_blocks():
 
 
 @pytest.mark.parametrize(("columns", "spec"), [(256, P(None, "d")), (170, P("d"))])
+@pytest.mark.sampled(1)
 def test_eight_bits_run_on_an_explicit_mesh(columns, spec):
     opt, x = small(minopt.adamw(0.01), 8), jnp.asarray(normal(64, columns), jnp.bfloat16)
     want = opt.params_fn(opt.update_fn(1, x, opt.update_fn(0, x, opt.init_fn(x))))
@@ -204,6 +209,7 @@ def test_eight_bits_run_on_an_explicit_mesh(columns, spec):
 
 
 @each_width
+@pytest.mark.sampled(1)
 def test_a_run_repeats_and_resumes_bit_for_bit(bits, tmp_path):
     opt = small(minopt.adamw(0.01), bits)
     middle, end = train(opt, ONES, 2), train(opt, ONES, 4)
@@ -235,6 +241,7 @@ def final_loss(make, step_size):
 
 
 @pytest.mark.parametrize("derivative", [jax.grad, jax.jacfwd])
+@pytest.mark.sampled(1)
 def test_derivatives_pass_through_16_bits(derivative):
     slopes = [derivative(final_loss, 1)(make, 0.2) for make in (minopt.compact, minopt.unfused)]
     assert_close(*slopes, 0.01)
@@ -247,6 +254,7 @@ def test_a_derivative_through_8_bits_is_refused():
 
 @each_width
 @pytest.mark.parametrize("spec", [P("d"), P(None, "d")], ids=["rows", "columns"])
+@pytest.mark.sampled(1)
 def test_codes_shard_with_their_leaf_and_need_no_collective(bits, spec):
     opt, x = small(minopt.adamw(0.01), bits), jnp.asarray(normal(128, 128), jnp.bfloat16)
     sharding = NamedSharding(jax.make_mesh((4,), ("d",), axis_types=(AxisType.Auto,)), spec)

@@ -28,6 +28,7 @@ def platform(request):
 
 
 @pytest.mark.parametrize(("scale", "dtype"), SCALES)
+@pytest.mark.sampled(4)
 def test_a_norm_neither_overflows_nor_underflows(scale, dtype):
     x = jnp.array([3 * scale, 4 * scale], dtype)
     exact = np.linalg.norm(np.asarray(x, float))
@@ -49,6 +50,7 @@ def test_norms_keep_the_range_and_digits_of_float64(x64):
 
 
 @pytest.mark.parametrize("limit", [0.5, 100])
+@pytest.mark.sampled(2)
 def test_norms_and_their_derivatives_follow_jax(limit):
     def score(module):
         def function(tree):
@@ -60,6 +62,7 @@ def test_norms_and_their_derivatives_follow_jax(limit):
 
 
 @pytest.mark.parametrize("derivative", [jax.grad, jax.jacfwd])
+@pytest.mark.sampled(2)
 def test_zero_is_an_ordinary_input(derivative):
     assert derivative(lambda x: minopt.clip_grads(x, 1.0))(0.0) == 1
     assert derivative(lambda x: minopt.clip_grads(x, np.inf))(2.0) == 1
@@ -136,6 +139,7 @@ def test_a_skip_test_on_a_mesh_takes_one_all_reduce():
 @pytest.mark.parametrize(
     "wrap", [minopt.guarded, minopt.monitored, lambda opt: minopt.clipped(opt, global_norm=1.0)]
 )
+@pytest.mark.sampled(2)
 def test_no_wrapper_makes_a_step_compute_the_gradients_of_a_frozen_base(wrap):
     opt = minopt.partition({"base": minopt.frozen(), "lora": minopt.adam(0.1)}, ["base", "lora"])
     params = [jnp.ones((256, 256)), jnp.ones(256)]

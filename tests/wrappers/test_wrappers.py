@@ -37,6 +37,7 @@ def optax_path(tx, grads=GRADS, params=PARAMS):
 
 @pytest.mark.parametrize("reset", [False, True])
 @pytest.mark.numerical
+@pytest.mark.sampled(1)
 def test_lookahead_follows_optax(reset):
     tx = optax.lookahead(optax.adam(0.1), 3, 0.3, reset)
     want = optax_path(tx, params=optax.LookaheadParams.init_synced(PARAMS))
@@ -59,7 +60,7 @@ def skips(module):
 @pytest.mark.parametrize("skip", skips(minopt))
 @pytest.mark.parametrize(("every", "mean"), [(3, True), (2, False), (lambda n: 1 + n, True)])
 @pytest.mark.numerical
-@pytest.mark.sampled(4)
+@pytest.mark.sampled(1)
 def test_accumulate_follows_optax(every, mean, skip):
     grads = list(GRADS)
     if skip == "finite":
@@ -247,7 +248,7 @@ def test_nested_wrappers_have_distinct_names_and_the_outermost_weights():
 
 
 @pytest.mark.parametrize("seed", range(12))
-@pytest.mark.sampled(4)
+@pytest.mark.sampled(1)
 def test_shared_buffers_change_no_result(seed):
     rng = np.random.default_rng(seed)
 
