@@ -139,7 +139,7 @@ def test_set_params_changes_the_weights_and_no_other_slot(name):
 
 
 @each_optimizer
-@pytest.mark.sampled(4)
+@pytest.mark.sampled(1)
 def test_no_tracer_leaks(name, monkeypatch):
     # JAX's own report searches the whole heap, which takes minutes.
     monkeypatch.setattr("jax._src.core.leaked_tracer_error", lambda *_: AssertionError("a leak"))

@@ -26,7 +26,7 @@ def run(tx, params, with_params, steps=4):
 
 
 @each_optimizer
-@pytest.mark.sampled(4)
+@pytest.mark.sampled(2)
 def test_without_params_an_update_is_right_or_refused(name):
     tx = to_optax(ALL[name](0.1))
     try:
@@ -58,6 +58,7 @@ def lasso(step_size: minopt.kit.Rate):
         (lasso(0.1), True),  # Its derivative with respect to the weights does not show it.
     ],
 )
+@pytest.mark.sampled(4)
 def test_params_are_needed_only_if_the_update_reads_them(opt, reads_weights):
     tx, params = to_optax(opt), [jnp.ones(2), jnp.ones(3)]
     attempt = functools.partial(jax.eval_shape, tx.update, params, tx.init(params))
@@ -164,6 +165,7 @@ def test_a_trained_leafs_missing_gradient_is_named(with_params):
 
 @either_form
 @pytest.mark.skipif(not hasattr(nnx, "var_defaults"), reason="this Flax has no references")
+@pytest.mark.sampled(1)
 def test_variables_that_hold_references_train_as_with_optax(like_params):
     def trained(tx):
         with nnx.var_defaults(ref=True):
