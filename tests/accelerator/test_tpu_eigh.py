@@ -3,6 +3,7 @@
 import imitation
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from catalog import finish, python
 
 import minopt
@@ -26,6 +27,7 @@ def step_with_the_tpus_eigh():
             print(np.isnan(opt.params_fn(update(0, grads, opt.init_fn(x)))).any())
 
 
+@pytest.mark.sampled(0)
 def test_a_nan_or_an_overflow_does_not_hang_the_tpus_eigh():
     """In a process of its own, which can be stopped."""
     output = finish(python(__file__), seconds=120).split()

@@ -32,8 +32,10 @@ def test_the_demo_offers_every_rule():
         ("word_vectors", None, r"4.159 to [23]\..*Near true: .*false"),
     ],
 )
-@pytest.mark.sampled(2)
-def test_scripts(name, least_accuracy, expected, tmp_path, monkeypatch, capsys):
+@pytest.mark.sampled(0)
+def test_an_example_script_reaches_its_result(
+    name, least_accuracy, expected, tmp_path, monkeypatch, capsys
+):
     script = ROOT / "examples" / f"{name}.py"
     if name != "recipes":  # These start with one device, and need optimized machine code.
         output = finish(python(script, cwd=tmp_path, env={"XLA_FLAGS": ""}))
@@ -56,6 +58,7 @@ def test_pretraining_compares_rules(name, tmp_path, monkeypatch, capsys):
     assert float(loss) < 4.85 and (tmp_path / "out/rules.png").exists()
 
 
+@pytest.mark.sampled(0)
 def test_pretraining_a_stack_gives_the_lists_losses():
     params = init(seed=0, width=16)
     (loss, log), (want, _) = (
@@ -66,7 +69,8 @@ def test_pretraining_a_stack_gives_the_lists_losses():
     assert [entry["beta"] for entry in log[:2]] == pytest.approx([0.85, 0.95])
 
 
-def test_fine_tuning_a_tiny_random_model(tmp_path, monkeypatch):
+@pytest.mark.sampled(0)
+def test_fine_tuning_a_tiny_random_model_lowers_its_loss(tmp_path, monkeypatch):
     monkeypatch.setattr(gpt2, "HEAD_SIZE", 8)
     params = gpt2.from_arrays(gpt2.random_arrays(depth=3, width=16, vocabulary=128, positions=64))
     training, held_out = load_text()

@@ -24,7 +24,7 @@ def polar(m, rows, margin=1.0):
     return u * s @ v
 
 
-def test_normuon():
+def test_normuon_follows_its_formula():
     def one(x, grads):  # In the authors' layout, where a row is a neuron.
         m = v = 0
         for g in grads:
@@ -39,7 +39,7 @@ def test_normuon():
     assert_close(path(minopt.per_matrix(normuon(0.1), "bio"), X, GRADS)[-1], want)
 
 
-def test_polar_express():
+def test_polar_express_follows_its_formula():
     [got] = path(minopt.muon(1.0, POLAR_EXPRESS), 0 * X[0], [GRADS[0][0]])
     assert_close(-got / 2**0.5, polar(GRADS[0][0], QUINTICS, margin=1.01), 1e-4)
     # The coefficients themselves take all from a thousandth to 1 to within 0.13 of 1.
@@ -49,7 +49,7 @@ def test_polar_express():
     assert np.abs(s - 1).max() < 0.13
 
 
-def test_cautious_weight_decay():
+def test_cautious_weight_decay_follows_its_formula():
     x, velocity = X.astype(float), 0
     for g in GRADS:
         velocity = 0.9 * velocity + g

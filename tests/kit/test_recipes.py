@@ -74,7 +74,7 @@ def check(name, got, want, updates, tolerance=1e-4):
 
 
 @each_recipe
-def test_it_is_short_and_follows_its_paper_across_a_checkpoint(name, tmp_path):
+def test_a_recipe_is_short_and_follows_its_paper_across_a_checkpoint(name, tmp_path):
     opt, reference = RECIPES[name]
     assert len(inspect.getsourcelines(getattr(recipes, name).__wrapped__)[0]) < 25
     whole = run(name, opt, range(4))
@@ -85,14 +85,14 @@ def test_it_is_short_and_follows_its_paper_across_a_checkpoint(name, tmp_path):
 
 
 @each_recipe
-def test_inside_accumulate(name):
+def test_a_recipe_follows_its_paper_inside_accumulate(name):
     opt = minopt.accumulate(RECIPES[name][0], 2)
     means = GRADS.reshape(2, 2, 96, 96).mean(1), np.reshape(LOSSES, (2, 2)).mean(1)
     check(name, opt.params_fn(run(name, opt, range(4))), RECIPES[name][1](X, *means), 2)
 
 
 @each_recipe
-def test_inside_compact(name):
+def test_a_recipe_follows_its_paper_inside_compact(name):
     opt = minopt.compact(RECIPES[name][0], moments=8)
     got, tolerance = opt.params_fn(run(name, opt, range(4))), 0.15 if name == "cautious" else 1e-4
     check(name, got, RECIPES[name][1](X, GRADS, LOSSES), 4, tolerance)
@@ -106,3 +106,8 @@ def test_langevin_chains_under_vmap_sample_their_density():
 
     samples = np.asarray(jax.vmap(chain)(jnp.arange(4000)))
     assert_close([samples.mean(), samples.std()], [1, 0.5], 0.02)
+
+
+def test_polyak_takes_no_step_below_its_least_loss():
+    opt = recipes.polyak(minopt.given("loss"), least_loss=1.0)
+    assert opt.params_fn(opt.update_fn(0, 1.0, opt.init_fn(0.0), loss=0.5)) == 0
