@@ -68,6 +68,11 @@ def square_layers() -> Model:
     return arrays([(512, 512)] * 8), lambda params: layers_loss(params, inputs)
 
 
+def cheap_loss(params: Any) -> jax.Array:
+    """A loss of any leaves, each of which is multiplied by a batch of four."""
+    return sum(jnp.tanh(jnp.ones((4, len(x))) @ x).sum() for x in jax.tree.leaves(params))
+
+
 def layers_loss(params: Any, inputs: jax.Array) -> jax.Array:
     for w in jax.tree.leaves(params):
         inputs = jnp.tanh(inputs @ w)

@@ -1,5 +1,6 @@
 """Draws the plot of the page on speed, from that page's tables."""
 
+import math
 from pathlib import Path
 
 from matplotlib.figure import Figure
@@ -8,7 +9,7 @@ PAGE = Path(__file__).with_name("speed.md")
 
 
 def speedups() -> dict[str, float]:
-    """optax's step time over minopt's, for each kind of work."""
+    """The step time of optax's best setting over minopt's, for each kind of work."""
     ratios, work, compact = {}, "", {}
     for line in PAGE.read_text().splitlines():
         cells = [cell.strip(" *") for cell in line.split("|")[1:-1]]
@@ -17,8 +18,9 @@ def speedups() -> dict[str, float]:
                 work, compact = cells[0].replace("`", ""), {}
             if cells[1].startswith("`moments"):
                 compact[f"{work}, {cells[1].strip('`')}"] = float(cells[3] or 1)
-            elif cells[1] in ("optax", "optax, dense", "optax, float32"):
-                ratios |= {k: float(cells[3]) / x for k, x in (compact or {work: 1}).items()}
+            elif cells[1].startswith("optax"):
+                for name, ours in (compact or {work: 1}).items():
+                    ratios[name] = min(ratios.get(name, math.inf), float(cells[3]) / ours)
     return ratios
 
 
@@ -31,5 +33,5 @@ if __name__ == "__main__":
     axes.set_xticks(
         [0.5, 1, 2, 5, 10, 20, 50, 100], ["0.5", "1", "2", "5", "10", "20", "50", "100"]
     )
-    axes.set_xlabel("minopt's speed over optax's, on two CPU cores")
+    axes.set_xlabel("minopt's speed over optax's best, on two CPU cores")
     axes.figure.savefig(PAGE.with_suffix(".png"), dpi=100)

@@ -194,6 +194,9 @@ def recipes() -> None:
         period = 8 if "accumulate" in name else 1
         results = race(recipe_makers(*pair, leaves), period, first_calls=2, rounds=7)
         report(f"{name} in a `TrainState`, transformer", results)
+        if "guarded" in name:  # Its speed depends on whether it may overwrite the gradient.
+            makers = recipe_makers(*pair, leaves, models.cheap_loss)
+            report(f"{name}, a whole step", race(makers, first_calls=2, rounds=7))
 
 
 def recipe_memory() -> None:
