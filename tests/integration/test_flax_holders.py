@@ -190,6 +190,8 @@ def test_a_whole_equinox_model_gives_the_state_of_what_is_trained(like_params, t
 
 @pytest.mark.parametrize("library", ["linen", "nnx"])
 def test_the_leaves_of_optaxs_other_groups_are_left_alone(library):
+    if library == "nnx" and client("flax").__version__.startswith("0.11."):
+        pytest.skip("this Flax cannot hold optax.partition, even without minopt")
     labels = minopt.by_path({"^w$|kernel": "ours"}, default="theirs", strict=False)
     tx = optax.partition({"ours": TX, "theirs": optax.sgd(0.1)}, labels)
     *model, run = nnx_run(tx) if library == "nnx" else [linen_run(tx)]
@@ -281,6 +283,7 @@ def test_mistakes_show_the_right_call_and_change_nothing():
     assert_same_bits(values(model, optimizer), before)
 
 
+@pytest.mark.skipif(not hasattr(nnx, "Dict"), reason="this Flax has no nnx.Dict")
 def test_a_model_may_be_a_dict_of_modules():
     opt, model = minopt.sgd(1.0), nnx.Dict(head=nnx.Linear(2, 1, rngs=nnx.Rngs(0)))
     optimizer = nnx.Optimizer(model, to_optax(opt), wrt=nnx.Param)
