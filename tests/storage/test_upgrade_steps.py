@@ -97,6 +97,8 @@ def test_a_train_state_with_such_groups_has_a_way_out(tmp_path):
 
 
 def test_an_nnx_optimizer_with_such_groups_has_a_way_out(tmp_path):
+    if not hasattr(nnx, "Dict"):
+        pytest.skip("this Flax has no nnx.Dict")
     opt = two_groups(minopt.adam)
 
     def run(like_params):

@@ -17,6 +17,7 @@ import golden_v2_additions
 import golden_v3
 import jax
 import numpy as np
+import pytest
 from clients import client
 from golden_cases import END, SAVED_AT
 from golden_v2_additions import Late
@@ -60,6 +61,8 @@ def in_train_state(case, like_params):
 
 def in_nnx(case):
     """The state of an `nnx.Optimizer` and of its model, whose arrays are in Variables."""
+    if not hasattr(nnx, "Dict"):
+        pytest.skip("this Flax has no nnx.Dict")
 
     def model_of(tree):
         return nnx.Dict(w=nnx.Param(tree["w"]), rest=nnx.List(map(nnx.Param, tree["rest"])))

@@ -132,6 +132,9 @@ def test_a_skip_test_on_a_mesh_takes_one_all_reduce():
         minopt.guarded(minopt.sgd(1.0)),
         [jax.device_put(jnp.ones((128, 128)), sharding)] * 3,
     )
+    total = jax.jit(lambda leaves: sum(x.sum() for x in leaves)).lower(params).compile()
+    if total.as_text().count(" all-reduce(") > 1:
+        pytest.skip("this JAX joins no all-reduces on a CPU, even without minopt")
     text = jax.jit(opt.update_fn).lower(0, params, opt.init_fn(params)).compile().as_text()
     assert text.count(" all-reduce(") == 1 and " all-gather(" not in text
 
