@@ -40,6 +40,7 @@ def open_on_two_devices(path):
 
 @pytest.mark.sampled(0)
 def test_an_orbax_checkpoint_of_four_devices_opens_on_two(tmp_path):
+    require("flax.nnx")  # The other process imports it, and cannot skip this test.
     with ocp.StandardCheckpointer() as checkpointer:
         checkpointer.save(tmp_path / "run", sharded_run())
     two = {"XLA_FLAGS": "--xla_force_host_platform_device_count=2"}
